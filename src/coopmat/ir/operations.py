@@ -1,0 +1,627 @@
+"""Every operation of the IR, with its meaning. This file is the contract between tracer and back ends.
+
+A value is computed once and is visible in the rest of its block, nested blocks included. Anything that
+crosses blocks otherwise goes through a `Variable`. There are no pointers, calls or early returns.
+
+The tracer has already supplied what the target lacks, so arithmetic meets only bool, i32, u32, i64, u64,
+f32 and f64, plus `Target.narrow_arithmetic` in add, subtract, multiply and `Fma`. Other narrow types are
+only loaded, stored, cast, selected and regrouped. Arithmetic on vectors is lane by lane.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal
+
+from coopmat.dtypes import Number
+from coopmat.errors import Location
+from coopmat.ir.facts import Facts
+from coopmat.ir.types import Buffer, Mbarriers, TensorMap, Type, Variable
+from coopmat.targets import MmaConfig
+
+NOWHERE = Location("<unknown>", 0)
+_NO_FACTS = Facts(-(1 << 64), 1 << 64)
+
+
+@dataclass(eq=False)
+class Operation:
+    location: Location = field(default=NOWHERE, kw_only=True)
+
+
+Block = list[Operation]
+
+
+@dataclass(eq=False)
+class Value(Operation):
+    """An operation with a result. `facts` mean something for scalar integers only."""
+
+    type: Type
+    facts: Facts = field(default=_NO_FACTS, kw_only=True)
+
+
+class Leaf(Value):
+    """A value that stands in no block."""
+
+
+class Pure(Value):
+    """A value that depends on its operands alone."""
+
+
+# ---- Leaves
+
+
+@dataclass(eq=False)
+class Constant(Leaf):
+    """`value` is already rounded to the type, and fills every lane."""
+
+    value: Number
+
+
+@dataclass(eq=False)
+class Parameter(Leaf):
+    """A scalar of 32 or 64 bits that the launcher supplies.
+
+    It is a number argument's `value`; an array argument's `offset`, `size` or `stride`, in elements; the
+    `grid`'s size; or the `first_workgroup` of this piece of a grid that is launched in pieces.
+    """
+
+    name: str
+    source: Literal["value", "offset", "size", "stride", "grid", "first_workgroup"]
+    argument: int = -1
+    axis: int = 0
+
+
+@dataclass(eq=False)
+class Builtin(Leaf):
+    """An i32 index. Workgroups are flat: `thread == subgroup * subgroup_size + lane`."""
+
+    name: Literal["workgroup_x", "workgroup_y", "workgroup_z", "thread", "subgroup", "lane"]
+
+
+@dataclass(eq=False)
+class BlockArgument(Leaf):
+    """A value that the enclosing `For` or `MatrixMap` sets."""
+
+
+# ---- Arithmetic
+
+UnaryOperator = Literal[
+    "negate", "not", "absolute", "popcount", "leading_zeros",
+    "floor", "ceil", "trunc", "round", "sqrt", "rsqrt",
+    "exp", "exp2", "log", "log2", "sin", "cos", "tanh", "erf",
+]  # fmt: skip
+BinaryOperator = Literal[
+    "add", "subtract", "multiply", "divide", "remainder", "minimum", "maximum", "power",
+    "and", "or", "xor", "shift_left", "shift_right",
+]  # fmt: skip
+Relation = Literal["equal", "not_equal", "less", "less_equal"]
+
+
+@dataclass(eq=False)
+class Unary(Pure):
+    """`not` takes bools and integers; `popcount` and `leading_zeros` u32; the rest floats.
+
+    `round` breaks ties to even. `erf` is f64 only, since the language spells out f32's.
+    """
+
+    operator: UnaryOperator
+    operand: Value
+
+
+@dataclass(eq=False)
+class Binary(Pure):
+    """Both operands have the result's type.
+
+    Integers wrap, though `wraps` is False where the facts prove that they do not. Integer `divide` and
+    `remainder` truncate, and never see a zero divisor or the least integer over -1; `remainder` takes no
+    floats. A shift count is below the width, and `shift_right` extends a signed type's sign. Float
+    `minimum` and `maximum` give NaN if either operand is NaN. `power` is C's `pow`. A multiplication may be
+    fused with an addition.
+    """
+
+    operator: BinaryOperator
+    left: Value
+    right: Value
+    wraps: bool = True
+
+
+@dataclass(eq=False)
+class Compare(Pure):
+    """With a NaN, only `not_equal` holds. The operands are never bools."""
+
+    relation: Relation
+    left: Value
+    right: Value
+
+
+@dataclass(eq=False)
+class Select(Pure):
+    """`condition` is one bool, or one for each lane."""
+
+    condition: Value
+    if_true: Value
+    if_false: Value
+
+
+@dataclass(eq=False)
+class Fma(Pure):
+    """`left * right + addend` on floats, rounded once where the hardware can."""
+
+    left: Value
+    right: Value
+    addend: Value
+
+
+@dataclass(eq=False)
+class Cast(Pure):
+    """A conversion of each lane. Bools take no part.
+
+    Integer to integer wraps or extends; a narrow integer converts only to or from a 32-bit one. Float to
+    integer truncates, and is only given values in range. Conversions to float round as `DType.round` says.
+    A narrow float converts only to or from f32, and only if it is among `Target.conversions`.
+    """
+
+    operand: Value
+
+
+@dataclass(eq=False)
+class Bitcast(Pure):
+    """The same bytes as another type. Lane 0 is the lowest bits."""
+
+    operand: Value
+
+
+@dataclass(eq=False)
+class Concatenate(Pure):
+    """A vector of the lanes of `parts`, which are scalars or vectors."""
+
+    parts: tuple[Value, ...]
+
+
+@dataclass(eq=False)
+class Extract(Pure):
+    """`type.lanes` lanes of a vector, from `start`, which is a multiple of their number."""
+
+    vector: Value
+    start: int
+
+
+@dataclass(eq=False)
+class PackedDot(Pure):
+    """`addend` plus the dot product of two u32 taken as four bytes each. It wraps."""
+
+    left: Value
+    right: Value
+    addend: Value
+    left_signed: bool
+    right_signed: bool
+
+
+# ---- Variables and memory
+
+
+@dataclass(eq=False)
+class Read(Value):
+    variable: Variable
+
+
+@dataclass(eq=False)
+class Assign(Operation):
+    variable: Variable
+    value: Value
+
+
+@dataclass(eq=False)
+class Load(Value):
+    """Consecutive elements from `index`, an i32 or i64; zeros, with no access, where `guard` is false.
+
+    A vector is at most `Target.vector_bytes`, and `index` is a multiple of its lanes unless the target has
+    `UNALIGNED_VECTORS`.
+    """
+
+    buffer: Buffer
+    index: Value
+    guard: Value | None = None
+
+
+@dataclass(eq=False)
+class Store(Operation):
+    """The inverse of `Load`. Threads may store to neighbouring bytes at the same time."""
+
+    buffer: Buffer
+    index: Value
+    value: Value
+    guard: Value | None = None
+
+
+AtomicOperator = Literal["add", "minimum", "maximum", "and", "or", "xor", "exchange", "compare_exchange"]
+
+
+@dataclass(eq=False)
+class Atomic(Value):
+    """A relaxed update of a global or shared element, giving its old value. Floats only `add`."""
+
+    operator: AtomicOperator
+    buffer: Buffer
+    index: Value
+    value: Value
+    expected: Value | None = None
+
+
+@dataclass(eq=False)
+class CheckIndex(Operation):
+    """The claim that `0 <= index` and `index + count <= size` on an axis of a view of `buffer`.
+
+    Only the simulator tests it; `passes.without_checks` removes it for the writers.
+    """
+
+    buffer: Buffer
+    axis: int
+    index: Value
+    count: Value
+    size: Value
+
+
+@dataclass(eq=False)
+class Print(Operation):
+    """One line for each thread: users' text, and scalars that are not narrow."""
+
+    parts: tuple[str | Value, ...]
+
+
+# ---- Control flow
+
+
+@dataclass(eq=False)
+class If(Operation):
+    condition: Value
+    then: Block
+    otherwise: Block
+
+
+@dataclass(eq=False)
+class For(Operation):
+    """`for (index = start; index < stop; index += step)`. `step` is positive, and `index` cannot overflow."""
+
+    index: BlockArgument
+    start: Value
+    stop: Value
+    step: int
+    body: Block
+
+
+@dataclass(eq=False)
+class Loop(Operation):
+    """Repeats until a `Break`."""
+
+    body: Block
+
+
+@dataclass(eq=False)
+class Break(Operation):
+    """Leaves the innermost loop. Like `Continue`, it is the last operation of its block."""
+
+
+@dataclass(eq=False)
+class Continue(Operation):
+    pass
+
+
+# ---- Subgroups and barriers. All lanes of a subgroup reach each of these together.
+
+
+@dataclass(eq=False)
+class Barrier(Operation):
+    """Waits for every thread in `scope`, and orders their shared and global accesses."""
+
+    scope: Literal["subgroup", "workgroup", "cluster"]
+
+
+@dataclass(eq=False)
+class NamedBarrier(Operation):
+    """Arrives at barrier `number` (1 to 15), which opens once `threads` have; `wait` also waits for that."""
+
+    number: Value
+    threads: int
+    wait: bool
+
+
+@dataclass(eq=False)
+class Shuffle(Value):
+    """The 32-bit scalar `value` of lane `lane`, or of this lane's number XOR `lane`; `lane` is in range.
+
+    A `broadcast` is a shuffle in which every lane names the same one.
+    """
+
+    mode: Literal["index", "xor", "broadcast"]
+    value: Value
+    lane: Value
+
+
+@dataclass(eq=False)
+class SubgroupReduce(Value):
+    """Gives every lane the result over an i32 or u32; `add` also takes f32, in any fixed order."""
+
+    operator: Literal["add", "minimum", "maximum"]
+    value: Value
+
+
+@dataclass(eq=False)
+class Ballot(Value):
+    """A bit for each lane, in one u32 for every 32 lanes."""
+
+    condition: Value
+
+
+# ---- Opaque fragments, for configurations without `layouts`. Operands are uniform across the subgroup.
+
+
+@dataclass(eq=False)
+class MatrixFill(Value):
+    value: Value
+
+
+@dataclass(eq=False)
+class MatrixLoad(Value):
+    """From a global or shared buffer of the fragment's own type.
+
+    `pitch` is the distance in elements between rows (or columns). It and `index` are multiples of
+    `Target.fragment_alignment` bytes, or of one row (or column) if that is shorter.
+    """
+
+    buffer: Buffer
+    index: Value
+    pitch: Value
+    column_major: bool
+
+
+@dataclass(eq=False)
+class MatrixStore(Operation):
+    buffer: Buffer
+    index: Value
+    pitch: Value
+    column_major: bool
+    value: Value
+
+
+@dataclass(eq=False)
+class MatrixMulAdd(Value):
+    a: Value
+    b: Value
+    c: Value
+
+
+@dataclass(eq=False)
+class MatrixMap(Value):
+    """Runs the pure `body` on each element of `matrices`, which all have the result's type."""
+
+    matrices: tuple[Value, ...]
+    elements: tuple[BlockArgument, ...]
+    body: Block
+    result: Value
+
+
+# ---- Fragments of known layout. A lane's elements are one vector, in the layout's order.
+
+
+@dataclass(eq=False)
+class LaneMulAdd(Value):
+    """One `mma` instruction."""
+
+    config: MmaConfig
+    a: Value
+    b: Value
+    c: Value
+
+
+@dataclass(eq=False)
+class LoadMatrices(Value):
+    """ldmatrix: a u32 from each of `type.lanes` blocks of 8 rows by 16 bytes.
+
+    Lane 8j + r gives the `index` of block j's row r. Lane l gets word l % 4 of row l // 4; if `transposed`,
+    of the block transposed as 16-bit elements.
+    """
+
+    buffer: Buffer
+    index: Value
+    transposed: bool
+
+
+@dataclass(eq=False)
+class StoreMatrices(Operation):
+    """stmatrix: the inverse of `LoadMatrices`."""
+
+    buffer: Buffer
+    index: Value
+    transposed: bool
+    value: Value
+
+
+# ---- Asynchronous operations
+
+Queue = Literal["copy", "tma_store", "wgmma"]
+
+
+@dataclass(eq=False)
+class CopyAsync(Operation):
+    """Copies `count` elements (4, 8 or 16 bytes, so aligned) from global to shared memory.
+
+    Only the first `valid` are read, and the rest become zero. It joins this thread's "copy" queue.
+    """
+
+    destination: Buffer
+    destination_index: Value
+    source: Buffer
+    source_index: Value
+    count: int
+    valid: Value
+
+
+@dataclass(eq=False)
+class Commit(Operation):
+    """Closes a group of the operations that this thread (for wgmma, its warpgroup) has put in `queue`."""
+
+    queue: Queue
+
+
+@dataclass(eq=False)
+class Wait(Operation):
+    """Waits until at most `pending` groups are unfinished.
+
+    With `reads_only`, a TMA store counts as finished once it has read shared memory.
+    """
+
+    queue: Queue
+    pending: int
+    reads_only: bool = False
+
+
+@dataclass(eq=False)
+class MbarrierArrive(Operation):
+    """One arrival by this thread.
+
+    It first adds `expected_bytes` to what the phase waits for. With `rank` it goes to that workgroup of the
+    cluster. With `after_copies` it happens once this thread's earlier `CopyAsync`s have landed.
+    """
+
+    barriers: Mbarriers
+    index: Value
+    expected_bytes: Value | None = None
+    rank: Value | None = None
+    after_copies: bool = False
+
+
+@dataclass(eq=False)
+class MbarrierWait(Operation):
+    """Waits while the barrier's current phase has this `parity`, which is 0 at first."""
+
+    barriers: Mbarriers
+    index: Value
+    parity: Value
+
+
+@dataclass(eq=False)
+class TensorLoad(Operation):
+    """TMA: copies the box at `coordinates` (i32, in the map's order), and credits its bytes to a barrier.
+
+    Elements outside the array are zero. The box lands densely from `index`, and is then swizzled by its byte
+    offset in `buffer`: bits 7 and up are XORed into bits 4 and up, log2(swizzle / 16) of them. `multicast` is
+    a mask of the cluster's workgroups, each of which gets the data and the credit.
+    """
+
+    map: TensorMap
+    coordinates: tuple[Value, ...]
+    buffer: Buffer
+    index: Value
+    barriers: Mbarriers
+    barrier_index: Value
+    multicast: Value | None = None
+
+
+@dataclass(eq=False)
+class TensorStore(Operation):
+    """The inverse of `TensorLoad`, in the "tma_store" queue. Elements past the array's end are dropped."""
+
+    map: TensorMap
+    coordinates: tuple[Value, ...]
+    buffer: Buffer
+    index: Value
+
+
+@dataclass(eq=False)
+class ProxyFence(Operation):
+    """Lets TMA and wgmma see this thread's earlier ordinary writes to shared memory."""
+
+
+@dataclass(frozen=True)
+class SharedOperand:
+    """A wgmma operand in swizzled shared memory, whose rows are `swizzle` bytes long.
+
+    `index` is its first element's, before swizzling. Rows run along K unless `transposed`; then they run
+    along M or N, and continue in another slab of rows every `slab_pitch` elements.
+    """
+
+    buffer: Buffer
+    index: Value
+    swizzle: int
+    transposed: bool
+    slab_pitch: int
+
+
+@dataclass(eq=False)
+class WarpgroupFence(Operation):
+    """Orders ordinary uses of accumulators and A registers before later wgmmas."""
+
+
+@dataclass(eq=False)
+class WarpgroupMulAdd(Operation):
+    """Adds a product to a private buffer that holds each lane's elements; overwrites unless `accumulate`."""
+
+    config: MmaConfig
+    accumulator: Buffer
+    a: Value | SharedOperand
+    b: SharedOperand
+    accumulate: Value
+
+
+@dataclass(eq=False)
+class SetRegisters(Operation):
+    """Gives each thread of this warpgroup `count` registers. An increase waits for others to release some."""
+
+    count: int
+    increase: bool
+
+
+@dataclass(eq=False)
+class LaunchOrder(Operation):
+    """`await_previous` waits for the previous kernel's writes; `release_next` lets the next one start."""
+
+    action: Literal["await_previous", "release_next"]
+
+
+# ---- Reflection
+
+
+@cache
+def _field_names(kind: type[Operation]) -> tuple[str, ...]:
+    return tuple(each.name for each in dataclasses.fields(kind) if not each.kw_only)
+
+
+def attributes(operation: Operation) -> tuple[object, ...]:
+    """Its fields, in order, apart from `location` and `facts`."""
+    return tuple([getattr(operation, name) for name in _field_names(type(operation))])
+
+
+def operands(operation: Operation) -> Iterator[Value]:
+    """The values that must be visible where the operation stands."""
+    if isinstance(operation, For):
+        yield from (operation.start, operation.stop)
+    elif isinstance(operation, MatrixMap):
+        yield from operation.matrices
+    else:
+        for item in attributes(operation):
+            if isinstance(item, Value):
+                yield item
+            elif isinstance(item, SharedOperand):
+                yield item.index
+            elif type(item) is tuple:
+                yield from (part for part in item if isinstance(part, Value))
+
+
+def blocks(operation: Operation) -> tuple[Block, ...]:
+    if isinstance(operation, If):
+        return operation.then, operation.otherwise
+    return (operation.body,) if isinstance(operation, For | Loop | MatrixMap) else ()
+
+
+def walk(block: Block) -> Iterator[Operation]:
+    """Every operation, each before those nested in it."""
+    pending = block[::-1]
+    while pending:
+        operation = pending.pop()
+        yield operation
+        for nested in reversed(blocks(operation)):
+            pending.extend(reversed(nested))

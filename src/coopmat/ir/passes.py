@@ -1,0 +1,54 @@
+"""Transformations of a whole kernel. None changes its input."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from coopmat.ir import operations as ops
+from coopmat.ir.kernel import Kernel
+from coopmat.ir.types import Variable
+
+# Cooperative operations stay even if unused, so that the simulator still checks how they are reached.
+_REMOVABLE = ops.Pure | ops.Read | ops.Load | ops.MatrixFill
+
+
+def without_dead_code(kernel: Kernel) -> Kernel:
+    """Drops values and variables that nothing observable depends on."""
+    return _keep_live(kernel, checks=True)
+
+
+def without_checks(kernel: Kernel) -> Kernel:
+    """Drops `CheckIndex`, and what was computed only for it."""
+    return _keep_live(kernel, checks=False)
+
+
+def _keep_live(kernel: Kernel, *, checks: bool) -> Kernel:
+    assignments: dict[Variable, list[ops.Operation]] = {}
+    pending: list[ops.Operation] = []
+    for operation in kernel.operations:
+        if isinstance(operation, ops.Assign):
+            assignments.setdefault(operation.variable, []).append(operation)
+        elif not isinstance(operation, _REMOVABLE) and (checks or not isinstance(operation, ops.CheckIndex)):
+            pending.append(operation)
+    live: set[ops.Operation] = set()
+    while pending:
+        operation = pending.pop()
+        if operation not in live:
+            live.add(operation)
+            pending.extend(ops.operands(operation))
+            if isinstance(operation, ops.Read):
+                pending.extend(assignments.pop(operation.variable, ()))
+            elif isinstance(operation, ops.MatrixMap):
+                pending.extend((*operation.body, operation.result))
+
+    def prune(block: ops.Block) -> ops.Block:
+        kept: ops.Block = []
+        for operation in filter(live.__contains__, block):
+            if isinstance(operation, ops.If):
+                operation = replace(operation, then=prune(operation.then), otherwise=prune(operation.otherwise))
+            elif isinstance(operation, ops.For | ops.Loop):
+                operation = replace(operation, body=prune(operation.body))
+            kept.append(operation)
+        return kept
+
+    return replace(kernel, body=prune(kernel.body))

@@ -1,0 +1,174 @@
+"""NVIDIA's architectures, Turing to Blackwell.
+
+Layouts, shapes and the architecture that each needs are from the PTX ISA, sections 9.7.14.5 (mma) and
+9.7.15.5 (wgmma).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import product
+
+from coopmat.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int32,
+    tfloat32,
+    uint8,
+    uint32,
+)
+from coopmat.targets.layouts import LaneLayout, across, down
+from coopmat.targets.mma import Layouts, MmaConfig, portable
+from coopmat.targets.target import Feature, Target
+
+# Name: (shared memory that one workgroup may opt in to, in KiB; multiprocessors of a typical card).
+# An "a" target has instructions that its successors lack.
+ARCHITECTURES = {
+    "sm_75": (64, 40),
+    "sm_80": (163, 108),
+    "sm_86": (99, 82),
+    "sm_87": (163, 16),
+    "sm_89": (99, 128),
+    "sm_90": (227, 132),
+    "sm_90a": (227, 132),
+    "sm_100": (227, 148),
+    "sm_100a": (227, 148),
+    "sm_103": (227, 148),
+    "sm_110": (227, 20),
+    "sm_120": (99, 170),
+    "sm_120a": (99, 170),
+    "sm_121": (99, 48),
+}
+REGISTER_FILE = 65536
+WARPGROUP_SIZE = 128
+MAX_ARRIVALS = 2**20 - 1
+MAX_CLUSTER = 8
+TMA_MAX_BOX = 256
+TMA_MAX_RANK = 5
+TMA_SHARED_ALIGNMENT = 128
+
+_FIRST_VERSION = {
+    Feature.FLOAT64: 75,
+    Feature.FLOAT64_MATH: 75,
+    Feature.INT64: 75,
+    Feature.LDMATRIX: 75,
+    Feature.NAMED_BARRIERS: 75,
+    Feature.PRINT: 75,
+    Feature.WIDE_ATOMICS: 75,
+    Feature.ASYNC_COPY: 80,
+    Feature.MBARRIER: 80,
+    Feature.CLUSTERS: 90,
+    Feature.OVERLAPPED_LAUNCH: 90,
+    Feature.STMATRIX: 90,
+    Feature.TMA: 90,
+}
+_BYTE_PAIRS = tuple(product((int8, uint8), repeat=2))
+_FLOAT8_PAIRS = tuple(product((float8_e4m3, float8_e5m2), repeat=2))
+
+
+def version(name: str) -> int:
+    return int(name.removeprefix("sm_").removesuffix("a"))
+
+
+@cache
+def _layouts(m: int, n: int, k: int, bits: int) -> Layouts:
+    """Every instruction is built of blocks of 8 rows, in which four lanes share a row, a register each."""
+
+    def blocks(rows: int, columns: int, packed: int) -> LaneLayout:
+        warps = max(1, rows // 16)
+        return LaneLayout(
+            (across(4, packed), down(8), down(warps, 16)),
+            (across(packed), down(rows // warps // 8, 8), across(columns // (4 * packed), 4 * packed)),
+        )
+
+    packed = max(1, 32 // bits)
+    return Layouts(blocks(m, k, packed), blocks(8, k, packed).transposed, blocks(m, n, 2))
+
+
+def _instruction(m: int, n: int, k: int, a: DType, b: DType, acc: DType) -> MmaConfig:
+    return MmaConfig("wgmma" if m == 64 else "mma", m, n, k, a, b, acc, layouts=_layouts(m, n, k, a.bits))
+
+
+def _warp_instructions(capability: int) -> Iterator[MmaConfig]:
+    """Best first within each type."""
+    byte_types = [*((a, b, int32) for a, b in _BYTE_PAIRS), (uint8, uint8, uint32)]
+    table = [
+        (80, (16, 8, 16), [(float16, float16, float32), (float16, float16, float16)]),
+        (75, (16, 8, 8), [(float16, float16, float32), (float16, float16, float16)]),
+        (80, (16, 8, 16), [(bfloat16, bfloat16, float32)]),
+        (80, (16, 8, 8), [(bfloat16, bfloat16, float32), (tfloat32, tfloat32, float32)]),
+        (90, (16, 8, 8), [(float64, float64, float64)]),
+        (80, (8, 8, 4), [(float64, float64, float64)]),
+        (80, (16, 8, 32), byte_types),
+        (75, (8, 8, 16), byte_types),
+        (89, (16, 8, 32), [(a, b, float32) for a, b in _FLOAT8_PAIRS]),
+    ]
+    for first, shape, combinations in table:
+        for types in combinations if capability >= first else []:
+            yield _instruction(*shape, *types)
+            if types[2] is int32:
+                yield replace(_instruction(*shape, *types), saturating=True)
+
+
+def _portable_configurations(instructions: tuple[MmaConfig, ...]) -> Iterator[MmaConfig]:
+    best: dict[str, MmaConfig] = {}
+    for instruction in instructions:
+        best.setdefault(instruction.describe_types(), instruction)
+    for instruction in best.values():
+        depth = max(instruction.k, 16 if instruction.a_dtype.bits <= 16 else 8)
+        yield portable(instruction, 16, 16, depth)
+        yield portable(instruction, 32, 8, depth)
+
+
+def _warpgroup_instructions() -> Iterator[MmaConfig]:
+    for a, b, acc in [
+        (float16, float16, float32),
+        (float16, float16, float16),
+        (bfloat16, bfloat16, float32),
+        (tfloat32, tfloat32, float32),
+        *((a, b, float32) for a, b in _FLOAT8_PAIRS),
+        *((a, b, int32) for a, b in _BYTE_PAIRS),
+        (uint8, uint8, uint32),
+    ]:
+        for n in range(256, 0, -8):
+            if acc.is_float or n <= 32 or n % 16 == 0:
+                yield _instruction(64, n, 256 // a.bits, a, b, acc)
+
+
+def describe(name: str) -> Target:
+    shared_kib, processors = ARCHITECTURES[name]
+    capability = version(name)
+    features = {feature for feature, first in _FIRST_VERSION.items() if capability >= first}
+    instructions = tuple(_warp_instructions(capability))
+    configurations = (*_portable_configurations(instructions), *instructions)
+    if name.endswith("a"):
+        features.add(Feature.REGISTER_REALLOCATION)
+    if name == "sm_90a":
+        features.add(Feature.WGMMA)
+        configurations += tuple(_warpgroup_instructions())
+
+    def since(*types: tuple[DType, int]) -> frozenset[DType]:
+        return frozenset(dtype for dtype, first in types if capability >= first)
+
+    return Target(
+        name=name,
+        language="cuda",
+        subgroup_size=32,
+        max_workgroup_size=1024,
+        max_shared_bytes=shared_kib * 1024,
+        max_grid=(2**31 - 1, 65535, 65535),
+        registers=255,
+        processors=processors,
+        features=frozenset(features),
+        conversions=since((float16, 75), (bfloat16, 80), (tfloat32, 80), (float8_e4m3, 89), (float8_e5m2, 89)),
+        narrow_arithmetic=since((float16, 75), (bfloat16, 90)),
+        hardware_mma=configurations,
+    )

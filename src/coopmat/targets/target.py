@@ -1,0 +1,157 @@
+"""What an architecture offers, as data."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from coopmat import dtypes
+from coopmat.dtypes import DType, as_dtype
+from coopmat.errors import InvalidConfigError, UnavailableError
+from coopmat.targets.mma import Kind, MmaConfig, emulated_layouts
+
+Language = Literal["cuda", "hip", "metal", "spirv", "wgsl", "llvm"]
+
+
+class Feature(enum.Enum):
+    """Something that only some targets have. The value is how messages name it."""
+
+    ASYNC_COPY = "asynchronous copies"
+    CLUSTERS = "clusters"
+    FLOAT64 = "64-bit floats"
+    FLOAT64_MATH = "64-bit exp, log, pow, erf and trigonometry"
+    FRAGMENT_ELEMENTS = "element access to opaque fragments"
+    INT64 = "64-bit integers"
+    LDMATRIX = "ldmatrix"
+    MBARRIER = "mbarriers"
+    NAMED_BARRIERS = "named barriers"
+    OVERLAPPED_LAUNCH = "overlapped launches"
+    PRINT = "printing"
+    REGISTER_REALLOCATION = "register reallocation"
+    STMATRIX = "stmatrix"
+    TMA = "TMA"
+    UNALIGNED_VECTORS = "vector accesses at any element"
+    WGMMA = "wgmma"
+    WIDE_ATOMICS = "64-bit atomics"
+
+
+_BYTES = (dtypes.int8, dtypes.uint8)
+_FLOAT8 = (dtypes.float8_e4m3, dtypes.float8_e5m2)
+_EMULATED_TYPES = (
+    *((dtype, dtype, dtypes.float32) for dtype in dtypes.FLOATS if 16 <= dtype.bits <= 32),
+    *((dtype, dtype, dtype) for dtype in (dtypes.float16, dtypes.float64, dtypes.int32, dtypes.int64)),
+    *((a, b, dtypes.float32) for a in _FLOAT8 for b in _FLOAT8),
+    *((a, b, dtypes.int32) for a in _BYTES for b in _BYTES),
+    (dtypes.uint8, dtypes.uint8, dtypes.uint32),
+)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Target:
+    """An architecture's limits and instructions. Kernels are traced for one, and may ask it anything."""
+
+    name: str
+    language: Language
+    subgroup_size: int
+    max_workgroup_size: int
+    max_shared_bytes: int
+    # Larger grids are launched in pieces.
+    max_grid: tuple[int, int, int] = (65535, 65535, 65535)
+    max_buffer_bytes: int = 1 << 48
+    # The widest single memory access.
+    vector_bytes: int = 16
+    # 32-bit registers that one thread may use.
+    registers: int = 128
+    # Multiprocessors or cores.
+    processors: int = 1
+    features: frozenset[Feature] = frozenset()
+    # Narrow floats that convert to and from f32 by an instruction; the language spells out the others.
+    conversions: frozenset[DType] = frozenset()
+    # Narrow floats that add, subtract and multiply without widening.
+    narrow_arithmetic: frozenset[DType] = frozenset()
+    # Best first.
+    hardware_mma: tuple[MmaConfig, ...] = field(default=(), hash=False)
+    # What an opaque fragment's address and pitch must be a multiple of, unless its rows are shorter.
+    fragment_alignment: int = 16
+    # The type of element offsets. Arrays too large for 32 bits use 64 anyway.
+    index_dtype: DType = dtypes.int32
+    # Whether a workgroup's threads take turns on one core, so that a workgroup of one is fastest.
+    serial: bool = False
+    # Whether the "GPU" is a driver that runs on the CPU.
+    software: bool = False
+    # Switches that only this language's writer reads, such as instruction set extensions.
+    extensions: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        size = self.subgroup_size
+        if not 1 <= size <= min(128, self.max_workgroup_size) or size & size - 1:
+            raise InvalidConfigError(
+                f"subgroup_size must be a power of two up to 128 that fits in a workgroup, not {size}"
+            )
+
+    def __repr__(self) -> str:
+        return f"<coopmat target {self.name}>"
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
+
+    def holds(self, dtype: DType) -> bool:
+        """Whether kernels can use values of this type."""
+        return dtype.bits < 64 or self.has(Feature.FLOAT64 if dtype.is_float else Feature.INT64)
+
+    @cached_property
+    def mma(self) -> tuple[MmaConfig, ...]:
+        """Every matrix configuration, best first: the hardware's, then those built from plain arithmetic."""
+        sizes = (16, 8) if self.subgroup_size >= 16 else (8, 16)
+        return self.hardware_mma + tuple(
+            MmaConfig("cmma", *(size,) * 3, *types, emulated=True, layouts=layouts)
+            for size in sizes
+            for layouts in [emulated_layouts(size, self.subgroup_size)]
+            for types in _EMULATED_TYPES
+            if self.holds(types[2])
+        )
+
+    @cached_property
+    def mma_set(self) -> frozenset[MmaConfig]:
+        return frozenset(self.mma)
+
+    def find_mma(
+        self,
+        a: object,
+        b: object = None,
+        *,
+        acc: object = None,
+        shape: tuple[int, int, int] | None = None,
+        kind: Kind = "cmma",
+        saturating: bool = False,
+        scale: object = None,
+    ) -> MmaConfig:
+        """The best configuration for these types. `b` defaults to `a`, and `acc` to the widest on offer."""
+        a_dtype, b_dtype = as_dtype(a), as_dtype(a if b is None else b)
+        wanted = (kind, a_dtype, b_dtype, saturating, None if scale is None else as_dtype(scale))
+        similar = [
+            config
+            for config in self.mma
+            if (config.kind, config.a_dtype, config.b_dtype, config.saturating, config.scale_dtype) == wanted
+        ]
+        widest = max((config.acc_dtype.bits for config in similar), default=0)
+        for config in similar:
+            sums = config.acc_dtype.bits == widest if acc is None else config.acc_dtype is as_dtype(acc)
+            if sums and (shape is None or config.shape == tuple(shape)):
+                return config
+        request = f"{a_dtype} × {b_dtype}" + (f" → {as_dtype(acc)}" if acc else "")
+        request += f" at {'×'.join(map(str, shape))}" if shape else ""
+        offer = "; ".join(map(str, similar[:6])) or "see `target.mma` or `coopmat devices`"
+        raise UnavailableError(f"{self.name} has no {kind} configuration for {request} (it has: {offer})")
+
+    def replace(self, **changes: Any) -> Target:
+        """A target of your own. A new subgroup size drops the instructions that are tied to the old one."""
+        if unknown := changes.keys() - {each.name for each in dataclasses.fields(self)}:
+            raise InvalidConfigError(f"a target has no field named {', '.join(sorted(unknown))}")
+        if changes.get("subgroup_size", self.subgroup_size) != self.subgroup_size:
+            tied = {Feature.LDMATRIX, Feature.STMATRIX, Feature.WGMMA, Feature.REGISTER_REALLOCATION}
+            changes = {"hardware_mma": (), "features": self.features - tied, **changes}
+        return dataclasses.replace(self, **changes)
