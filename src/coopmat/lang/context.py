@@ -1,0 +1,101 @@
+"""The kernel being traced."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from contextvars import ContextVar
+from functools import cache
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from coopmat.dtypes import DType, float32
+from coopmat.errors import CompileError, Location, TargetLimitError
+from coopmat.ir import Buffer, Geometry, Mbarriers, ops
+from coopmat.ir.builder import Builder
+from coopmat.ir.facts import Facts
+from coopmat.ir.types import INT32
+from coopmat.targets import Feature, Target
+
+if TYPE_CHECKING:
+    from coopmat.lang.jumps import Exit
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_COMPILER = tuple(os.path.join(_PACKAGE, room) for room in ("lang", "ir", "targets", "dtypes.py", "errors.py"))
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+@cache
+def is_kernel_code(file: str) -> bool:
+    """Whether functions in this file are part of a kernel, rather than the machinery that it calls."""
+    if file.startswith((*_COMPILER, os.path.dirname(np.__file__) + os.sep, "<frozen ")):
+        return False
+    return not file.startswith(_STANDARD_LIBRARY + os.sep) or "-packages" in file
+
+
+def locate() -> Location:
+    """The line of the kernel that is running now."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_kernel_code(frame.f_code.co_filename):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else ops.NOWHERE
+
+
+class Trace:
+    def __init__(self, target: Target, geometry: Geometry, default_float: DType = float32) -> None:
+        self.target = target
+        self.geometry = geometry
+        self.builder = Builder(locate)
+        # The type of a Python float that has no neighbour to take one from.
+        self.default_float = default_float
+        self.shared_bytes = 0
+        self.scratch: dict[tuple[DType, int, int], Buffer] = {}
+        self.exits: list[Exit] = []
+        # Why a name lost its value, for the error if it is used.
+        self.unbound: dict[str, str] = {}
+        self._leaves: dict[object, ops.Value] = {}
+
+    def require(self, feature: Feature) -> None:
+        if not self.target.has(feature):
+            raise TargetLimitError(f"{self.target.name} does not have {feature.value}")
+
+    def require_whole_groups(self, lanes: int) -> None:
+        if self.geometry.threads % lanes:
+            raise CompileError(
+                f"this needs a workgroup that is a multiple of {lanes} threads, not {self.geometry.threads}"
+            )
+
+    def reserve(self, item: Buffer | Mbarriers) -> None:
+        self.shared_bytes += item.nbytes
+        if self.shared_bytes > self.target.max_shared_bytes:
+            raise TargetLimitError(
+                f"this brings shared memory to {self.shared_bytes:,} bytes, "
+                f"and {self.target.name} allows {self.target.max_shared_bytes:,}"
+            )
+
+    def leaf(self, value: ops.Builtin | ops.Parameter, known: Facts) -> ops.Value:
+        """The one instance of a builtin or launch parameter, or a constant if it has only one value."""
+        if known.low == known.high:
+            return self.builder.constant(known.low, value.type)
+        value.facts = known
+        return self._leaves.setdefault(ops.attributes(value), value)
+
+    def builtin(self, name: Any, count: int) -> ops.Value:
+        return self.leaf(ops.Builtin(INT32, name), Facts(0, count - 1))
+
+
+active: ContextVar[Trace] = ContextVar("trace")
+
+
+def current() -> Trace:
+    trace = active.get(None)
+    if trace is None:
+        raise CompileError("this can only be used inside a `@coopmat.kernel`", locate())
+    return trace
+
+
+def builder() -> Builder:
+    return current().builder

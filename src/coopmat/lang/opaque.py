@@ -1,0 +1,97 @@
+"""Fragments whose layout only the driver knows.
+
+The hardware moves them only between aligned, whole tiles of their own type. Everything else goes through
+a scratch tile, from which they are read into a layout of our own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from coopmat.ir import Type, ops
+from coopmat.lang import transfers
+from coopmat.lang.context import builder, current
+from coopmat.lang.control import choose
+from coopmat.lang.storage import Strided
+from coopmat.lang.transfers import Registers
+from coopmat.lang.values import Index, Value, as_index
+from coopmat.lang.views import View, all_of
+from coopmat.targets import LaneLayout
+
+_CORNER = (0, 0)
+
+
+def _is_direct(type: Type, layout: LaneLayout, view: View, corner: Sequence[Index], checked: bool) -> Any:
+    """Whether the hardware can move this tile itself. It is the same across the subgroup."""
+    storage, unit = view._storage, view.contiguous_axis
+    if not checked:
+        view._check(corner, layout.shape)
+    if not isinstance(storage, Strided) or storage.buffer.space == "private":
+        return False
+    if unit is None or view.dtype is not type.dtype:
+        return False
+    alignment = min(current().target.fragment_alignment // type.dtype.itemsize, layout.shape[unit])
+    index, pitch, _ = _address(view, corner)
+    conditions = [Value(index) % alignment == 0, Value(pitch) % alignment == 0, Value(pitch) >= layout.shape[unit]]
+    return all_of([*conditions, view._contains(corner, layout.shape) if checked else True])
+
+
+def _address(view: View, corner: Sequence[Index]) -> tuple[ops.Value, ops.Value, bool]:
+    assert isinstance(view._storage, Strided)
+    column_major = view.contiguous_axis == 0
+    axis, step = view._axes[int(column_major)]
+    index = view._index(corner)
+    return index, as_index(view._storage.strides[axis] * step, index.type.dtype), column_major
+
+
+def _load(type: Type, view: View, corner: Sequence[Index]) -> Value:
+    return Value(builder().emit(ops.MatrixLoad(type, view._storage.buffer, *_address(view, corner))))
+
+
+def _store(matrix: Value, view: View, corner: Sequence[Index]) -> None:
+    builder().emit(ops.MatrixStore(view._storage.buffer, *_address(view, corner), matrix.node))
+
+
+def gather(type: Type, layout: LaneLayout, registers: Registers) -> Value:
+    tile = transfers.scratch(type.dtype, layout.shape, layout.lane_count)
+    transfers.write(layout, registers, tile, _CORNER, checked=False)
+    transfers.synchronize(layout.lane_count)
+    return _load(type, tile, _CORNER)
+
+
+def scatter(matrix: Value, layout: LaneLayout) -> Registers:
+    tile = transfers.scratch(matrix.dtype, layout.shape, layout.lane_count)
+    _store(matrix, tile, _CORNER)
+    transfers.synchronize(layout.lane_count)
+    return transfers.read(layout, tile, _CORNER, checked=False)
+
+
+def read(type: Type, layout: LaneLayout, view: View, corner: Sequence[Index], checked: bool) -> Value:
+    return choose(
+        _is_direct(type, layout, view, corner, checked),
+        lambda: _load(type, view, corner),
+        lambda: gather(type, layout, transfers.read(layout, view, corner, checked)),
+    )
+
+
+def write(matrix: Value, layout: LaneLayout, view: View, corner: Sequence[Index], checked: bool) -> None:
+    choose(
+        _is_direct(matrix.node.type, layout, view, corner, checked),
+        lambda: _store(matrix, view, corner),
+        lambda: transfers.write(layout, scatter(matrix, layout), view, corner, checked),
+    )
+
+
+def map_in_place(function: Callable[..., Any], operands: Sequence[Any]) -> Value | None:
+    """Applies `function` without leaving the registers; None if its result is of another type."""
+    build = builder()
+    matrices = {id(each): each.node for each in operands if isinstance(each, Value) and each.node.type.fragment}
+    elements = {key: ops.BlockArgument(Type(node.type.dtype)) for key, node in matrices.items()}
+    type = next(iter(matrices.values())).type
+    with build.nested(*elements.values()) as body:
+        result = function(*(Value(elements[id(each)]) if id(each) in elements else each for each in operands))
+    if result.node.type != Type(type.dtype) or not all(isinstance(each, ops.Pure) for each in body):
+        return None
+    mapped = ops.MatrixMap(type, tuple(matrices.values()), tuple(elements.values()), body, result.node)
+    return Value(build.emit(mapped))

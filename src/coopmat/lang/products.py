@@ -1,0 +1,172 @@
+"""Multiplies fragments."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from coopmat.dtypes import float32, tfloat32
+from coopmat.errors import CompileError
+from coopmat.ir import Buffer, Type, ops
+from coopmat.lang.context import builder, locate
+from coopmat.lang.conversions import working_type
+from coopmat.lang.fragments import Fragment, FragmentType, check_available
+from coopmat.lang.functions import fma
+from coopmat.lang.storage import PATTERN_ROWS, Swizzled
+from coopmat.lang.values import Traced, Value, as_condition, as_index, describe, vector
+from coopmat.lang.views import View, divisor_of
+from coopmat.targets import MmaConfig
+
+_NAMES = {"a": "first operand", "b": "second operand", "acc": "accumulator"}
+
+
+def _expect(fragment: object, type: FragmentType) -> Fragment:
+    if not isinstance(fragment, Fragment) or fragment.type != type:
+        raise CompileError(f"the {_NAMES[type.role]} must be a {type!r}, not {describe(fragment)}")
+    return fragment._settled()
+
+
+def _config_of(acc: object) -> MmaConfig:
+    if not isinstance(acc, Fragment) or acc.type.role != "acc":
+        raise CompileError(f"the accumulator must be a fragment made by `mma.acc`, not {describe(acc)}")
+    check_available(acc.type.config)
+    return acc.type.config
+
+
+def mul_add(a: Fragment | View, b: Fragment | View, acc: Fragment) -> Fragment:
+    """`a @ b + acc`. With a wgmma configuration the operands are as for `Accumulator.mul_add`."""
+    config = _config_of(acc)
+    if config.kind == "wgmma":
+        accumulator = Accumulator(acc)
+        wgmma_fence()
+        accumulator.mul_add(a, b)
+        wgmma_commit()
+        wgmma_wait()
+        return accumulator.value
+    left, right, total = _expect(a, config.a), _expect(b, config.b), _expect(acc, config.acc)
+    if config.layouts is None:
+        nodes = [each._registers[0].node for each in (left, right, total)]
+        return Fragment(total.type, True, (Value(builder().emit(ops.MatrixMulAdd(nodes[2].type, *nodes))),))
+    return (_emulate if config.emulated else _by_instruction)(config, left, right, total)
+
+
+def _by_instruction(config: MmaConfig, a: Fragment, b: Fragment, acc: Fragment) -> Fragment:
+    """Repeats one instruction over the tile, in the order that `targets.mma.portable` lays it out."""
+    unit = config.instruction or config
+    rows, columns, steps = config.m // unit.m, config.n // unit.n, config.k // unit.k
+
+    def split(fragment: Fragment, count: int) -> list[ops.Value]:
+        size = len(fragment._registers) // count
+        return [vector(fragment._registers[tile * size : (tile + 1) * size]).node for tile in range(count)]
+
+    left, right, totals = split(a, rows * steps), split(b, columns * steps), split(acc, rows * columns)
+    for step in range(steps):
+        for tile, total in enumerate(totals):
+            row, column = divmod(tile, columns)
+            operands = left[row * steps + step], right[column * steps + step]
+            totals[tile] = builder().emit(ops.LaneMulAdd(total.type, unit, *operands, total))
+    width = len(acc._registers[0])
+    pieces = (Value(total)[lane : lane + width] for total in totals for lane in range(0, total.type.lanes, width))
+    return Fragment(acc.type, False, tuple(pieces))
+
+
+def _emulate(config: MmaConfig, a: Fragment, b: Fragment, acc: Fragment) -> Fragment:
+    """Each lane already holds the rows of A and columns of B that its share of the result needs."""
+    assert config.layouts is not None
+    dtype, width = working_type(config.acc_dtype), len(acc._registers[0])
+    left = dict(zip(config.layouts.a.offsets, a.astype(dtype)._elements(), strict=True))
+    right = dict(zip(config.layouts.b.offsets, b.astype(dtype)._elements(), strict=True))
+    starts = config.layouts.acc.offsets[::width]
+    totals = [register.astype(dtype) for register in acc._registers]
+    for k in range(config.k):
+        rows = {column: vector([right[k, column + lane] for lane in range(width)]) for _, column in starts}
+        totals = [fma(left[row, k], rows[column], total) for total, (row, column) in zip(totals, starts, strict=True)]
+    return Fragment(acc.type, False, tuple(total.astype(acc.dtype) for total in totals))
+
+
+class Accumulator(Traced):
+    """A wgmma accumulator: registers that products update in place while the warpgroup carries on.
+
+        acc = Accumulator(mma.acc.fill(0))
+        wgmma_fence(); acc.mul_add(a, b); wgmma_commit(); wgmma_wait()
+        acc.value.store(out)
+
+    `Accumulator(mma.acc)` starts undefined, for a first product with `accumulate=False`.
+    """
+
+    def __init__(self, initial: Fragment | FragmentType) -> None:
+        self._type = initial if isinstance(initial, FragmentType) else _config_of(initial).acc
+        config = self._type.config
+        if config.kind != "wgmma" or self._type != config.acc:
+            raise CompileError(f"an Accumulator holds a wgmma configuration's `acc`, not a {self._type!r}")
+        self._type._check()
+        self._buffer = Buffer("accumulator", "private", config.acc_dtype, locate(), self._type.length)
+        if isinstance(initial, Fragment):
+            self.value = initial
+
+    def __repr__(self) -> str:
+        return f"<Accumulator of {self._type.config}>"
+
+    @property
+    def value(self) -> Fragment:
+        """Its contents. Read or assign them only while no product is in flight."""
+        element = Type(self._type.dtype)
+        loads = (ops.Load(element, self._buffer, as_index(index)) for index in range(self._buffer.size))
+        return self._type._of([Value(builder().emit(load)) for load in loads])
+
+    @value.setter
+    def value(self, fragment: Fragment) -> None:
+        for index, element in enumerate(_expect(fragment, self._type)._elements()):
+            builder().emit(ops.Store(self._buffer, as_index(index), element.node))
+
+    def mul_add(self, a: Fragment | View, b: Fragment | View, *, accumulate: Any = True) -> None:
+        """Starts adding `a @ b`, or storing it unless `accumulate`.
+
+        `b` is a view of swizzled shared memory whose top left k×n tile is used. So is `a`, or it is a fragment.
+        """
+        config = self._type.config
+        left: ops.Value | ops.SharedOperand
+        if isinstance(a, View):
+            left = _shared_operand(a, config.a, depth_axis=1)
+        else:
+            left = vector(_expect(a, config.a)._registers).node
+        right = _shared_operand(b, config.b, depth_axis=0)
+        builder().emit(ops.WarpgroupMulAdd(config, self._buffer, left, right, as_condition(accumulate)))
+
+
+def _shared_operand(view: object, type: FragmentType, depth_axis: int) -> ops.SharedOperand:
+    if not isinstance(view, View) or not isinstance(storage := view._storage, Swizzled) or view.ndim != 2:
+        raise CompileError(f"wgmma reads a matrix made by `shared(..., swizzle=...)`, not {describe(view)}")
+    rank = len(storage.shape)
+    if sorted(view._axes) != [(rank - 2, 1), (rank - 1, 1)]:
+        raise CompileError("wgmma reads the last two axes of a shared array, with no steps")
+    if view.dtype is not type.dtype and (view.dtype, type.dtype) != (float32, tfloat32):
+        raise CompileError(f"the {_NAMES[type.role]} must be {type.dtype}, not {view.dtype}")
+    transposed = view.contiguous_axis != depth_axis
+    if transposed and type.dtype.bits != 16:
+        raise CompileError(f"wgmma needs {type.dtype} operands to be contiguous along K")
+    view._check((0, 0), type.shape)
+    extent = type.shape[1 - depth_axis if transposed else depth_axis]
+    alignment = min(storage.width, 1 << (extent - 1).bit_length())
+    *_, row, column = view._origin
+    if divisor_of(row) < PATTERN_ROWS or divisor_of(column) < alignment:
+        raise CompileError(
+            f"the tile must provably start at a multiple of {PATTERN_ROWS} rows and {alignment} columns of its array"
+        )
+    index = storage.unswizzled_index(view._origin)
+    return ops.SharedOperand(storage.buffer, index, storage.swizzle, transposed, storage.slab_pitch)
+
+
+def wgmma_fence() -> None:
+    """Precedes the first product, and any product after its accumulator or A fragment was otherwise used."""
+    builder().emit(ops.WarpgroupFence())
+
+
+def wgmma_commit() -> None:
+    """Closes a group of the products that this warpgroup has started."""
+    builder().emit(ops.Commit("wgmma"))
+
+
+def wgmma_wait(pending: int = 0) -> None:
+    """Waits until at most `pending` groups of products are unfinished."""
+    builder().emit(ops.Wait("wgmma", operator.index(pending)))

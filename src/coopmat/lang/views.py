@@ -1,0 +1,303 @@
+"""Arrays inside a kernel."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, NoReturn
+
+from coopmat.dtypes import DType, bool_
+from coopmat.errors import CompileError
+from coopmat.ir import Type, ops
+from coopmat.ir.types import VECTOR_LANES
+from coopmat.lang.context import builder, current
+from coopmat.lang.control import choose, decide
+from coopmat.lang.conversions import convert
+from coopmat.lang.functions import cdiv, maximum, minimum, where
+from coopmat.lang.state import STATIC
+from coopmat.lang.storage import CHUNK_BYTES, Storage, Strided, Swizzled
+from coopmat.lang.values import Index, Scalar, Traced, Value, as_index, as_node, cast_to, simplify, unify, vector
+from coopmat.targets import Feature
+
+Position = Index | Sequence[Index]
+
+
+class Axis(NamedTuple):
+    """A view's axis walks this axis of the storage, `step` at a time."""
+
+    storage: int
+    step: int = 1
+
+
+def as_integer(item: object) -> Index:
+    result: Index = simplify(as_index(item))
+    return result
+
+
+def divisor_of(item: Index) -> int:
+    """A power of two that is sure to divide it."""
+    return as_index(item).facts.divisor
+
+
+def all_of(conditions: Sequence[Any]) -> Any:
+    return simplify(functools.reduce(operator.and_, conditions, True))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class View(Traced):
+    """A window on an array in global, shared or private memory.
+
+    `view[i, j]` reads or writes an element, unchecked on hardware. Slices and fewer indices give sub-views.
+    """
+
+    _storage: Storage = field(metadata=STATIC)
+    # The storage's coordinates of this view's first element.
+    _origin: tuple[Index, ...]
+    _axes: tuple[Axis, ...] = field(metadata=STATIC)
+    shape: tuple[Index, ...]
+
+    @staticmethod
+    def _of(storage: Storage) -> View:
+        rank = len(storage.shape)
+        return View(storage, (0,) * rank, tuple(map(Axis, range(rank))), storage.shape)
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(str(size) if isinstance(size, int) else "?" for size in self.shape)
+        return f"<{self._storage.buffer.space} view of {self.dtype}[{sizes}]>"
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError("a view cannot be iterated; loop over `range(view.shape[0])`")
+
+    @property
+    def dtype(self) -> DType:
+        return self._storage.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._axes)
+
+    @property
+    def contiguous_axis(self) -> int | None:
+        """The axis along which elements are neighbours in memory, if there is one."""
+        unit = Axis(self._storage.unit_axis or 0)
+        return self._axes.index(unit) if self._storage.unit_axis is not None and unit in self._axes else None
+
+    @property
+    def mT(self) -> View:
+        return self.swapaxes(-1, -2)
+
+    def swapaxes(self, first: int, second: int) -> View:
+        order = list(range(self.ndim))
+        first, second = self._axis(first), self._axis(second)
+        order[first], order[second] = second, first
+        return replace(
+            self, _axes=tuple(self._axes[axis] for axis in order), shape=tuple(self.shape[axis] for axis in order)
+        )
+
+    def window(self, origin: Position, shape: Position) -> View:
+        """The sub-view of exactly this shape, which must lie inside. A slice would be cut at the edge."""
+        start, sizes = self._position(origin), self._position(shape)
+        self._check(start, sizes)
+        return replace(self, _origin=self._coordinates(start), shape=sizes)
+
+    def as_strided(self, shape: Sequence[Index], strides: Sequence[Index], offset: Index = 0) -> View:
+        """This contiguous one-dimensional view with any shape and strides, counted in elements."""
+        if self.ndim != 1 or self.contiguous_axis is None or isinstance(self._storage, Swizzled):
+            raise CompileError(f"as_strided needs a contiguous, unswizzled view with one axis, not {self!r}")
+        if len(shape) != len(strides):
+            raise CompileError(f"{len(shape)} sizes need as many strides, not {len(strides)}")
+        start = Value(self._index((as_integer(offset),)))
+        sizes, steps = tuple(map(as_integer, shape)), tuple(map(as_integer, strides))
+        return View._of(Strided(self._storage.buffer, self.dtype, sizes, steps, start))
+
+    def __getitem__(self, key: Any) -> Any:
+        view = self._select(key)
+        keys = key if isinstance(key, tuple) else (key,)
+        return view if view.ndim or any(each is Ellipsis for each in keys) else view._read((), 1, 0, True)
+
+    def __setitem__(self, key: Any, value: Scalar) -> None:
+        view = self._select(key)
+        if view.ndim or (isinstance(value, Value) and len(value) > 1):
+            raise CompileError("`view[...] =` writes one element; `view.store` writes a vector")
+        view._write((), view._stored(value), 0, True)
+
+    def load(self, index: Position, lanes: int = 1, *, axis: int = -1, checked: bool = True) -> Value:
+        """A vector of neighbours along `axis`, in the widest accesses that are provably aligned.
+
+        Elements past an edge read zero, unless `checked=False` promises that there are none.
+        """
+        start, axis, lanes = self._position(index), self._axis(axis), _lane_count(lanes)
+        inside = self._inside(start, lanes, axis, checked)
+        if decide(inside) is True or self._is_all_or_nothing(start, lanes, axis):
+            return self._read(start, lanes, axis, inside)
+
+        def one_by_one() -> Value:
+            return vector([self.load(_moved(start, axis, lane)) for lane in range(lanes)])
+
+        if self._access_width(start, lanes, axis) == 1:
+            return one_by_one()
+        return choose(inside, lambda: self._read(start, lanes, axis, True), one_by_one)
+
+    def store(self, index: Position, value: Scalar, *, axis: int = -1, checked: bool = True) -> None:
+        """The inverse of `load`. It converts to the view's type, and drops elements past an edge."""
+        start, axis, data = self._position(index), self._axis(axis), self._stored(value)
+        inside = self._inside(start, len(data), axis, checked)
+
+        def one_by_one() -> None:
+            for lane, element in enumerate(data):
+                self.store(_moved(start, axis, lane), element)
+
+        if decide(inside) is True or self._is_all_or_nothing(start, len(data), axis):
+            self._write(start, data, axis, inside)
+        elif self._access_width(start, len(data), axis) == 1:
+            one_by_one()
+        else:
+            choose(inside, lambda: self._write(start, data, axis, True), one_by_one)
+
+    # ---- Coordinates
+
+    def _axis(self, axis: int) -> int:
+        if not -self.ndim <= operator.index(axis) < self.ndim:
+            raise CompileError(f"{self!r} has no axis {axis}")
+        return axis % self.ndim
+
+    def _position(self, index: Position) -> tuple[Index, ...]:
+        position = tuple(map(as_integer, index if isinstance(index, tuple | list) else (index,)))
+        if len(position) != self.ndim:
+            raise CompileError(f"{self!r} takes {self.ndim} indices, not {len(position)}")
+        return position
+
+    def _coordinates(self, position: Sequence[Index]) -> tuple[Index, ...]:
+        coordinates = list(self._origin)
+        for (axis, step), index in zip(self._axes, position, strict=True):
+            coordinates[axis] = simplify(coordinates[axis] + index * step)
+        return tuple(coordinates)
+
+    def _index(self, position: Sequence[Index]) -> ops.Value:
+        return self._storage.index(self._coordinates(position))
+
+    def _contains(self, start: Sequence[Index], extents: Sequence[Index]) -> Any:
+        return all_of([_fits(*each) for each in zip(start, extents, self.shape, strict=True)])
+
+    def _check(self, start: Sequence[Index], extents: Sequence[Index]) -> None:
+        for axis, (index, count) in enumerate(zip(start, extents, strict=True)):
+            self._check_axis(axis, index, count)
+
+    def _check_axis(self, axis: int, index: Index, count: Index) -> None:
+        size = self.shape[axis]
+        if isinstance(index, int) and isinstance(count, int) and isinstance(size, int):
+            if not 0 <= index <= size - count:
+                span = f"index {index} is" if count == 1 else f"indices {index} to {index + count - 1} are"
+                raise CompileError(f"{span} outside axis {axis} of {self!r}")
+        elif decide(_fits(index, count, size)) is not True:
+            builder().emit(ops.CheckIndex(self._storage.buffer, axis, *unify(index, count, size)))
+
+    def _select(self, key: Any) -> View:
+        keys = list(key) if isinstance(key, tuple) else [key]
+        gap = next((place for place, each in enumerate(keys) if each is Ellipsis), len(keys))
+        del keys[gap : gap + 1]
+        if len(keys) > self.ndim:
+            raise CompileError(f"{self!r} takes {self.ndim} indices, not {len(keys)}")
+        keys[gap:gap] = [slice(None)] * (self.ndim - len(keys))
+        start, axes, shape = [], [], []
+        for axis, (each, size) in enumerate(zip(keys, self.shape, strict=True)):
+            if isinstance(each, slice):
+                first, count, step = _resolve_slice(each, size)
+                self._check_axis(axis, minimum(first, 0), 0)
+                axes.append(Axis(self._axes[axis].storage, self._axes[axis].step * step))
+                shape.append(count)
+            else:
+                first = _from_end(each, size)
+                self._check_axis(axis, first, 1)
+            start.append(first)
+        return View(self._storage, self._coordinates(start), tuple(axes), tuple(shape))
+
+    # ---- Accesses
+
+    def _inside(self, start: Sequence[Index], lanes: int, axis: int, checked: bool) -> Any:
+        extents = [lanes if each == axis else 1 for each in range(self.ndim)]
+        if checked:
+            return self._contains(start, extents)
+        self._check(start, extents)
+        return True
+
+    def _is_all_or_nothing(self, start: Sequence[Index], lanes: int, axis: int) -> bool:
+        return min(divisor_of(start[axis]), divisor_of(self.shape[axis])) >= lanes
+
+    def _access_width(self, start: Sequence[Index], lanes: int, axis: int) -> int:
+        target, storage = current().target, self._storage
+        if lanes == 1 or axis != self.contiguous_axis:
+            return 1
+        swizzled = isinstance(storage, Swizzled)
+        width = min(lanes, (CHUNK_BYTES if swizzled else target.vector_bytes) // storage.buffer.dtype.itemsize)
+        if target.has(Feature.UNALIGNED_VECTORS) and not swizzled:
+            return width
+        if storage.buffer.space == "private":  # a GPU keeps it in registers only if it is used by element
+            return 1
+        return min(width, self._index(start).facts.divisor)
+
+    def _pieces(self, start: Sequence[Index], lanes: int, axis: int) -> list[tuple[slice, ops.Value]]:
+        width = self._access_width(start, lanes, axis)
+        return [(slice(lane, lane + width), self._index(_moved(start, axis, lane))) for lane in range(0, lanes, width)]
+
+    def _read(self, start: Sequence[Index], lanes: int, axis: int, guard: Any) -> Value:
+        build, buffer, condition = builder(), self._storage.buffer, decide(guard)
+        if condition is False:
+            return Value(build.constant(0, Type(self.dtype, lanes)))
+        pieces = self._pieces(start, lanes, axis)
+        type = Type(buffer.dtype, lanes // len(pieces))
+        loads = [build.emit(ops.Load(type, buffer, index, _guard(condition))) for _, index in pieces]
+        return Value(convert(build.concatenate(loads), self.dtype))
+
+    def _stored(self, value: Scalar) -> Value:
+        if not isinstance(value, Value) and self.dtype is not bool_:
+            return Value(as_node(value, Type(self.dtype)))
+        result: Value = cast_to(value, self.dtype)
+        if type(result) is not Value:
+            raise CompileError("a fragment is written with `fragment.store(view, row, column)`")
+        return result
+
+    def _write(self, start: Sequence[Index], data: Value, axis: int, guard: Any) -> None:
+        buffer, condition = self._storage.buffer, decide(guard)
+        for lanes, index in self._pieces(start, len(data), axis) if condition is not False else ():
+            builder().emit(ops.Store(buffer, index, convert(data[lanes].node, buffer.dtype), _guard(condition)))
+
+
+def _guard(condition: bool | ops.Value) -> ops.Value | None:
+    return None if isinstance(condition, bool) else condition
+
+
+def _lane_count(lanes: int) -> int:
+    if operator.index(lanes) not in (1, *VECTOR_LANES):
+        raise CompileError(f"a vector has 2, 4, 8 or 16 lanes, not {lanes}")
+    return lanes
+
+
+def _fits(index: Index, count: Index, size: Index) -> Any:
+    return (index >= 0) & (index <= size - count)
+
+
+def _moved(start: Sequence[Index], axis: int, distance: int) -> tuple[Index, ...]:
+    return tuple(index + distance if each == axis else index for each, index in enumerate(start))
+
+
+def _from_end(key: object, size: Index) -> Index:
+    """Only a constant counts from the end when it is negative."""
+    index = as_integer(key)
+    return simplify(size + index) if not isinstance(key, Value) and isinstance(index, int) and index < 0 else index
+
+
+def _resolve_slice(key: slice, size: Index) -> tuple[Index, Index, int]:
+    step = 1 if key.step is None else operator.index(simplify(key.step))
+    if step < 1:
+        raise CompileError(f"a slice's step must be positive, not {step}")
+    start = 0 if key.start is None else _from_end(key.start, size)
+    if not isinstance(key.start, Value):
+        start = maximum(start, 0)
+    stop = size if key.stop is None else minimum(_from_end(key.stop, size), size)
+    count = maximum(stop - start, 0)
+    if decide(start >= 0) is not True:  # it would reach before the first element
+        count = where(start >= 0, count, 0)
+    return simplify(start), simplify(cdiv(count, step)), step
