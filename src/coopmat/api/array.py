@@ -1,0 +1,129 @@
+"""coopmat's own array."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coopmat.api import dlpack
+from coopmat.dtypes import DType
+from coopmat.errors import OperandIndexError, OperandTypeError, OperandValueError
+from coopmat.runtime import Device, Tensor, transfer
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+
+class Array:
+    """A strided array on a device. Make one with `asarray`, `empty` or `zeros`; slices share its memory."""
+
+    __array_ufunc__ = None
+
+    # `api.creation` and `api.products` set these, since they import this module.
+    _assign: Callable[[Array, Any], None]
+    _multiply: Callable[[Any, Any], Any]
+
+    def __init__(self, tensor: Tensor, device: Device) -> None:
+        self._tensor = tensor
+        self._device = device
+
+    def __repr__(self) -> str:
+        return f"<coopmat.Array {self.dtype}{list(self.shape)} on {self.device}>"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._tensor.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self._tensor.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def mT(self) -> Array:
+        """With the last two axes exchanged."""
+        return self.swapaxes(-1, -2)
+
+    def swapaxes(self, first: int, second: int) -> Array:
+        if not all(-self.ndim <= axis < self.ndim for axis in (first, second)):
+            raise OperandValueError(f"cannot exchange axes {first} and {second} of an array of shape {self.shape}")
+        return Array(self._tensor.swapaxes(first, second), self._device)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise OperandTypeError("an array with no axes has no length")
+        return self.shape[0]
+
+    def __getitem__(self, key: Any) -> Array:
+        """NumPy's basic indexing: integers, slices, `...` and None."""
+        tensor, keys = self._tensor, list(key) if isinstance(key, tuple) else [key]
+        gaps = [place for place, each in enumerate(keys) if each is Ellipsis] or [len(keys)]
+        del keys[gaps[0] : gaps[0] + 1]
+        spare = self.ndim - sum(each is not None for each in keys)
+        if spare < 0 or len(gaps) > 1:
+            raise OperandIndexError(f"too many indices for an array of shape {self.shape}")
+        keys[gaps[0] : gaps[0]] = [slice(None)] * spare
+        offset, shape, strides = tensor.offset, [], []
+        axes = zip(tensor.shape, tensor.strides, strict=True)
+        for each in keys:
+            size, stride = (1, 0) if each is None else next(axes)
+            try:
+                if isinstance(each, bool):
+                    raise TypeError
+                picked = range(size)[
+                    slice(None) if each is None else each if isinstance(each, slice) else operator.index(each)
+                ]
+            except IndexError:
+                raise OperandIndexError(f"index {each} is outside an axis of size {size}") from None
+            except (TypeError, ValueError):
+                raise OperandTypeError(f"an index must be an integer, a slice, `...` or None, not {each!r}") from None
+            if isinstance(picked, range):
+                shape.append(len(picked))
+                strides.append(stride * picked.step)
+            offset += stride * (picked if isinstance(picked, int) else picked.start if picked else 0)
+        return Array(tensor._replace(offset=offset, shape=tuple(shape), strides=tuple(strides)), self._device)
+
+    def __setitem__(self, key: Any, data: Any) -> None:
+        Array._assign(self[key], data)
+
+    def __matmul__(self, other: Any) -> Any:
+        return Array._multiply(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return Array._multiply(other, self)
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host, made once all work on the array has finished."""
+        result = np.empty(self.shape, self.dtype.numpy)
+        transfer.download(self._tensor, transfer.host_tensor(result))
+        return result
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise OperandValueError("this makes a copy; `numpy.from_dlpack` shares an array that is on the CPU")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self._tensor)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a coopmat array is exported only in place; `numpy()` copies it to the host")
+        return dlpack.export(self._tensor, stream, max_version)

@@ -1,0 +1,125 @@
+"""Makes and fills arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from coopmat import runtime
+from coopmat.api.array import Array
+from coopmat.api.frameworks import as_array
+from coopmat.api.placement import Placement
+from coopmat.dtypes import DType, as_dtype, float32, tfloat32
+from coopmat.errors import OperandTypeError, OperandValueError
+from coopmat.matmul.copying import copy
+from coopmat.runtime import Device, Tensor, transfer
+from coopmat.runtime.tensor import dense_strides
+
+
+def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    except TypeError:
+        raise OperandTypeError(f"a shape is a sequence of integers, not {shape!r}") from None
+    if any(size < 0 for size in sizes):
+        raise OperandValueError(f"shape {sizes} has a negative size")
+    return sizes
+
+
+def as_array_dtype(dtype: object) -> DType:
+    if (found := as_dtype(dtype)) is tfloat32:
+        raise OperandTypeError('arrays do not hold tf32; use f32, with precision="fast"')
+    return found
+
+
+def empty(shape: int | Sequence[int], dtype: object = float32, *, device: str | Device | None = None) -> Array:
+    """A row-major array whose contents are undefined."""
+    chosen = runtime.device(device)
+    return Array(chosen._empty(as_shape(shape), as_array_dtype(dtype)), chosen)
+
+
+def zeros(shape: int | Sequence[int], dtype: object = float32, *, device: str | Device | None = None) -> Array:
+    """A row-major array of zeros."""
+    array = empty(shape, dtype, device=device)
+    zero = transfer.host_tensor(np.zeros((), f"u{array.dtype.itemsize}"))._replace(dtype=array.dtype)
+    _assign(array, Array(zero, array.device))
+    return array
+
+
+def asarray(data: Any, dtype: object = None, *, device: str | Device | None = None) -> Array:
+    """`data` as an array on `device`, sharing its memory if it is there already and of that type.
+
+    With no `device`, an array that is on one stays there, and host data goes to `coopmat.device()`.
+    """
+    data = as_array(data, "data")
+    origin = Placement([data], None)
+    tensor = origin.tensors[0]
+    chosen = (
+        origin.device
+        if device is None and (isinstance(data, Array) or tensor.memory.device)
+        else runtime.device(device)
+    )
+    if origin.stream:
+        origin.device.synchronize()  # from here on it is used on our stream, which knows nothing of the caller's
+    if tensor.memory.device is not chosen._home:
+        tensor = _on_host(tensor)
+        tensor = transfer.upload([tensor], chosen)[0]._replace(writable=True) if chosen._home else tensor
+    array = Array(tensor, chosen)
+    if dtype is None or as_array_dtype(dtype) is array.dtype:
+        return array
+    converted = empty(array.shape, dtype, device=chosen)
+    _assign(converted, array)
+    return converted
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy of it, on the host and with no gaps."""
+    low, high = tensor.span
+    if tensor.memory.device is None and high - low == tensor.size * tensor.dtype.itemsize == tensor.memory.nbytes:
+        return tensor
+    dense = runtime.device("cpu")._empty(tensor.shape, tensor.dtype)
+    transfer.download(tensor, dense)
+    return dense
+
+
+def contiguous(data: Any) -> Array:
+    """The array in row-major order with no gaps; itself, if it is so already."""
+    array = asarray(data)
+    tensor = array._tensor
+    axes = zip(tensor.shape, tensor.strides, dense_strides(tensor.shape), strict=True)
+    if all(size == 1 or stride == dense for size, stride, dense in axes):
+        return array
+    result = empty(array.shape, array.dtype, device=array.device)
+    _assign(result, array)
+    return result
+
+
+def check_writable(tensor: Tensor, name: str) -> None:
+    if not tensor.writable:
+        raise OperandValueError(f"{name} is read-only (or misaligned, or not in this machine's byte order)")
+    if tensor.may_overlap_itself():
+        raise OperandValueError(f"{name} overlaps itself: several of its elements share an address")
+
+
+def _assign(array: Array, data: Any) -> None:
+    check_writable(array._tensor, "the array")
+    data = as_array(data, "the value")
+    if isinstance(data, np.ndarray) and not array.device.target.holds(as_dtype(data.dtype)):
+        data = data.astype(array.dtype.numpy)  # Python's numbers arrive with 64 bits
+    placement = Placement([array, data], array.device)
+    placement.tensors[1].broadcast_to(array.shape, "the value")
+    destination, source = placement.bring()
+    if source.may_overlap(destination):
+        copy(
+            source,
+            source := array.device._empty(source.shape, source.dtype, placement.stream),
+            array.device,
+            placement.stream,
+        )
+    copy(source.broadcast_to(array.shape), destination, array.device, placement.stream)
+
+
+Array._assign = _assign

@@ -1,0 +1,56 @@
+"""Hands arrays to other libraries without a copy."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from coopmat import dtypes
+from coopmat.runtime import Tensor
+from coopmat.runtime.transfer import raw_elements
+
+_CPU, _CUDA = 1, 2
+_KIND_CODES = {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}
+_TYPE_CODES = {dtypes.bfloat16: 4, dtypes.float8_e4m3: 10, dtypes.float8_e5m2: 12}
+# In DLManagedTensorVersioned the tensor follows a version, a context, a deleter and flags.
+_VERSIONED_HEADER_BYTES = 32
+
+
+class _TensorHead(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+def device_of(tensor: Tensor) -> tuple[int, int]:
+    device: Any = tensor.memory.device
+    if device is not None and device.target.language != "cuda":
+        raise BufferError(f"an array on {device} cannot be shared through DLPack; `numpy()` copies it to the host")
+    return (_CPU, 0) if device is None else (_CUDA, device.ordinal)
+
+
+def export(tensor: Tensor, stream: int | None, max_version: tuple[int, int] | None) -> Any:
+    """A capsule that NumPy builds and will free, with the device and element type corrected."""
+    device: Any = tensor.memory.device
+    device_type, device_id = device_of(tensor)
+    if device is not None and stream != -1:
+        with device.context:
+            device.claim(stream or 0, [tensor.memory])
+    array = raw_elements(tensor)  # never read, so its address may be the GPU's
+    array.flags.writeable = tensor.writable
+    capsule = np.ndarray.__dlpack__(array, **({"max_version": max_version} if max_version else {}))
+    api = ctypes.pythonapi
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", api))
+    head = _TensorHead.from_address(get_pointer(capsule, name) + _VERSIONED_HEADER_BYTES * name.endswith(b"versioned"))
+    head.device_type, head.device_id = device_type, device_id
+    head.type_code = _TYPE_CODES.get(tensor.dtype, _KIND_CODES[tensor.dtype.kind])
+    if not tensor.size:
+        head.data = None
+    return capsule

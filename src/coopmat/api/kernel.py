@@ -1,0 +1,209 @@
+"""`@coopmat.kernel`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import re
+from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
+from typing import Annotated, Any, TypeVar, get_args
+
+import numpy as np
+
+from coopmat import dtypes, ir
+from coopmat.api.export import CompiledKernel, compile_kernel
+from coopmat.api.frameworks import NUMPY, framework_of
+from coopmat.api.placement import Placement
+from coopmat.api.spec import Spec
+from coopmat.cache import Recent
+from coopmat.dtypes import DType, Number, as_dtype, bool_, float32, float64, int32, int64
+from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
+from coopmat.lang import View, context, source
+from coopmat.lang.activation import traced
+from coopmat.lang.fingerprint import fingerprint
+from coopmat.lang.tracing import RunTime, trace
+from coopmat.runtime import Argument, Device, Grid, Program, Tensor
+from coopmat.targets import Target, as_target
+
+T = TypeVar("T")
+
+# Marks a parameter as a compile-time constant: `size: Const[int]`.
+Const = Annotated[T, "coopmat.Const"]
+
+Shape = int | Sequence[int]
+
+
+def _role(annotation: object) -> object:
+    """`Const`, `View`, an element type, or None. An annotation may have been left as text."""
+    if isinstance(annotation, str):
+        name = re.match(r"['\"]?(?:\w+\.)*(\w*)", annotation)[1]  # type: ignore[index]
+        return {"Const": Const, "View": View, **{dtype.name: dtype for dtype in dtypes.ALL}}.get(name)
+    if get_args(Const)[1] in getattr(annotation, "__metadata__", ()):
+        return Const
+    return annotation if annotation is View or isinstance(annotation, DType) else None
+
+
+def _three(sizes: Shape, name: str) -> Grid:
+    try:
+        x, y, z = (*map(operator.index, sizes if isinstance(sizes, Sequence) else [sizes]), 1, 1)[:3]
+        if isinstance(sizes, Sequence) and len(sizes) > 3:
+            raise ValueError
+    except (TypeError, ValueError):
+        raise InvalidConfigError(f"{name} must be one to three integers, not {sizes!r}") from None
+    return x, y, z
+
+
+def _geometry(target: Target, workgroup: Shape | None, subgroups: int | None, cluster: int) -> ir.Geometry:
+    if workgroup is not None and subgroups is not None:
+        raise InvalidConfigError("give `workgroup` (threads) or `subgroups`, not both")
+    if workgroup is None:
+        workgroup = _three(1 if subgroups is None else subgroups, "subgroups")[0] * target.subgroup_size
+    return ir.Geometry(_three(workgroup, "workgroup"), _three(cluster, "cluster")[0])
+
+
+def number_type(name: str, number: Any, declared: object, default_float: DType) -> DType:
+    if not isinstance(declared, DType):
+        if isinstance(number, np.generic):
+            return as_dtype(number.dtype)
+        if isinstance(number, float | bool):
+            return bool_ if isinstance(number, bool) else default_float
+        declared = int32 if int32.round(number) == number else int64
+    if not declared.is_float and declared.round(as_number(number)) != number:
+        raise OperandValueError(f"`{name}` is {number}, which does not fit in {declared}")
+    return declared
+
+
+def is_number(item: object) -> bool:
+    return isinstance(item, bool | int | float | np.generic) and not isinstance(item, str | bytes)
+
+
+def as_number(item: Any) -> Number:
+    number: Number = item.item() if isinstance(item, np.generic) else item
+    return number
+
+
+class _Call:
+    """A call's arguments, sorted into arrays, numbers and compile-time objects."""
+
+    def __init__(self, kernel: Kernel, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
+        try:
+            bound = kernel._signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            raise OperandTypeError(f"{kernel.__name__}: {error}") from None
+        bound.apply_defaults()
+        self.keywords = tuple(bound.kwargs)
+        self.items = [*bound.args, *bound.kwargs.values()]
+        variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        names = [
+            name
+            for name, value in bound.arguments.items()
+            for _ in (value if kernel._signature.parameters[name].kind in variadic else [value])
+        ]
+        self.arrays: list[int] = []
+        self.numbers: list[tuple[int, str, object]] = []
+        for position, (name, item) in enumerate(zip(names, self.items, strict=True)):
+            role = kernel._roles[name]
+            if role is not Const and (isinstance(item, Spec) or framework_of(item)) and not isinstance(role, DType):
+                self.arrays.append(position)
+            elif role is not Const and role is not View and is_number(item):
+                self.numbers.append((position, name, role))
+            elif role is not Const and role is not None and item is not None:
+                wanted = "an array" if role is View else "a number"
+                raise OperandTypeError(f"`{name}` must be {wanted}, not {type(item).__name__}")
+
+    def bind(self, tensors: Sequence[Tensor], target: Target) -> tuple[list[Any], list[Argument]]:
+        """What the tracer is given for each argument, and the values of the run-time ones."""
+        placeholders = list(self.items)
+        values: dict[int, Argument] = dict(zip(self.arrays, tensors, strict=True))
+        for position, tensor in zip(self.arrays, tensors, strict=True):
+            placeholders[position] = RunTime(tensor.view_type(target))
+        default_float = float64 if any(tensor.dtype is float64 for tensor in tensors) else float32
+        for position, name, role in self.numbers:
+            dtype = number_type(name, self.items[position], role, default_float)
+            placeholders[position], values[position] = RunTime(dtype), dtype.round(as_number(self.items[position]))
+        return placeholders, [values[position] for position in sorted(values)]
+
+    def trace(self, kernel: Kernel, placeholders: list[Any], target: Target, geometry: ir.Geometry) -> ir.Kernel:
+        count = len(placeholders) - len(self.keywords)
+        keywords = dict(zip(self.keywords, placeholders[count:], strict=True))
+        return trace(kernel._function, placeholders[:count], target, geometry, keywords)
+
+
+class Kernel:
+    """A Python function that compiles for whichever device launches it.
+
+    Arrays and numbers are run-time arguments. Parameters marked `Const`, and all other objects, are
+    compile-time: each new value, like each change to a helper or a captured constant, compiles anew.
+    """
+
+    __name__: str
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        if not isinstance(function, FunctionType):
+            raise OperandTypeError(f"`coopmat.kernel` decorates a Python function, not {type(function).__name__}")
+        functools.update_wrapper(self, function)
+        source.remember(function.__code__.co_filename)
+        self._function = function
+        self._signature = inspect.signature(function, follow_wrapped=False)
+        self._roles = {name: _role(each.annotation) for name, each in self._signature.parameters.items()}
+
+    def __repr__(self) -> str:
+        return f"<coopmat kernel {self.__name__}>"
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        """Another kernel may call it as a helper."""
+        if context.active.get(None) is None:
+            raise OperandTypeError(f"a kernel runs with `{self.__name__}.launch(..., grid=...)`")
+        traced(self._function)(*arguments, **keywords)
+
+    def launch(
+        self,
+        *arguments: Any,
+        grid: Shape,
+        workgroup: Shape | None = None,
+        subgroups: int | None = None,
+        cluster: int = 1,
+        device: str | Device | None = None,
+        **keywords: Any,
+    ) -> None:
+        """Runs `grid` workgroups, each of `workgroup` threads or `subgroups` subgroups (by default, one)."""
+        call, counts = _Call(self, arguments, keywords), _three(grid, "grid")
+        placement = Placement([call.items[position] for position in call.arrays], device)
+        chosen = placement.device
+        geometry = _geometry(chosen.target, workgroup, subgroups, cluster)
+        placeholders, values = call.bind(placement.bring(), chosen.target)
+        constants = [None if isinstance(each, RunTime) else each for each in placeholders]
+        types = tuple(each.type if isinstance(each, RunTime) else None for each in placeholders)
+        key: Hashable = (chosen, geometry, types, call.keywords, fingerprint((self._function, *constants)))
+        program = _programs.get(key, lambda: chosen._load(call.trace(self, placeholders, chosen.target, geometry)))
+        program.launch(values, counts, placement.stream)
+        array_numbers = [number for number, value in enumerate(values) if isinstance(value, Tensor)]
+        placement.send_back(array_numbers.index(buffer.argument) for buffer in program.kernel.written)
+
+    def compile(
+        self,
+        *arguments: Any,
+        target: str | Target,
+        workgroup: Shape | None = None,
+        subgroups: int | None = None,
+        cluster: int = 1,
+        **keywords: Any,
+    ) -> CompiledKernel:
+        """Its code for a target that need not be present. A `Spec` may stand for any array."""
+        call, chosen = _Call(self, arguments, keywords), as_target(target)
+        arrays = [call.items[position] for position in call.arrays]
+        tensors = [
+            each._tensor if isinstance(each, Spec) else (framework_of(each) or NUMPY).adopt(each) for each in arrays
+        ]
+        placeholders, _ = call.bind(tensors, chosen)
+        return compile_kernel(call.trace(self, placeholders, chosen, _geometry(chosen, workgroup, subgroups, cluster)))
+
+
+_programs: Recent[Program] = Recent(512)
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
+    """Makes a function a `Kernel`."""
+    return Kernel(function)

@@ -1,0 +1,47 @@
+"""Decides where a call runs, and brings its arrays there and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from coopmat import runtime
+from coopmat.api.array import Array
+from coopmat.api.frameworks import NUMPY, framework_of
+from coopmat.errors import OperandValueError
+from coopmat.runtime import Device, Tensor, transfer
+from coopmat.runtime.registry import chosen_by_environment
+
+
+class Placement:
+    """Work happens where the data lives. Only host arrays travel, and only when told to."""
+
+    def __init__(self, arrays: Sequence[Any], device: str | Device | None) -> None:
+        frameworks = [framework_of(array) or NUMPY for array in arrays]
+        self.tensors = [framework.adopt(array) for framework, array in zip(frameworks, arrays, strict=True)]
+        homes = dict.fromkeys(tensor.memory.device for tensor in self.tensors if tensor.memory.device)
+        if device is None:
+            ours = (array.device for array in arrays if isinstance(array, Array))
+            device = next(iter(homes), None) or next(ours, None) or chosen_by_environment() or "cpu"
+        self.device = runtime.device(device)
+        if strangers := [home for home in homes if home is not self.device]:
+            raise OperandValueError(
+                f"an operand is on {strangers[0]}, but the work is on {self.device}; move it with `coopmat.asarray`"
+            )
+        residents = (each for each, tensor in zip(frameworks, self.tensors, strict=True) if tensor.memory.device)
+        self.stream = next(filter(None, (framework.stream(self.device) for framework in residents)), 0)
+        self._originals: dict[int, Tensor] = {}
+
+    def bring(self) -> list[Tensor]:
+        """The tensors, all on the device."""
+        if self.device._home is not None:
+            self._originals = {number: each for number, each in enumerate(self.tensors) if each.memory.device is None}
+            copies = transfer.upload(list(self._originals.values()), self.device, self.stream)
+            for number, copy in zip(self._originals, copies, strict=True):
+                self.tensors[number] = copy
+        return self.tensors
+
+    def send_back(self, written: Iterable[int]) -> None:
+        for number in written:
+            if number in self._originals:
+                transfer.download(self.tensors[number], self._originals[number], self.stream)

@@ -1,0 +1,382 @@
+"""What CUDA, HIP and Metal have in common.
+
+A value is a list of C expressions, its *words*: one for each lane, except that narrow lanes are packed as raw
+bits into `unsigned` words, with any spare bits zero. That is how they sit in registers, so regrouping a
+vector or reinterpreting it costs nothing, and no dialect needs a half-precision header.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import ClassVar
+
+from coopmat import ir
+from coopmat.codegen.code import Names, entry_point
+from coopmat.dtypes import DType, Number, bool_, float32, float64, int32, int64, integer, uint32, uint64
+from coopmat.ir import Buffer, Type, Variable, ops
+
+_INFIX = {
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%",
+    "and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>",
+    "equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=",
+}  # fmt: skip
+_MATH = {"absolute": "fabs", "round": "rint", "power": "pow"}
+
+
+def word_type(dtype: DType) -> DType:
+    return uint32 if dtype.is_narrow else dtype
+
+
+def lanes_per_word(dtype: DType) -> int:
+    return 32 // dtype.bits if dtype.is_narrow else 1
+
+
+def word_count(type: Type) -> int:
+    return -(-type.lanes // lanes_per_word(type.dtype))
+
+
+class Writer(ABC):
+    """Writes one kernel. An operation `FooBar` is written by the method `write_foo_bar`."""
+
+    TYPE_NAMES: ClassVar[dict[DType, str]] = {
+        bool_: "bool", int32: "int", uint32: "unsigned", int64: "long long", uint64: "unsigned long long",
+        float32: "float", float64: "double",
+    }  # fmt: skip
+    LITERAL_SUFFIXES: ClassVar[dict[DType, str]] = {uint32: "u", int64: "ll", uint64: "ull", float32: "f"}
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel = kernel
+        self.entry_point = entry_point(kernel)
+        self.names = Names()
+        self.lines: list[str] = []
+        self.depth = 0
+        # Helper definitions that the body turned out to need.
+        self.prelude: dict[str, None] = {}
+        self.known: dict[ops.Value | Variable, list[str]] = {}
+        self.arrays: dict[Buffer, str] = {}
+
+    # ---- What a dialect supplies
+
+    @abstractmethod
+    def signature(self) -> list[str]:
+        """The lines before the body's brace. It names the global buffers and the parameters."""
+
+    @abstractmethod
+    def preamble(self) -> None:
+        """Declares the shared buffers."""
+
+    @abstractmethod
+    def builtin(self, name: str) -> str: ...
+
+    @abstractmethod
+    def reinterpret(self, word: str, source: DType, result: DType) -> str:
+        """A float's bits as the unsigned integer of its width, or the reverse."""
+
+    @abstractmethod
+    def widen_float(self, dtype: DType, bits: str) -> str: ...
+
+    @abstractmethod
+    def narrow_floats(self, dtype: DType, lanes: Sequence[str]) -> list[str]:
+        """The words of these f32 lanes, converted."""
+
+    @abstractmethod
+    def count_bits(self, operator: str, word: str) -> str: ...
+
+    def math(self, name: str, dtype: DType, *arguments: str) -> str:
+        return f"{name}{'f' if dtype is float32 else ''}({', '.join(arguments)})"
+
+    def address_space(self, buffer: Buffer) -> str:
+        return ""
+
+    # ---- Text
+
+    def source(self) -> str:
+        signature = self.signature()
+        self.depth = 1
+        self.preamble()
+        for builtin in self.kernel.builtins:
+            self.define(builtin, [self.builtin(builtin.name)], builtin.name)
+        for buffer in self.kernel.buffers("private"):
+            self.declare_private(buffer)
+        for variable in self.kernel.variables:
+            self.known[variable] = self.declare(variable.type, variable.name)
+        self.block(self.kernel.body)
+        return "\n".join([*self.prelude, "", *signature, "{", *self.lines, "}", ""]).lstrip()
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    @contextmanager
+    def braces(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}")
+
+    def block(self, block: ops.Block) -> None:
+        for operation in block:
+            getattr(self, "write" + re.sub("([A-Z])", r"_\1", type(operation).__name__).lower())(operation)
+
+    # ---- Words
+
+    def type_name(self, dtype: DType) -> str:
+        return self.TYPE_NAMES[word_type(dtype)]
+
+    def element_name(self, dtype: DType) -> str:
+        """The type of an element in memory."""
+        return {8: "unsigned char", 16: "unsigned short"}.get(dtype.bits) or self.type_name(dtype)
+
+    def literal(self, value: Number, dtype: DType) -> str:
+        if dtype is bool_:
+            return "true" if value else "false"
+        if dtype.is_float and not math.isfinite(value):
+            bits = integer(dtype.bits, signed=False)
+            return self.reinterpret(self.literal(dtype.encode(value), bits), bits, dtype)
+        if dtype.is_signed and value == dtype.bounds[0]:  # C has no negative literals, only negation
+            return f"({self.literal(value + 1, dtype)} - 1)"
+        text = hex(int(value)) if dtype.kind == "unsigned" and value > 255 else repr(value)
+        text += self.LITERAL_SUFFIXES.get(dtype, "")
+        return f"({text})" if text.startswith("-") else text
+
+    def words(self, value: ops.Value) -> list[str]:
+        if not isinstance(value, ops.Constant):
+            return self.known[value]
+        dtype = value.type.dtype
+        if not dtype.is_narrow:
+            return [self.literal(value.value, dtype)] * value.type.lanes
+        copies = min(value.type.lanes, lanes_per_word(dtype))
+        bits = sum(dtype.encode(value.value) << lane * dtype.bits for lane in range(copies))
+        return [self.literal(bits, uint32)] * word_count(value.type)
+
+    def word(self, value: ops.Value) -> str:
+        return self.words(value)[0]
+
+    def lanes(self, value: ops.Value) -> list[str]:
+        """An expression for each lane: its raw bits, if it is narrow."""
+        return self.fields(value, value.type.dtype.bits if value.type.dtype.is_narrow else 0)
+
+    def fields(self, value: ops.Value, bits: int) -> list[str]:
+        """Its words cut into pieces of `bits`, or whole if that is 0."""
+        words, used = self.words(value), min(32, 8 * value.type.nbytes)
+        if not 0 < bits < used:
+            return words
+        return [
+            f"({word} >> {shift})" if shift + bits == used else f"({word} >> {shift} & {(1 << bits) - 1:#x}u)"
+            for word in words
+            for shift in range(0, used, bits)
+        ]
+
+    @staticmethod
+    def pack(pieces: Sequence[str], bits: int) -> list[str]:
+        count = max(1, 32 // bits)
+        return [
+            " | ".join(
+                f"{piece} << {at * bits}" if at else piece for at, piece in enumerate(pieces[start : start + count])
+            )
+            for start in range(0, len(pieces), count)
+        ]
+
+    def define(self, value: ops.Value, words: Iterable[str], hint: str = "") -> None:
+        self.known[value] = [self.temporary(value.type.dtype, word, hint) for word in words]
+
+    def temporary(self, dtype: DType, expression: str, hint: str = "") -> str:
+        name = self.names.fresh(hint)
+        self.line(f"const {self.type_name(dtype)} {name} = {expression};")
+        return name
+
+    def declare(self, type: Type, hint: str = "") -> list[str]:
+        words = [self.names.fresh(hint) for _ in range(word_count(type))]
+        self.line(f"{self.type_name(type.dtype)} {', '.join(words)};")
+        return words
+
+    def declare_private(self, buffer: Buffer) -> None:
+        self.arrays[buffer] = name = self.names.fresh(buffer.name)
+        self.line(f"{self.element_name(buffer.dtype)} {name}[{buffer.size}];")
+
+    def convert(self, word: str, dtype: DType) -> str:
+        return f"({self.type_name(dtype)})({word})"
+
+    # ---- Arithmetic
+
+    def write_unary(self, operation: ops.Unary) -> None:
+        name, dtype = operation.operator, operation.type.dtype
+
+        def apply(word: str) -> str:
+            if name in ("negate", "not"):
+                return ("-" if name == "negate" else "!" if dtype is bool_ else "~") + word
+            if name in ("popcount", "leading_zeros"):
+                return self.count_bits(name, word)
+            return self.math(_MATH.get(name, name), dtype, word)
+
+        self.define(operation, map(apply, self.words(operation.operand)))
+
+    def write_binary(self, operation: ops.Binary) -> None:
+        pairs = zip(self.words(operation.left), self.words(operation.right), strict=True)
+        self.define(operation, [self.binary(operation, left, right) for left, right in pairs])
+
+    def binary(self, operation: ops.Binary, left: str, right: str) -> str:
+        name, dtype = operation.operator, operation.type.dtype
+        if name in ("minimum", "maximum"):
+            keeps_left = f"{left} {'<' if name == 'minimum' else '>'} {right}"
+            return f"{keeps_left}{f' || {left} != {left}' if dtype.is_float else ''} ? {left} : {right}"
+        if name == "power":
+            return self.math(_MATH[name], dtype, left, right)
+        overflows = name == "shift_left" or (operation.wraps and name in ("add", "subtract", "multiply"))
+        if dtype.is_signed and overflows:  # which C leaves undefined for signed types
+            unsigned = self.type_name(integer(dtype.bits, signed=False))
+            return self.convert(f"({unsigned}){left} {_INFIX[name]} ({unsigned}){right}", dtype)
+        return f"{left} {_INFIX[name] * (2 if dtype is bool_ and name != 'xor' else 1)} {right}"
+
+    def write_compare(self, operation: ops.Compare) -> None:
+        pairs = zip(self.words(operation.left), self.words(operation.right), strict=True)
+        self.define(operation, [f"{left} {_INFIX[operation.relation]} {right}" for left, right in pairs])
+
+    def write_select(self, operation: ops.Select) -> None:
+        conditions = self.words(operation.condition)
+        split = self.lanes if len(conditions) > 1 else self.words
+        pairs = list(zip(split(operation.if_true), split(operation.if_false), strict=True))
+        chosen = [
+            f"({conditions[at % len(conditions)]} ? {first} : {second})" for at, (first, second) in enumerate(pairs)
+        ]
+        narrow = operation.type.dtype.is_narrow and len(conditions) > 1
+        self.define(operation, self.pack(chosen, operation.type.dtype.bits) if narrow else chosen)
+
+    def write_fma(self, operation: ops.Fma) -> None:
+        triples = zip(*map(self.words, ops.operands(operation)), strict=True)
+        self.define(operation, [self.math("fma", operation.type.dtype, *words) for words in triples])
+
+    def write_cast(self, operation: ops.Cast) -> None:
+        source, dtype, lanes = operation.operand.type.dtype, operation.type.dtype, self.lanes(operation.operand)
+        if dtype.is_narrow and dtype.is_float:
+            words = self.narrow_floats(dtype, lanes)
+        elif dtype.is_narrow:
+            words = self.pack([f"((unsigned){lane} & {(1 << dtype.bits) - 1:#x}u)" for lane in lanes], dtype.bits)
+        elif source.is_narrow and source.is_float:
+            words = [self.widen_float(source, lane) for lane in lanes]
+        elif source.is_narrow and source.is_signed:
+            words = [self.convert(f"({'signed char' if source.bits == 8 else 'short'}){lane}", dtype) for lane in lanes]
+        else:
+            words = [self.convert(lane, dtype) for lane in lanes]
+        self.define(operation, words)
+
+    def write_bitcast(self, operation: ops.Bitcast) -> None:
+        source, dtype = word_type(operation.operand.type.dtype), word_type(operation.type.dtype)
+        words = self.words(operation.operand)
+        if source is dtype:
+            self.known[operation] = words
+            return
+        raw, wanted = integer(source.bits, signed=False), integer(dtype.bits, signed=False)
+        words = [self.reinterpret(word, source, raw) if source.is_float else self.convert(word, raw) for word in words]
+        if raw.bits > wanted.bits:
+            words = [self.convert(f"{word} >> {shift}", uint32) for word in words for shift in (0, 32)]
+        elif raw.bits < wanted.bits:
+            halves = zip(words[::2], words[1::2], strict=True)
+            words = [f"({low} | {self.convert(high, uint64)} << 32)" for low, high in halves]
+        self.define(
+            operation,
+            [self.reinterpret(word, wanted, dtype) if dtype.is_float else self.convert(word, dtype) for word in words],
+        )
+
+    def write_concatenate(self, operation: ops.Concatenate) -> None:
+        dtype = operation.type.dtype
+        if all(part.type.lanes % lanes_per_word(dtype) == 0 for part in operation.parts):
+            self.known[operation] = [word for part in operation.parts for word in self.words(part)]
+        else:
+            self.define(
+                operation, self.pack([lane for part in operation.parts for lane in self.lanes(part)], dtype.bits)
+            )
+
+    def write_extract(self, operation: ops.Extract) -> None:
+        lanes, packed = operation.type.lanes, lanes_per_word(operation.type.dtype)
+        if lanes % packed == 0:
+            self.known[operation] = self.words(operation.vector)[operation.start // packed :][: lanes // packed]
+        else:
+            self.define(operation, [self.fields(operation.vector, 8 * operation.type.nbytes)[operation.start // lanes]])
+
+    def write_packed_dot(self, operation: ops.PackedDot) -> None:
+        def bytes_of(value: ops.Value, signed: bool) -> list[str]:
+            return [f"(signed char){piece}" if signed else f"(int){piece}" for piece in self.fields(value, 8)]
+
+        left, right = bytes_of(operation.left, operation.left_signed), bytes_of(operation.right, operation.right_signed)
+        products = " + ".join(f"{first} * {second}" for first, second in zip(left, right, strict=True))
+        total = f"(unsigned){self.word(operation.addend)} + (unsigned)({products})"
+        self.define(operation, [self.convert(total, operation.type.dtype)])
+
+    # ---- Variables and memory
+
+    def write_read(self, operation: ops.Read) -> None:
+        self.define(operation, self.known[operation.variable])
+
+    def write_assign(self, operation: ops.Assign) -> None:
+        for name, word in zip(self.known[operation.variable], self.words(operation.value), strict=True):
+            self.line(f"{name} = {word};")
+
+    def pointer(self, buffer: Buffer, index: ops.Value) -> str:
+        return f"{self.arrays[buffer]} + {self.word(index)}"
+
+    def access(self, buffer: Buffer, index: ops.Value, type: Type) -> tuple[str, str]:
+        """The type that moves `type` in one access, and the place in memory as that type."""
+        if type.lanes == 1:
+            return self.element_name(type.dtype), f"{self.arrays[buffer]}[{self.word(index)}]"
+        if word_count(type) == 1:
+            name = self.element_name(integer(8 * type.nbytes, signed=False))
+        else:
+            self.prelude["template <typename T, int N> struct alignas(sizeof(T) * N) Words { T at[N]; };"] = None
+            name = f"Words<{self.type_name(type.dtype)}, {word_count(type)}>"
+        return name, f"*({self.address_space(buffer)}{name}*)({self.pointer(buffer, index)})"
+
+    def write_load(self, operation: ops.Load) -> None:
+        kind, place = self.access(operation.buffer, operation.index, operation.type)
+        count, guard = word_count(operation.type), operation.guard and self.word(operation.guard)
+        if count == 1:
+            self.define(operation, [f"{guard} ? {place} : 0" if guard else place])
+            return
+        name = self.names.fresh()
+        self.line(
+            f"{kind} {name} = {{}}; if ({guard}) {name} = {place};" if guard else f"const {kind} {name} = {place};"
+        )
+        self.known[operation] = [f"{name}.at[{word}]" for word in range(count)]
+
+    def write_store(self, operation: ops.Store) -> None:
+        kind, place = self.access(operation.buffer, operation.index, operation.value.type)
+        words = self.words(operation.value)
+        value = words[0] if len(words) == 1 else f"{kind}{{{{{', '.join(words)}}}}}"
+        self.line(f"{f'if ({self.word(operation.guard)}) ' if operation.guard else ''}{place} = {value};")
+
+    # ---- Control flow
+
+    def write_if(self, operation: ops.If) -> None:
+        with self.braces(f"if ({self.word(operation.condition)})"):
+            self.block(operation.then)
+        if operation.otherwise:
+            self.lines.pop()
+            with self.braces("} else"):
+                self.block(operation.otherwise)
+
+    def write_for(self, operation: ops.For) -> None:
+        index = self.names.fresh("index")
+        self.known[operation.index] = [index]
+        start = f"{self.type_name(operation.index.type.dtype)} {index} = {self.word(operation.start)}"
+        with self.braces(f"for ({start}; {index} < {self.word(operation.stop)}; {index} += {operation.step})"):
+            self.block(operation.body)
+
+    def write_loop(self, operation: ops.Loop) -> None:
+        with self.braces("while (true)"):
+            self.block(operation.body)
+
+    def write_break(self, operation: ops.Break) -> None:
+        self.line("break;")
+
+    def write_continue(self, operation: ops.Continue) -> None:
+        self.line("continue;")
+
+
+def string_literal(text: str) -> str:
+    """Any text as a C string, with everything that could mean something spelled as a number."""
+    safe = re.compile(r"[\w %.,:=\[\]()+-]", re.ASCII)
+    return '"' + "".join(chr(byte) if safe.match(chr(byte)) else f"\\{byte:03o}" for byte in text.encode()) + '"'

@@ -1,0 +1,184 @@
+"""The CUDA dialect, as far as one thread is concerned."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from coopmat import ir
+from coopmat.codegen import c_family
+from coopmat.codegen.c_family import string_literal, word_type
+from coopmat.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, int64, tfloat32, uint32, uint64
+from coopmat.ir import Buffer, Mbarriers, TensorMap, ops
+from coopmat.targets import nvidia
+
+# A constraint letter, and the C expression that it applies to.
+Operand = tuple[str, str]
+
+_CONSTRAINTS = {int32: "r", uint32: "r", int64: "l", uint64: "l", float32: "f", float64: "d"}
+_REINTERPRET = {
+    (float32, uint32): "__float_as_uint({})",
+    (uint32, float32): "__uint_as_float({})",
+    (float64, uint64): "(unsigned long long)__double_as_longlong({})",
+    (uint64, float64): "__longlong_as_double((long long){})",
+}
+_ATOMICS = {
+    "add": "Add", "minimum": "Min", "maximum": "Max", "and": "And", "or": "Or", "xor": "Xor",
+    "exchange": "Exch", "compare_exchange": "CAS",
+}  # fmt: skip
+_FORMATS = {int32: "%d", uint32: "%u", int64: "%lld", uint64: "%llu", float32: "%.9g", float64: "%.17g", bool_: "%s"}
+_MAX_PRINT_ARGUMENTS = 32
+
+
+def ptx_type(dtype: DType) -> str:
+    return f"s{dtype.bits}" if dtype.is_signed else dtype.short_name
+
+
+class ScalarWriter(c_family.Writer):
+    def __init__(self, kernel: ir.Kernel) -> None:
+        super().__init__(kernel)
+        self.version = nvidia.version(kernel.target.name)
+        self.maps: dict[TensorMap, str] = {}
+
+    def signature(self) -> list[str]:
+        """The parameters are the tensor maps, the buffers' addresses, and then the scalars."""
+        kernel, geometry, parameters = self.kernel, self.kernel.geometry, []
+        for tensor_map in kernel.tensor_maps:
+            self.prelude["struct alignas(128) TensorMap { unsigned long long opaque[16]; };"] = None
+            self.maps[tensor_map] = name = self.names.fresh(f"{tensor_map.buffer.name}_map")
+            parameters.append(f"const __grid_constant__ TensorMap {name}")
+        for buffer in kernel.buffers("global"):
+            self.arrays[buffer] = name = self.names.fresh(buffer.name)
+            parameters.append(
+                f"{'' if buffer in kernel.written else 'const '}{self.element_name(buffer.dtype)}* {name}"
+            )
+        for parameter in kernel.parameters:
+            self.known[parameter] = [name := self.names.fresh(parameter.name)]
+            parameters.append(f"{self.type_name(parameter.type.dtype)} {name}")
+        # setmaxnreg is ignored unless the number of registers at entry is bounded.
+        reallocates = any(isinstance(each, ops.SetRegisters) for each in kernel.operations)
+        occupancy = geometry.occupancy or int(reallocates)
+        attributes = f"__launch_bounds__({geometry.threads}{f', {occupancy}' if occupancy else ''})"
+        attributes += f" __cluster_dims__({geometry.cluster}, 1, 1)" if geometry.cluster > 1 else ""
+        listed = ",\n".join(f"    {each}" for each in parameters)
+        return [f'extern "C" __global__ void {attributes} {self.entry_point}(', f"{listed})"]
+
+    def preamble(self) -> None:
+        if self.kernel.shared_bytes:
+            self.line("extern __shared__ __align__(1024) unsigned char shared[];")
+            self.line("const unsigned shared_address = (unsigned)__cvta_generic_to_shared(shared);")
+        for buffer in self.kernel.buffers("shared"):
+            self.arrays[buffer] = name = self.names.fresh(buffer.name)
+            kind = self.element_name(buffer.dtype)
+            self.line(f"{kind}* const {name} = ({kind}*)(shared + {self.kernel.shared_offsets[buffer]});")
+
+    def builtin(self, name: str) -> str:
+        if name == "subgroup":
+            # Through a shuffle the compiler knows that it is uniform, and so are roles and descriptors.
+            whole = self.kernel.geometry.threads % self.kernel.target.subgroup_size == 0
+            return "__shfl_sync(~0u, threadIdx.x / 32, 0)" if whole else "threadIdx.x / 32"
+        return {"thread": "threadIdx.x", "lane": "threadIdx.x % 32"}.get(name) or f"blockIdx.{name[-1]}"
+
+    # ---- Inline PTX
+
+    def asm(
+        self, text: str, inputs: Sequence[Operand] = (), outputs: Sequence[Operand] = (), *, memory: bool = True
+    ) -> None:
+        """An instruction that stays in order with the others. `text` numbers the outputs first."""
+        sections = [", ".join(f'"{letter}"({word})' for letter, word in each) for each in (outputs, inputs)]
+        clobber = ' : "memory"' if memory else ""
+        self.line(f'asm volatile("{text}" : {sections[0]} : {sections[1]}{clobber});')
+
+    def instruction(self, text: str, result: DType, *inputs: Operand) -> str:
+        """A pure instruction with one result, `%0`."""
+        name = self.names.fresh()
+        listed = ", ".join(f'"{letter}"({word})' for letter, word in inputs)
+        self.line(f'{self.type_name(result)} {name}; asm("{text}" : "={_CONSTRAINTS[result]}"({name}) : {listed});')
+        return name
+
+    def operands(self, value: ops.Value) -> list[Operand]:
+        return [(_CONSTRAINTS[word_type(value.type.dtype)], word) for word in self.words(value)]
+
+    def results(self, value: ops.Value) -> list[Operand]:
+        self.known[value] = self.declare(value.type)
+        return [(f"={letter}", word) for letter, word in self.operands(value)]
+
+    def shared_address(self, item: Buffer | Mbarriers, index: ops.Value) -> Operand:
+        size = item.dtype.itemsize if isinstance(item, Buffer) else 8
+        return "r", f"shared_address + {self.kernel.shared_offsets[item]} + (unsigned){self.word(index)} * {size}"
+
+    # ---- Arithmetic
+
+    def reinterpret(self, word: str, source: DType, result: DType) -> str:
+        return _REINTERPRET[source, result].format(word)
+
+    def widen_float(self, dtype: DType, bits: str) -> str:
+        if dtype is bfloat16:
+            return f"__uint_as_float({bits} << 16)"
+        if dtype is not float16:
+            bits = self.instruction(f"cvt.rn.f16x2.{dtype}x2 %0, %1;", uint32, ("h", f"(unsigned short){bits}"))
+        return self.instruction("cvt.f32.f16 %0, %1;", float32, ("h", f"(unsigned short){bits}"))
+
+    def narrow_floats(self, dtype: DType, lanes: Sequence[str]) -> list[str]:
+        def to_half_word(instruction: str, *inputs: str) -> str:
+            text = f"{{.reg .b16 t; {instruction}; cvt.u32.u16 %0, t;}}"
+            return self.instruction(text, uint32, *(("f", each) for each in inputs))
+
+        if dtype is tfloat32:
+            # The instruction leaves the low bits unspecified, and may turn a NaN's payload into an infinity's.
+            rounded = [self.instruction("cvt.rna.tf32.f32 %0, %1;", uint32, ("f", lane)) for lane in lanes]
+            return [
+                f"{lane} == {lane} ? {bits} & 0xffffe000u : 0x7fc00000u"
+                for lane, bits in zip(lanes, rounded, strict=True)
+            ]
+        if dtype.bits == 16 and (len(lanes) == 1 or self.version < 80):
+            return self.pack([to_half_word(f"cvt.rn.{dtype}.f32 t, %1", lane) for lane in lanes], 16)
+        pairs = list(zip(lanes[1::2] or ["0.0f"], lanes[::2], strict=True))
+        if dtype.bits == 8:
+            return self.pack([to_half_word(f"cvt.rn.satfinite.{dtype}x2.f32 t, %1, %2", *pair) for pair in pairs], 16)
+        return [
+            self.instruction(f"cvt.rn.{dtype}x2.f32 %0, %1, %2;", uint32, ("f", high), ("f", low))
+            for high, low in pairs
+        ]
+
+    def count_bits(self, operator: str, word: str) -> str:
+        return f"{'__popc' if operator == 'popcount' else '__clz'}({word})"
+
+    def binary(self, operation: ops.Binary, left: str, right: str) -> str:
+        name, dtype = operation.operator[:3], operation.type.dtype
+        if dtype.is_narrow:  # a lone lane's spare half is zero, and stays so
+            return self.instruction(f"{name}.{dtype}x2 %0, %1, %2;", uint32, ("r", left), ("r", right))
+        if name in ("min", "max") and dtype is float32 and self.version >= 80:
+            return self.instruction(f"{name}.NaN.f32 %0, %1, %2;", float32, ("f", left), ("f", right))
+        return super().binary(operation, left, right)
+
+    def math(self, name: str, dtype: DType, *arguments: str) -> str:
+        if dtype.is_narrow:
+            return self.instruction(f"fma.rn.{dtype}x2 %0, %1, %2, %3;", uint32, *(("r", each) for each in arguments))
+        return super().math(name, dtype, *arguments)
+
+    def write_packed_dot(self, operation: ops.PackedDot) -> None:
+        types = ".".join("s32" if signed else "u32" for signed in (operation.left_signed, operation.right_signed))
+        inputs = [each for operand in ops.operands(operation) for each in self.operands(operand)]
+        self.known[operation] = [self.instruction(f"dp4a.{types} %0, %1, %2, %3;", operation.type.dtype, *inputs)]
+
+    # ---- Atomics and printing
+
+    def write_atomic(self, operation: ops.Atomic) -> None:
+        dtype = operation.type.dtype
+        # Apart from their order, CUDA has 64-bit atomics only without sign.
+        kind = self.type_name(uint64 if dtype is int64 and operation.operator not in ("minimum", "maximum") else dtype)
+        values = ", ".join(f"({kind}){self.word(each)}" for each in (operation.expected, operation.value) if each)
+        pointer = f"({kind}*)({self.pointer(operation.buffer, operation.index)})"
+        self.define(operation, [f"atomic{_ATOMICS[operation.operator]}({pointer}, {values})"])
+
+    def write_print(self, operation: ops.Print) -> None:
+        parts = [*operation.parts, "\n"]
+        for start in range(0, len(parts), 2 * _MAX_PRINT_ARGUMENTS - 1):
+            template, arguments = "", []
+            for part in parts[start : start + 2 * _MAX_PRINT_ARGUMENTS - 1]:
+                if isinstance(part, str):
+                    template += part.replace("%", "%%").replace("\0", "")
+                else:
+                    template += _FORMATS[part.type.dtype]
+                    arguments.append(self.word(part) + (' ? "True" : "False"' if part.type.dtype is bool_ else ""))
+            self.line(f"printf({', '.join([string_literal(template), *arguments])});")

@@ -1,0 +1,1 @@
+"""Matrix multiplication, written in the kernel language and built from parts."""

@@ -1,0 +1,30 @@
+"""A kernel launch as plain data, which a plan can run, describe or export."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from coopmat import ir
+from coopmat.cache import Recent
+from coopmat.dtypes import DType
+from coopmat.lang.tracing import RunTime, trace
+from coopmat.runtime import Device, Program
+from coopmat.targets import Target
+
+_programs: Recent[Program] = Recent(512)
+
+
+class Specialization(NamedTuple):
+    """`function(constant, *arguments)` for arguments of these types. Equal ones make equal code."""
+
+    function: Callable[..., None]
+    constant: Hashable
+    types: tuple[ir.ViewType | DType, ...]
+    geometry: ir.Geometry
+
+    def trace(self, target: Target) -> ir.Kernel:
+        return trace(self.function, [self.constant, *map(RunTime, self.types)], target, self.geometry)
+
+    def load(self, device: Device) -> Program:
+        return _programs.get((self, device), lambda: device._load(self.trace(device.target)))

@@ -1,0 +1,7 @@
+"""Devices, their memory, and launching kernels on them."""
+
+from coopmat.runtime.device import Argument, Device, Grid, Program
+from coopmat.runtime.registry import device, devices, simulator
+from coopmat.runtime.tensor import Memory, Tensor
+
+__all__ = ["Argument", "Device", "Grid", "Memory", "Program", "Tensor", "device", "devices", "simulator"]

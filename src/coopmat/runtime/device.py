@@ -1,0 +1,181 @@
+"""What every back end's runtime provides."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coopmat import ir
+from coopmat.dtypes import DType, Number
+from coopmat.errors import DeviceError, InvalidConfigError, OperandValueError, UnavailableError
+from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.lang.workgroup import MAX_GRID
+from coopmat.runtime.tensor import Memory, Tensor, dense_strides
+from coopmat.targets import Target
+
+Argument = Tensor | Number
+Grid = tuple[int, int, int]
+Bytes = NDArray[np.uint8]
+
+
+class Device(ABC):
+    """Something that runs kernels. Work on it happens in the order in which it was asked for."""
+
+    # What `coopmat.device` takes to give it back, and what its maker calls it.
+    name: str
+    description: str
+    target: Target
+
+    def __repr__(self) -> str:
+        return f"<coopmat device {self.name}: {self.description}>"
+
+    def __str__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits until all work on the device has finished."""
+
+    @abstractmethod
+    def _load(self, kernel: ir.Kernel) -> Program: ...
+
+    @abstractmethod
+    def _allocate(self, nbytes: int, stream: int) -> Memory:
+        """At least one byte, of undefined contents. Only CUDA has streams; others ignore them."""
+
+    @abstractmethod
+    def _upload(self, memory: Memory, data: Bytes, stream: int) -> None:
+        """Fills a new allocation from its start. `data` may be reused once this returns."""
+
+    @abstractmethod
+    def _download(self, memory: Memory, start: int, stop: int, stream: int) -> Bytes:
+        """Those bytes, once all earlier work has finished."""
+
+    @property
+    def _home(self) -> Device | None:
+        """The `device` of the memory that its kernels use."""
+        return self
+
+    def _time(self, work: Callable[[int], object]) -> float:
+        """The seconds that the device spends on the launches that `work` makes on the stream that it is given."""
+        self.synchronize()
+        start = time.perf_counter()
+        work(0)
+        self.synchronize()
+        return time.perf_counter() - start
+
+    def _reserve(self, nbytes: int, stream: int = 0) -> Memory:
+        if nbytes > self.target.max_buffer_bytes:
+            raise UnavailableError(
+                f"a buffer of {nbytes:,} bytes is more than the {self.target.max_buffer_bytes:,} that {self} allows"
+            )
+        return self._allocate(max(1, -(-nbytes // BUFFER_ALIGNMENT)) * BUFFER_ALIGNMENT, stream)
+
+    def _empty(self, shape: tuple[int, ...], dtype: DType, stream: int = 0) -> Tensor:
+        return Tensor(self._reserve(math.prod(shape) * dtype.itemsize, stream), 0, shape, dense_strides(shape), dtype)
+
+
+class HostDevice(Device):
+    """A device that works in the host's memory, and has finished when a launch returns."""
+
+    def synchronize(self) -> None:
+        pass
+
+    @property
+    def _home(self) -> None:
+        return None
+
+    def _allocate(self, nbytes: int, stream: int) -> Memory:
+        line = 64
+        try:
+            owner = np.empty(nbytes + line, np.uint8)
+        except (MemoryError, ValueError):
+            raise DeviceError(f"the host cannot allocate {nbytes:,} bytes") from None
+        return Memory(None, -(-owner.ctypes.data // line) * line, nbytes, owner)
+
+    def _upload(self, memory: Memory, data: Bytes, stream: int) -> None:
+        host_bytes(memory)[: data.size] = data
+
+    def _download(self, memory: Memory, start: int, stop: int, stream: int) -> Bytes:
+        return host_bytes(memory)[start:stop]
+
+
+class _Exposed:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self.__array_interface__: dict[str, Any] = {
+            "version": 3, "typestr": "|u1", "shape": (memory.nbytes,), "data": (memory.address or BUFFER_ALIGNMENT, False),
+        }  # fmt: skip
+
+
+def host_bytes(memory: Memory) -> Bytes:
+    """The memory as an array that keeps it alive. Only the host's own may be read through it."""
+    return np.asarray(_Exposed(memory))
+
+
+def as_ndarray(tensor: Tensor, data: Bytes, start: int = 0, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+    """The tensor's elements within `data`, which holds its memory from byte `start` on."""
+    itemsize, dtype = tensor.dtype.itemsize, dtype or tensor.dtype.numpy
+    if not tensor.size:
+        return np.empty(tensor.shape, dtype)
+    strides = [
+        stride * itemsize if size > 1 else itemsize for size, stride in zip(tensor.shape, tensor.strides, strict=True)
+    ]
+    return np.ndarray(tensor.shape, dtype, data, tensor.offset * itemsize - start, strides)
+
+
+class Program(ABC):
+    """A kernel, ready to run on one device. Any thread may launch it."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        # Its buffers and parameters are the ones that the device's code takes.
+        self.kernel = kernel
+        self._written = sorted(buffer.argument for buffer in kernel.written)
+
+    def launch(self, arguments: Sequence[Argument], grid: Grid, stream: int = 0) -> None:
+        """Runs it on arguments of the types that it was traced for."""
+        for number in self._written:
+            if not self.tensor(arguments, number).writable:
+                raise OperandValueError(
+                    f"the kernel writes to `{self.kernel.arguments[number][0]}`, which is read-only"
+                )
+        if min(grid) < 0 or max(grid) > MAX_GRID or grid[0] % self.kernel.geometry.cluster:
+            raise InvalidConfigError(
+                f"grid {grid} must have sizes from 0 to {MAX_GRID:,}, the first a multiple of the cluster's"
+            )
+        limits = self.kernel.target.max_grid
+        for first in itertools.product(*(range(0, size, limit) for size, limit in zip(grid, limits, strict=True))):
+            x, y, z = (min(limit, size - start) for size, limit, start in zip(grid, limits, first, strict=True))
+            scalars = [_scalar(parameter, arguments, grid, first) for parameter in self.kernel.parameters]
+            self.dispatch(arguments, scalars, (x, y, z), stream)
+
+    @staticmethod
+    def tensor(arguments: Sequence[Argument], number: int) -> Tensor:
+        tensor = arguments[number]
+        assert isinstance(tensor, Tensor)
+        return tensor
+
+    @abstractmethod
+    def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
+        """Runs a grid that is within the target's limits. `scalars` are the values of `kernel.parameters`."""
+
+
+def _scalar(parameter: ir.ops.Parameter, arguments: Sequence[Argument], grid: Grid, first: Sequence[int]) -> Number:
+    source, axis = parameter.source, parameter.axis
+    if parameter.argument < 0:
+        return (grid if source == "grid" else first)[axis]
+    argument = arguments[parameter.argument]
+    if not isinstance(argument, Tensor):
+        return parameter.type.dtype.round(argument)
+    if source == "size":
+        return argument.shape[axis]
+    if not argument.size:
+        return 0
+    return argument.offset if source == "offset" else argument.strides[axis] if argument.shape[axis] > 1 else 0

@@ -1,0 +1,71 @@
+"""Finds devices by name. Each back end is a module here with a `devices` function, imported when needed."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import threading
+from collections.abc import Iterator
+
+from coopmat.errors import InvalidConfigError, UnavailableError
+from coopmat.runtime.device import Device
+from coopmat.targets import Target, as_target
+
+# Fastest first, for the same hardware.
+_BACK_ENDS = ("cuda", "vulkan", "webgpu", "cpu")
+
+_lock = threading.RLock()
+_found: dict[str, list[Device]] = {}
+
+
+def _devices_of(back_end: str) -> list[Device]:
+    """Never empty: a back end with no device raises `UnavailableError`, saying what to install."""
+    with _lock:
+        if back_end not in _found:
+            _found[back_end] = importlib.import_module(f"coopmat.runtime.{back_end}").devices()
+        return _found[back_end]
+
+
+def _available() -> Iterator[Device]:
+    for back_end in _BACK_ENDS:
+        with contextlib.suppress(UnavailableError):
+            yield from _devices_of(back_end)
+
+
+def devices() -> list[Device]:
+    """The real devices, fastest first. A GPU driver that runs in software comes after the CPU."""
+    return sorted(_available(), key=lambda each: each.target.software)
+
+
+def simulator(target: str | Target, *, seed: int = 0) -> Device:
+    """A device that runs kernels as `target` would, and checks them. `seed` varies the order of events."""
+    opened: Device = importlib.import_module("coopmat.runtime.simulated").open_simulator(as_target(target), seed)
+    return opened
+
+
+def chosen_by_environment() -> str | None:
+    return os.environ.get("COOPMAT_DEVICE") or None
+
+
+def device(name: str | Device | None = None) -> Device:
+    """The device called "cuda", "cuda:1", "vulkan", "webgpu", "cpu" or "sim:sm_90a".
+
+    With no name it is the one that `COOPMAT_DEVICE` names, or else the fastest.
+    """
+    name = chosen_by_environment() if name is None else name
+    if isinstance(name, Device):
+        return name
+    if name is None:
+        return next(each for each in _available() if not each.target.software)
+    back_end, separator, suffix = str(name).strip().lower().partition(":")
+    if back_end == "sim":
+        return simulator(suffix)
+    if back_end not in _BACK_ENDS or (separator and not suffix.isdecimal()):
+        raise InvalidConfigError(
+            f"there is no device named {name!r}; use {', '.join(_BACK_ENDS)} (each may add :N) or sim:TARGET"
+        )
+    found, number = _devices_of(back_end), int(suffix or 0)
+    if number >= len(found):
+        raise UnavailableError(f"there is no {name}; this machine has {', '.join(map(str, found))}")
+    return found[number]

@@ -1,0 +1,69 @@
+"""Moves arrays between the host and a device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coopmat.dtypes import as_dtype
+from coopmat.runtime.device import Device, as_ndarray, host_bytes
+from coopmat.runtime.tensor import Memory, Tensor
+
+# A view whose gaps make it this many times larger than its elements travels without them.
+_SPARSE_RATIO, _SPARSE_BYTES = 4, 1 << 20
+
+
+def host_tensor(array: NDArray[Any]) -> Tensor:
+    """A NumPy array in place. Its elements must be aligned, and in this machine's byte order."""
+    strides = tuple([stride // array.itemsize for stride in array.strides])
+    address = array.__array_interface__["data"][0]
+    return Tensor.at(None, address, array.shape, strides, as_dtype(array.dtype), array, array.flags.writeable)
+
+
+def raw_elements(tensor: Tensor, data: NDArray[np.uint8] | None = None, start: int = 0) -> NDArray[Any]:
+    """A host tensor's elements as unsigned integers, which NumPy can copy whatever their type."""
+    data = host_bytes(tensor.memory) if data is None else data
+    return as_ndarray(tensor, data, start, np.dtype(f"u{tensor.dtype.itemsize}"))
+
+
+def _compacted(tensor: Tensor) -> Tensor:
+    low, high = tensor.span
+    stored = tensor.stored()
+    if high - low <= _SPARSE_RATIO * stored.size * tensor.dtype.itemsize + _SPARSE_BYTES:
+        return tensor
+    copy = host_tensor(raw_elements(stored).copy(order="K"))
+    return copy._replace(dtype=tensor.dtype, writable=tensor.writable).broadcast_to(tensor.shape)
+
+
+def upload(tensors: Sequence[Tensor], device: Device, stream: int = 0) -> list[Tensor]:
+    """Copies of host tensors that keep their strides and alignment, and overlap where the originals do."""
+    lonely = [sum(map(tensor.may_overlap, tensors)) <= 1 for tensor in tensors]
+    sources = [_compacted(tensor) if alone else tensor for tensor, alone in zip(tensors, lonely, strict=True)]
+    groups: list[tuple[int, int, list[int]]] = []
+    for number in sorted(range(len(sources)), key=lambda number: sources[number].memory.address):
+        memory = sources[number].memory
+        start, stop, members = memory.address, memory.address + memory.nbytes, [number]
+        if groups and start < groups[-1][1]:
+            start, earlier_stop, earlier = groups.pop()
+            stop, members = max(stop, earlier_stop), earlier + members
+        groups.append((start, stop, members))
+    copies = list(sources)
+    for start, stop, members in groups:
+        memory = device._reserve(stop - start, stream)
+        if any(sources[number].size for number in members):
+            device._upload(memory, host_bytes(Memory(None, start, stop - start)), stream)
+        for number in members:
+            source = sources[number]
+            copies[number] = source._replace(memory=memory, offset=(source.address - start) // source.dtype.itemsize)
+    return copies
+
+
+def download(tensor: Tensor, destination: Tensor, stream: int = 0) -> None:
+    """Copies a tensor's elements, and nothing between them, into a host tensor of its shape and type."""
+    if tensor.size:
+        device, (low, high) = tensor.memory.device, tensor.span
+        data = device._download(tensor.memory, low, high, stream) if device else host_bytes(tensor.memory)[low:high]
+        raw_elements(destination)[...] = raw_elements(tensor, data, low)

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import DEVICES, NEEDS_GPU, open_device
+
+settings.register_profile(
+    "coopmat", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("coopmat")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """Tests neither read the user's settings nor fill the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COOPMAT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("COOPMAT_DEVICE", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", params=DEVICES)
+def device(request):
+    """Each device in turn. COOPMAT_TEST_DEVICES, a comma-separated list, chooses others."""
+    return open_device(request.param)
+
+
+def _forbid_skip(report):
+    if os.environ.get("COOPMAT_REQUIRE_TOOLS") and report.skipped and NEEDS_GPU not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"only a missing GPU may skip a test here: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _forbid_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _forbid_skip((yield))
