@@ -1,0 +1,117 @@
+"""Compiles LLVM's IR to machine code, and loads that into this process."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from coopmat import cache as caches
+from coopmat.errors import CompileError, DeviceError, UnavailableError
+from coopmat.targets.cpu import InstructionSet, host_machine
+
+_SPEED_LEVEL = 3
+_TUNING = ("loop_vectorization", "slp_vectorization", "loop_interleaving", "loop_unrolling")
+
+# A child must not inherit LLVM in the middle of another thread's call.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def _triple(instructions: InstructionSet) -> str:
+    native = instructions.machine == host_machine()
+    return str(llvm.get_process_triple()) if native else f"{instructions.machine}-unknown-linux-gnu"
+
+
+@cache
+def _machine(instructions: InstructionSet) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        target = llvm.Target.from_triple(_triple(instructions))
+    except RuntimeError as error:
+        raise UnavailableError(f"this build of llvmlite cannot compile for {instructions.machine}: {error}") from None
+    return target.create_target_machine(instructions.model, opt=_SPEED_LEVEL, reloc="pic", codemodel="small")
+
+
+@contextmanager
+def _optimized(source: str, instructions: InstructionSet) -> Iterator[tuple[Any, Any]]:
+    """The machine and the module. Each module has a context of its own, so that its constants are freed with it."""
+    with _lock, llvm.create_context() as context:
+        machine = _machine(instructions)
+        header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{_triple(instructions)}"\n'
+        try:
+            module = llvm.parse_assembly(header + source, context)
+        except RuntimeError as error:
+            raise CompileError(f"LLVM could not read the generated code: {error}") from None
+        with module:
+            try:
+                module.verify()  # past this point, LLVM answers bad code by ending the process
+            except RuntimeError as error:
+                raise CompileError(f"LLVM rejected the generated code: {error}") from None
+            with llvm.create_pipeline_tuning_options(_SPEED_LEVEL) as options:
+                for switch in _TUNING:
+                    setattr(options, switch, True)
+                with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
+                    passes.run(module, builder)
+            yield machine, module
+
+
+def assembly(source: str, instructions: InstructionSet) -> str:
+    with _optimized(source, instructions) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+def object_code(source: str, instructions: InstructionSet) -> bytes:
+    def build() -> bytes:
+        with _optimized(source, instructions) as (machine, module):
+            return bytes(machine.emit_object(module))
+
+    with _lock:
+        settings = (llvmlite.__version__, llvm.llvm_version_info, _triple(instructions), _SPEED_LEVEL, _TUNING)
+    return caches.remembered(build, "object", repr(settings), instructions.model, source)
+
+
+@cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+
+
+_library_numbers = itertools.count()
+
+
+class Library:
+    """An object file in executable memory, for as long as this lives.
+
+    The C library supplies what `imports` does not. A symbol that neither has is an error here, not a crash later.
+    """
+
+    def __init__(self, binary: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
+        with _lock:
+            try:
+                tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
+            except RuntimeError as error:
+                raise DeviceError(f"the generated code could not be loaded: {error}") from None
+        self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
+        weakref.finalize(self, _unload, tracker).atexit = False
+
+
+def _unload(tracker: Any) -> None:
+    with _lock:
+        tracker.close()

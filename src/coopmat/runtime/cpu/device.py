@@ -1,0 +1,117 @@
+"""The CPU as a device, and a kernel that is loaded on it."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from ctypes import c_char_p, c_int32, c_int64, c_void_p
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from coopmat import codegen, ir
+from coopmat.codegen.llvm.toolchain import Library
+from coopmat.dtypes import Number, bool_, float32
+from coopmat.errors import InvalidConfigError, UnavailableError
+from coopmat.ir import ops
+from coopmat.runtime.cpu.pool import Pool, Scratch
+from coopmat.runtime.device import Argument, Grid, HostDevice, Program
+from coopmat.targets import Target
+from coopmat.targets.cpu import INSTRUCTION_SETS, MAX_THREADS, instruction_set, runnable
+
+# A launch that is sure to take fewer operations than this is over before another thread could help.
+_INLINE_OPERATIONS = 100_000
+_MAX_WORKGROUPS = 1 << 62
+
+_Entry = ctypes.CFUNCTYPE(None, c_char_p, c_void_p, c_int64, c_int64)
+_Print = ctypes.CFUNCTYPE(None, c_int32, c_void_p)
+
+
+class _Caller(threading.local):
+    def __init__(self) -> None:
+        self.scratch = Scratch()
+
+
+_caller = _Caller()
+_pool = Pool(MAX_THREADS)
+
+
+class CpuDevice(HostDevice):
+    """It uses the instruction set of `target`, and as many threads as that has `processors`."""
+
+    def __init__(self, target: Target) -> None:
+        instructions = instruction_set(target)
+        name = next((name for name in runnable() if INSTRUCTION_SETS[name] == instructions), None)
+        if name is None:
+            raise UnavailableError(f"this processor cannot run code for {target.name}; it has {', '.join(runnable())}")
+        self.name, self.target = "cpu", target
+        threads = f"{target.processors} thread{'s' * (target.processors != 1)}"
+        self.description = f"{llvm.get_host_cpu_name()} with {name.upper()}, {threads}"
+
+    def _load(self, kernel: ir.Kernel) -> Program:
+        return CpuProgram(codegen.generate(kernel), self.target.processors)
+
+
+class CpuProgram(Program):
+    def __init__(self, code: codegen.Code, threads: int) -> None:
+        super().__init__(kernel := code.kernel)
+        assert code.binary is not None
+        self._library = Library(code.binary, [code.entry_point])
+        self._address = self._library.addresses[code.entry_point]
+        self._entry = _Entry(self._address)
+        self._pack = struct.Struct(code.details["argument_format"]).pack
+        self._scratch_bytes = code.details["scratch_bytes"]
+        self._buffers = [buffer.argument for buffer in kernel.buffers("global")]
+        self._threads = threads
+        cost = max(1, _most_operations(kernel.body) * kernel.geometry.threads)
+        self._inline_workgroups = _MAX_WORKGROUPS if threads == 1 else max(1, _INLINE_OPERATIONS // cost)
+        statements = [each for each in kernel.operations if isinstance(each, ops.Print)]
+        self._printer = _Print(_printer(statements)) if statements else None
+        self._print_address = ctypes.cast(self._printer, c_void_p).value if self._printer else 0
+
+    def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
+        width, height, depth = grid
+        workgroups = width * height * depth
+        if workgroups > _MAX_WORKGROUPS:
+            raise InvalidConfigError(f"grid {grid} has more than 2^62 workgroups, and would never finish")
+        addresses = [self.tensor(arguments, number).memory.address for number in self._buffers]
+        block = self._pack(width, height, self._print_address, *addresses, *scalars)
+        if workgroups > self._inline_workgroups:
+            _pool.run(self._address, block, workgroups, self._threads, self._scratch_bytes)
+        elif workgroups:
+            _owner, scratch = _caller.scratch.reserve(self._scratch_bytes)
+            self._entry(block, scratch, 0, workgroups)
+
+
+def _most_operations(block: ops.Block) -> int:
+    """A bound on what one thread executes, where any large number stands for no bound."""
+    total = len(block)
+    for operation in block:
+        repeats = _INLINE_OPERATIONS if isinstance(operation, ops.Loop) else 1
+        if isinstance(operation, ops.For):
+            repeats = max(0, -((operation.start.facts.low - operation.stop.facts.high) // operation.step))
+        total += repeats * sum(map(_most_operations, ops.blocks(operation)))
+    return total
+
+
+def _printer(statements: Sequence[ops.Print]) -> Callable[[int, int], None]:
+    lock = threading.Lock()
+
+    def text(value: ops.Value, word: bytes) -> str:
+        dtype = value.type.dtype
+        number: Any = struct.unpack("=d" if dtype.is_float else "=q" if dtype.is_signed else "=Q", word)[0]
+        if dtype.is_float:
+            return f"{number:.{9 if dtype is float32 else 17}g}"
+        return str(bool(number) if dtype is bool_ else number)
+
+    def print_line(statement: int, address: int) -> None:
+        parts = statements[statement].parts
+        words = (ctypes.string_at(address + 8 * number, 8) for number in range(len(parts)))
+        line = "".join(part if isinstance(part, str) else text(part, next(words)) for part in parts)
+        with lock:
+            print(line, file=sys.stdout, flush=True)
+
+    return print_line

@@ -1,0 +1,146 @@
+"""Spreads workgroups over threads. The workers run only machine code, and never take the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import string
+import threading
+from ctypes import c_int, c_int64, c_size_t, c_ulong, c_void_p
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from coopmat.codegen.llvm import toolchain
+from coopmat.errors import DeviceError
+from coopmat.targets.cpu import INSTRUCTION_SETS, runnable
+
+_SETTINGS = {
+    # A few hundred microseconds: long enough to catch the next launch of a Python loop.
+    "spins": 8192,
+    "fan_out": 8,
+    # A thread claims this fraction of its fair share of what is left.
+    "shares_per_thread": 4,
+}
+_PAUSES = {
+    "x86_64": {"pause_function": "llvm.x86.sse2.pause", "pause_type": "", "pause_argument": ""},
+    "aarch64": {"pause_function": "llvm.aarch64.isb", "pause_type": "i32", "pause_argument": "i32 15"},
+}
+_PAGE_BYTES = 4096
+# More scratch memory than this, for one thread, is freed after the launch.
+_KEPT_BYTES = 8 << 20
+
+
+class _Shared(ctypes.Structure):
+    _fields_ = (("job", c_int64 * 38), ("done", c_void_p), ("seats", c_void_p))
+
+
+class _Seat(ctypes.Structure):
+    _fields_ = (
+        ("asleep", c_int64), ("bell", c_void_p), ("pool", c_void_p), ("number", c_int64), ("padding", c_int64 * 12),
+    )  # fmt: skip
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Any:
+    """The interpreter's own threads and locks work without the GIL, and on every system."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_allocate = _python_function("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)
+_new_lock = _python_function("PyThread_allocate_lock", c_void_p)
+_acquire = _python_function("PyThread_acquire_lock", c_int, c_void_p, c_int)
+_release = _python_function("PyThread_release_lock", None, c_void_p)
+_start_thread = _python_function("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)
+_NO_THREAD = c_ulong(-1).value
+
+_Run = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, ctypes.c_char_p, c_int64, c_int64, c_void_p, c_int64)
+
+
+def source(machine: str) -> str:
+    text = resources.files(__package__).joinpath("pool.ll").read_text()
+    return string.Template(text).substitute(_SETTINGS, **_PAUSES[machine])
+
+
+@cache
+def _library() -> toolchain.Library:
+    instructions = INSTRUCTION_SETS[runnable()[-1]]
+    locks = {"acquire": _acquire, "release": _release}
+    imports = {name: ctypes.cast(function, c_void_p).value or 0 for name, function in locks.items()}
+    binary = toolchain.object_code(source(instructions.machine), instructions)
+    library = toolchain.Library(binary, ("run", "serve"), imports)
+    _python_function("Py_IncRef", None, ctypes.py_object)(library)  # the workers outlive the interpreter
+    return library
+
+
+def _held_lock() -> int:
+    lock: int = _new_lock()
+    _acquire(lock, 1)
+    return lock
+
+
+class Scratch:
+    """Memory for shared and private arrays, reused so that its pages stay mapped."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[Any, int] = (None, 0)
+        self._nbytes = 0
+
+    def reserve(self, nbytes: int, threads: int = 1) -> tuple[Any, int]:
+        """An owner to hold during the launch, and the address of `nbytes` for each thread."""
+        total = nbytes * threads
+        if total <= self._nbytes:
+            return self._kept
+        try:
+            owner = np.empty(total + _PAGE_BYTES, np.uint8)
+        except MemoryError:
+            raise DeviceError(f"the host cannot allocate {total:,} bytes for the kernel's arrays") from None
+        reserved = owner, -(-owner.ctypes.data // _PAGE_BYTES) * _PAGE_BYTES
+        if nbytes <= _KEPT_BYTES:
+            self._kept, self._nbytes = reserved, total
+        return reserved
+
+
+class Pool:
+    """Runs one launch at a time, on its caller's thread and on workers that are started when first needed."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._forget()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._scratch = Scratch()
+        self._address = 0
+        self._threads = 1
+
+    def _open(self) -> None:
+        self._run = _Run(_library().addresses["run"])
+        # Never freed, for the same reason as the code.
+        address = _allocate(1, ctypes.sizeof(_Shared) + (self._capacity + 1) * ctypes.sizeof(_Seat))
+        shared = _Shared.from_address(address)
+        shared.done, shared.seats = _held_lock(), address + ctypes.sizeof(_Shared)
+        self._seats = (_Seat * self._capacity).from_address(shared.seats)
+        self._address = address
+
+    def _hire(self, threads: int) -> None:
+        while self._threads < threads:
+            seat = self._seats[self._threads]
+            seat.bell, seat.pool, seat.number = _held_lock(), self._address, self._threads
+            self._threads += 1  # first, so that an interrupt cannot give two workers one seat
+            if _start_thread(_library().addresses["serve"], ctypes.addressof(seat)) == _NO_THREAD:
+                return  # the system allows no more for now, and a job needs no particular worker
+
+    def run(self, entry: int, arguments: bytes, workgroups: int, threads: int, scratch_bytes: int) -> None:
+        threads = min(threads, workgroups, self._capacity)
+        pitch = -(-scratch_bytes // _PAGE_BYTES) * _PAGE_BYTES
+        with self._lock:
+            if not self._address:
+                self._open()
+            if threads > self._threads:
+                self._hire(threads)
+            _owner, scratch = self._scratch.reserve(pitch, threads)
+            self._run(self._address, entry, arguments, workgroups, threads, scratch, pitch)
