@@ -409,12 +409,18 @@ class MatrixMap(Value):
 
 @dataclass(eq=False)
 class LaneMulAdd(Value):
-    """One `mma` instruction."""
+    """One `mma` instruction.
+
+    A block-scaled one takes a u32 of scale codes for each operand, a byte for each block along K from the
+    lowest up. Lanes 4g and 4g + 1 supply A's rows g and g + 8; lane 4g supplies B's column g.
+    """
 
     config: MmaConfig
     a: Value
     b: Value
     c: Value
+    a_scales: Value | None = None
+    b_scales: Value | None = None
 
 
 @dataclass(eq=False)

@@ -176,7 +176,7 @@ def _tile_extents(tile: View) -> tuple[int, int, int]:
     """Its rows and columns as stored, and the columns of one box."""
     storage, rank = tile._storage, len(tile._storage.shape)
     extents = {axis: size for (axis, step), size in zip(tile._axes, tile.shape, strict=True) if step == 1}
-    rows, columns = extents.get(rank - 2, 1), extents[rank - 1] if rank - 1 in extents else None
+    rows, columns = extents.get(rank - 2, 1), extents.get(rank - 1)
     if not isinstance(rows, int) or not isinstance(columns, int) or sorted(extents) != [*range(rank)][-tile.ndim :]:
         raise CompileError("TMA needs a tile of constant shape in the last axes of its array; see `view.window`")
     width = storage.width if isinstance(storage, Swizzled) else columns

@@ -5,16 +5,17 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from coopmat.dtypes import float32, tfloat32
+from coopmat.dtypes import float32, tfloat32, uint8, uint32
 from coopmat.errors import CompileError
 from coopmat.ir import Buffer, Type, ops
 from coopmat.lang.context import builder, locate
 from coopmat.lang.conversions import working_type
 from coopmat.lang.fragments import Fragment, FragmentType, check_available
-from coopmat.lang.functions import fma
+from coopmat.lang.functions import bitcast, fma
 from coopmat.lang.storage import PATTERN_ROWS, Swizzled
 from coopmat.lang.values import Traced, Value, as_condition, as_index, describe, vector
 from coopmat.lang.views import View, divisor_of
+from coopmat.lang.workgroup import lane_id
 from coopmat.targets import MmaConfig
 
 _NAMES = {"a": "first operand", "b": "second operand", "acc": "accumulator"}
@@ -33,9 +34,17 @@ def _config_of(acc: object) -> MmaConfig:
     return acc.type.config
 
 
-def mul_add(a: Fragment | View, b: Fragment | View, acc: Fragment) -> Fragment:
-    """`a @ b + acc`. With a wgmma configuration the operands are as for `Accumulator.mul_add`."""
+def mul_add(
+    a: Fragment | View, b: Fragment | View, acc: Fragment, *, scales: tuple[View, View] | None = None
+) -> Fragment:
+    """`a @ b + acc`. With a wgmma configuration the operands are as for `Accumulator.mul_add`.
+
+    A block-scaled configuration needs `scales`: two u8 views of codes whose top left corners hold A's
+    `[m, k / scale_block]` and B's `[k / scale_block, n]`.
+    """
     config = _config_of(acc)
+    if (scales is None) != (config.scale_dtype is None):
+        raise CompileError(f"{config} {'needs' if scales is None else 'takes no'} `scales`")
     if config.kind == "wgmma":
         accumulator = Accumulator(acc)
         wgmma_fence()
@@ -47,10 +56,24 @@ def mul_add(a: Fragment | View, b: Fragment | View, acc: Fragment) -> Fragment:
     if config.layouts is None:
         nodes = [each._registers[0].node for each in (left, right, total)]
         return Fragment(total.type, True, (Value(builder().emit(ops.MatrixMulAdd(nodes[2].type, *nodes))),))
-    return (_emulate if config.emulated else _by_instruction)(config, left, right, total)
+    if config.emulated:
+        return _emulate(config, left, right, total)
+    return _by_instruction(config, left, right, total, _scale_words(config, *scales) if scales else [])
 
 
-def _by_instruction(config: MmaConfig, a: Fragment, b: Fragment, acc: Fragment) -> Fragment:
+def _scale_words(config: MmaConfig, a: View, b: View) -> list[ops.Value]:
+    """The codes that this lane supplies; see `ops.LaneMulAdd`."""
+    for view in (a, b):
+        if not isinstance(view, View) or view.dtype is not uint8 or view.ndim != 2:
+            raise CompileError(
+                f"scales are two-dimensional u8 views of {config.scale_dtype} codes, not {describe(view)}"
+            )
+    group, blocks = lane_id() // 4, config.k // (config.scale_block or 1)
+    rows = a.load((group + lane_id() % 2 * 8, 0), blocks), b.load((0, group), blocks, axis=0)
+    return [bitcast(vector([codes] * (4 // blocks)), uint32).node for codes in rows]
+
+
+def _by_instruction(config: MmaConfig, a: Fragment, b: Fragment, acc: Fragment, scales: list[ops.Value]) -> Fragment:
     """Repeats one instruction over the tile, in the order that `targets.mma.portable` lays it out."""
     unit = config.instruction or config
     rows, columns, steps = config.m // unit.m, config.n // unit.n, config.k // unit.k
@@ -64,7 +87,7 @@ def _by_instruction(config: MmaConfig, a: Fragment, b: Fragment, acc: Fragment) 
         for tile, total in enumerate(totals):
             row, column = divmod(tile, columns)
             operands = left[row * steps + step], right[column * steps + step]
-            totals[tile] = builder().emit(ops.LaneMulAdd(total.type, unit, *operands, total))
+            totals[tile] = builder().emit(ops.LaneMulAdd(total.type, unit, *operands, total, *scales))
     width = len(acc._registers[0])
     pieces = (Value(total)[lane : lane + width] for total in totals for lane in range(0, total.type.lanes, width))
     return Fragment(acc.type, False, tuple(pieces))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
-from coopmat.dtypes import DType
+from coopmat.dtypes import DType, uint8
 from coopmat.targets.layouts import Digit, LaneLayout, across, copies, down, spread
 
 if TYPE_CHECKING:
@@ -25,7 +25,11 @@ class Layouts(NamedTuple):
 
 @dataclass(frozen=True)
 class MmaConfig:
-    """One way to compute `acc[m, n] += a[m, k] @ b[k, n]` across a subgroup (four of them, for wgmma)."""
+    """One way to compute `acc[m, n] += a[m, k] @ b[k, n]` across a subgroup (four of them, for wgmma).
+
+    Operands of fewer than 8 bits are u8 fragments of codes. With `packs_pairs` a byte holds two neighbours
+    along K, the first in its low bits. Otherwise it holds one: six bits at the bottom, or four in the middle.
+    """
 
     kind: Kind
     m: int
@@ -48,11 +52,11 @@ class MmaConfig:
 
     @property
     def a(self) -> FragmentType:
-        return MmaConfig.fragment_type(self, "a", self.a_dtype)
+        return MmaConfig.fragment_type(self, "a", self.dtype_of("a"))
 
     @property
     def b(self) -> FragmentType:
-        return MmaConfig.fragment_type(self, "b", self.b_dtype)
+        return MmaConfig.fragment_type(self, "b", self.dtype_of("b"))
 
     @property
     def acc(self) -> FragmentType:
@@ -62,11 +66,17 @@ class MmaConfig:
     def shape(self) -> tuple[int, int, int]:
         return self.m, self.n, self.k
 
+    @property
+    def packs_pairs(self) -> bool:
+        return self.a_dtype.bits == 4 and self.k == 64
+
     def shape_of(self, role: Role) -> tuple[int, int]:
-        return {"a": (self.m, self.k), "b": (self.k, self.n), "acc": (self.m, self.n)}[role]
+        depth = self.k // 2 if self.packs_pairs else self.k
+        return {"a": (self.m, depth), "b": (depth, self.n), "acc": (self.m, self.n)}[role]
 
     def dtype_of(self, role: Role) -> DType:
-        return {"a": self.a_dtype, "b": self.b_dtype, "acc": self.acc_dtype}[role]
+        dtype = {"a": self.a_dtype, "b": self.b_dtype, "acc": self.acc_dtype}[role]
+        return uint8 if dtype.bits < 8 else dtype
 
     def describe_types(self) -> str:
         notes = [

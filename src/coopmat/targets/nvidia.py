@@ -25,6 +25,7 @@ from coopmat.dtypes import (
     uint8,
     uint32,
 )
+from coopmat.targets import codes
 from coopmat.targets.layouts import LaneLayout, across, down
 from coopmat.targets.mma import Layouts, MmaConfig, portable
 from coopmat.targets.target import Feature, Target
@@ -143,6 +144,15 @@ def _warpgroup_instructions() -> Iterator[MmaConfig]:
                 yield _instruction(64, n, 256 // a.bits, a, b, acc)
 
 
+def _scaled_instructions() -> Iterator[MmaConfig]:
+    """In bytes, each has the layouts of the 8-bit instruction."""
+    plain = _instruction(16, 8, 32, uint8, uint8, float32)
+    for scale, block in ((codes.ue8m0, 32), (codes.ue4m3, 16)):
+        yield replace(plain, k=64, a_dtype=codes.e2m1, b_dtype=codes.e2m1, scale_dtype=scale, scale_block=block)
+    for a, b in product((float8_e4m3, float8_e5m2, codes.e3m2, codes.e2m3, codes.e2m1), repeat=2):
+        yield replace(plain, a_dtype=a, b_dtype=b, scale_dtype=codes.ue8m0, scale_block=32)
+
+
 def describe(name: str) -> Target:
     shared_kib, processors = ARCHITECTURES[name]
     capability = version(name)
@@ -151,6 +161,8 @@ def describe(name: str) -> Target:
     configurations = (*_portable_configurations(instructions), *instructions)
     if name.endswith("a"):
         features.add(Feature.REGISTER_REALLOCATION)
+    if name == "sm_120a":
+        configurations += tuple(_scaled_instructions())
     if name == "sm_90a":
         features.add(Feature.WGMMA)
         configurations += tuple(_warpgroup_instructions())

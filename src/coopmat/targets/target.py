@@ -11,6 +11,7 @@ from typing import Any, Literal
 from coopmat import dtypes
 from coopmat.dtypes import DType, as_dtype
 from coopmat.errors import InvalidConfigError, UnavailableError
+from coopmat.targets.codes import as_format
 from coopmat.targets.mma import Kind, MmaConfig, emulated_layouts
 
 Language = Literal["cuda", "hip", "metal", "spirv", "wgsl", "llvm"]
@@ -130,8 +131,8 @@ class Target:
         scale: object = None,
     ) -> MmaConfig:
         """The best configuration for these types. `b` defaults to `a`, and `acc` to the widest on offer."""
-        a_dtype, b_dtype = as_dtype(a), as_dtype(a if b is None else b)
-        wanted = (kind, a_dtype, b_dtype, saturating, None if scale is None else as_dtype(scale))
+        a_dtype, b_dtype = as_format(a), as_format(a if b is None else b)
+        wanted = (kind, a_dtype, b_dtype, saturating, None if scale is None else as_format(scale))
         similar = [
             config
             for config in self.mma

@@ -12,6 +12,7 @@ from coopmat.ir import Buffer, ops
 from coopmat.targets import MmaConfig
 
 _QUEUES = {"copy": "cp.async.{}", "tma_store": "cp.async.bulk.{}", "wgmma": "wgmma.{}.sync.aligned"}
+_SCALED_KINDS = {1: "mxf8f6f4", 2: "mxf4", 4: "mxf4nvf4"}
 _DESCRIPTOR_SWIZZLES = {128: 1, 64: 2, 32: 3}
 
 
@@ -79,11 +80,17 @@ class CudaWriter(ScalarWriter):
 
     def write_lane_mul_add(self, operation: ops.LaneMulAdd) -> None:
         config = operation.config
-        groups = [self.results(operation), *map(self.operands, (operation.a, operation.b, operation.c))]
+        groups = [self.results(operation), *map(self.operands, ops.operands(operation))]
+        numbers = _numbered(groups)
+        name = f"mma.sync.aligned.m{config.m}n{config.n}k{config.k}.row.col{'.satfinite' * config.saturating}"
         types = f"{_sum_type(config)}.{ptx_type(config.a_dtype)}.{ptx_type(config.b_dtype)}.{_sum_type(config)}"
-        name = f"mma.sync.aligned.m{config.m}n{config.n}k{config.k}.row.col{'.satfinite' * config.saturating}.{types}"
-        listed = ", ".join(f"{{{each}}}" for each in _numbered(groups))
-        self.asm(f"{name} {listed};", [each for group in groups[1:] for each in group], groups[0], memory=False)
+        if config.scale_block:
+            blocks = config.k // config.scale_block
+            name += f".kind::{_SCALED_KINDS[blocks]}.block_scale.scale_vec::{blocks}X"
+            types += f".{config.scale_dtype}"
+        # Each word of scales is followed by the first byte and lane that count.
+        listed = ", ".join([*(f"{{{each}}}" for each in numbers[:4]), *(f"{each}, {{0, 0}}" for each in numbers[4:])])
+        self.asm(f"{name}.{types} {listed};", [each for group in groups[1:] for each in group], groups[0], memory=False)
 
     def write_load_matrices(self, operation: ops.LoadMatrices) -> None:
         outputs, address = self.results(operation), [self.shared_address(operation.buffer, operation.index)]
