@@ -17,7 +17,9 @@ from typing import ClassVar
 from coopmat import ir
 from coopmat.codegen.code import Names, entry_point
 from coopmat.dtypes import DType, Number, bool_, float32, float64, int32, int64, integer, uint32, uint64
+from coopmat.errors import TargetLimitError
 from coopmat.ir import Buffer, Type, Variable, ops
+from coopmat.ir.types import BUFFER_ALIGNMENT
 
 _INFIX = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%",
@@ -47,6 +49,9 @@ class Writer(ABC):
         float32: "float", float64: "double",
     }  # fmt: skip
     LITERAL_SUFFIXES: ClassVar[dict[DType, str]] = {uint32: "u", int64: "ll", uint64: "ull", float32: "f"}
+    # How to take a word from a `bundle`, and how to make one from a list of words.
+    BUNDLE_WORD: ClassVar[str] = "{}.at[{}]"
+    BUNDLE_VALUE: ClassVar[str] = "{{{{{}}}}}"
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
@@ -120,12 +125,20 @@ class Writer(ABC):
 
     def block(self, block: ops.Block) -> None:
         for operation in block:
-            getattr(self, "write" + re.sub("([A-Z])", r"_\1", type(operation).__name__).lower())(operation)
+            name = type(operation).__name__
+            write = getattr(self, "write" + re.sub("([A-Z])", r"_\1", name).lower(), None)
+            if write is None:  # a user's own target may claim more than its language has
+                raise TargetLimitError(f"{self.kernel.target.language} code cannot express {name}", operation.location)
+            write(operation)
 
     # ---- Words
 
     def type_name(self, dtype: DType) -> str:
         return self.TYPE_NAMES[word_type(dtype)]
+
+    def word_name(self, type: Type) -> str:
+        """The type of each word of a value."""
+        return self.type_name(type.dtype)
 
     def element_name(self, dtype: DType) -> str:
         """The type of an element in memory."""
@@ -182,21 +195,45 @@ class Writer(ABC):
         ]
 
     def define(self, value: ops.Value, words: Iterable[str], hint: str = "") -> None:
-        self.known[value] = [self.temporary(value.type.dtype, word, hint) for word in words]
+        self.known[value] = [self.constant(self.word_name(value.type), word, hint) for word in words]
 
     def temporary(self, dtype: DType, expression: str, hint: str = "") -> str:
+        return self.constant(self.type_name(dtype), expression, hint)
+
+    def constant(self, kind: str, expression: str, hint: str = "") -> str:
         name = self.names.fresh(hint)
-        self.line(f"const {self.type_name(dtype)} {name} = {expression};")
+        self.line(f"const {kind} {name} = {expression};")
         return name
 
     def declare(self, type: Type, hint: str = "") -> list[str]:
         words = [self.names.fresh(hint) for _ in range(word_count(type))]
-        self.line(f"{self.type_name(type.dtype)} {', '.join(words)};")
+        self.line(f"{self.word_name(type)} {', '.join(words)};")
         return words
 
     def declare_private(self, buffer: Buffer) -> None:
+        self.declare_array(buffer)
+
+    def declare_array(self, buffer: Buffer, qualifier: str = "") -> None:
         self.arrays[buffer] = name = self.names.fresh(buffer.name)
-        self.line(f"{self.element_name(buffer.dtype)} {name}[{buffer.size}];")
+        self.line(f"alignas({BUFFER_ALIGNMENT}) {qualifier}{self.element_name(buffer.dtype)} {name}[{buffer.size}];")
+
+    def buffer_parameters(self) -> list[str]:
+        """Names the global buffers, and gives their declarations."""
+        declarations = []
+        for buffer in self.kernel.buffers("global"):
+            self.arrays[buffer] = name = self.names.fresh(buffer.name)
+            qualifiers = ("" if buffer in self.kernel.written else "const ") + self.address_space(buffer)
+            declarations.append(f"{qualifiers}{self.element_name(buffer.dtype)}* {name}")
+        return declarations
+
+    def scalar_parameters(self, owner: str = "") -> list[str]:
+        """Likewise for the scalars, which are members of `owner` if there is one."""
+        declarations = []
+        for parameter in self.kernel.parameters:
+            name = self.names.fresh(parameter.name)
+            self.known[parameter] = [f"{owner}.{name}" if owner else name]
+            declarations.append(f"{self.type_name(parameter.type.dtype)} {name}")
+        return declarations
 
     def convert(self, word: str, dtype: DType) -> str:
         return f"({self.type_name(dtype)})({word})"
@@ -323,12 +360,16 @@ class Writer(ABC):
         """The type that moves `type` in one access, and the place in memory as that type."""
         if type.lanes == 1:
             return self.element_name(type.dtype), f"{self.arrays[buffer]}[{self.word(index)}]"
-        if word_count(type) == 1:
-            name = self.element_name(integer(8 * type.nbytes, signed=False))
-        else:
-            self.prelude["template <typename T, int N> struct alignas(sizeof(T) * N) Words { T at[N]; };"] = None
-            name = f"Words<{self.type_name(type.dtype)}, {word_count(type)}>"
+        count = word_count(type)
+        name = self.bundle(integer(8 * type.nbytes, signed=False) if count == 1 else word_type(type.dtype), count)
         return name, f"*({self.address_space(buffer)}{name}*)({self.pointer(buffer, index)})"
+
+    def bundle(self, dtype: DType, count: int) -> str:
+        """A type of `count` words that may lie over elements of any type. One word is a plain scalar."""
+        if count == 1:
+            return self.element_name(dtype)
+        self.prelude["template <typename T, int N> struct alignas(sizeof(T) * N) Words { T at[N]; };"] = None
+        return f"Words<{self.type_name(dtype)}, {count}>"
 
     def write_load(self, operation: ops.Load) -> None:
         kind, place = self.access(operation.buffer, operation.index, operation.type)
@@ -340,12 +381,12 @@ class Writer(ABC):
         self.line(
             f"{kind} {name} = {{}}; if ({guard}) {name} = {place};" if guard else f"const {kind} {name} = {place};"
         )
-        self.known[operation] = [f"{name}.at[{word}]" for word in range(count)]
+        self.known[operation] = [self.BUNDLE_WORD.format(name, word) for word in range(count)]
 
     def write_store(self, operation: ops.Store) -> None:
         kind, place = self.access(operation.buffer, operation.index, operation.value.type)
         words = self.words(operation.value)
-        value = words[0] if len(words) == 1 else f"{kind}{{{{{', '.join(words)}}}}}"
+        value = words[0] if len(words) == 1 else kind + self.BUNDLE_VALUE.format(", ".join(words))
         self.line(f"{f'if ({self.word(operation.guard)}) ' if operation.guard else ''}{place} = {value};")
 
     # ---- Control flow
@@ -374,6 +415,22 @@ class Writer(ABC):
 
     def write_continue(self, operation: ops.Continue) -> None:
         self.line("continue;")
+
+
+class ClangWriter(Writer):
+    """For the dialects that clang compiles, which reorders accesses of different types unless told not to."""
+
+    BUNDLE_WORD = "{}[{}]"
+    BUNDLE_VALUE = "{{{}}}"
+
+    @abstractmethod
+    def vector_name(self, dtype: DType, count: int) -> str: ...
+
+    def bundle(self, dtype: DType, count: int) -> str:
+        kind = self.element_name(dtype) if count == 1 else self.vector_name(dtype, count)
+        name = f"any_{dtype}x{count}"
+        self.prelude[f"typedef {kind} __attribute__((may_alias)) {name};"] = None
+        return name
 
 
 def string_literal(text: str) -> str:
