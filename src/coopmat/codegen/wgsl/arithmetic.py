@@ -1,0 +1,174 @@
+"""The pure operations."""
+
+from __future__ import annotations
+
+from coopmat.codegen.c_family import lanes_per_word, word_type
+from coopmat.codegen.wgsl.text import Text, mask, pack, reinterpret
+from coopmat.dtypes import bool_, float16, int32, uint32
+from coopmat.ir import ops
+
+_INFIX = {
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%",
+    "and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>",
+    "equal": "==", "less": "<", "less_equal": "<=",
+}  # fmt: skip
+_BUILTINS = {
+    "absolute": "abs", "popcount": "countOneBits", "leading_zeros": "countLeadingZeros", "rsqrt": "inverseSqrt",
+    "minimum": "min", "maximum": "max",
+}  # fmt: skip
+
+# It looks at the bits, since a compiler may assume that no float is NaN.
+_IS_NAN = """
+fn is_nan(x: f32) -> bool {
+  return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
+}
+"""
+# Drivers make tanh from exp, which overflows far from zero and cancels near it.
+_TANH = """
+fn tanh_of(x: f32) -> f32 {
+  let s = x * x;
+  let near = x + x * s * (-1.0 / 3 + s * (2.0 / 15 + s * (-17.0 / 315 + s * (62.0 / 2835 - s * (1382.0 / 155925)))));
+  let far = 1 - 2 / (exp(2 * min(abs(x), 20)) + 1);
+  return select(select(select(far, -far, x < 0), near, s < 0.09), x, is_nan(x) | (x == 0));
+}
+"""
+# WGSL's pow is exp2(y * log2(x)), which knows nothing of C's special cases.
+_POWER = """
+fn power_of(x: f32, y: f32) -> f32 {
+  let infinity = 0x7f800000u;
+  let size = bitcast<u32>(x) & 0x7fffffffu;
+  if ((y == 0) & !is_nan(y)) | (bitcast<u32>(x) == 0x3f800000u) { return 1; }
+  let whole = trunc(y) == y;
+  if is_nan(x) | is_nan(y) | ((x < 0) & (size != infinity) & !whole) { return bitcast<f32>(infinity | 0x400000u); }
+  var bits = bitcast<u32>(pow(abs(x), y));
+  if size == 0x3f800000u {
+    bits = size;
+  } else if (size == 0) | (size == infinity) | ((bitcast<u32>(y) & 0x7fffffffu) == infinity) {
+    bits = select(0u, infinity, (size < 0x3f800000u) == (y < 0));
+  }
+  let odd = whole & (trunc(y / 2) != y / 2);
+  return bitcast<f32>(bits | select(0u, bitcast<u32>(x) & 0x80000000u, odd));
+}
+"""
+
+
+class Arithmetic(Text):
+    def _call(self, helper: str, *arguments: str) -> str:
+        self.require(_IS_NAN)
+        self.require(helper)
+        return f"{helper.split()[1].partition('(')[0]}({', '.join(arguments)})"
+
+    def write_unary(self, operation: ops.Unary) -> None:
+        name = operation.operator
+
+        def apply(word: str) -> str:
+            if name == "not":
+                return ("!" if operation.type.dtype is bool_ else "~") + word
+            if name == "negate":
+                return f"-{word}"
+            return self._call(_TANH, word) if name == "tanh" else f"{_BUILTINS.get(name, name)}({word})"
+
+        self.define(operation, map(apply, self.words(operation.operand)))
+
+    def write_binary(self, operation: ops.Binary) -> None:
+        pairs = self.operand_words(operation)
+        if operation.operator in ("divide", "remainder", "shift_left", "shift_right") and _is_hazard(operation):
+            pairs = zip(self.words(operation.left), self.words(operation.right), strict=True)
+        self.define(operation, [self._binary(operation, *pair) for pair in pairs])
+
+    def _binary(self, operation: ops.Binary, left: str, right: str) -> str:
+        name, dtype = operation.operator, operation.type.dtype
+        if name == "power":
+            return self._call(_POWER, left, right)
+        if name in ("minimum", "maximum") and dtype.is_float:
+            keeps_left = f"({left} {'<' if name == 'minimum' else '>'} {right}) | {self._call(_IS_NAN, left)}"
+            return f"select(select({right}, {left}, {keeps_left}), {right}, {self._call(_IS_NAN, right)})"
+        if name in _BUILTINS:
+            return f"{_BUILTINS[name]}({left}, {right})"
+        if name == "xor" and dtype is bool_:
+            return f"{left} != {right}"
+        if name.startswith("shift") and dtype is int32:
+            right = f"u32({right})"
+        if name in ("divide", "remainder") and dtype is int32:
+            if operation.type.lanes == 1 and min(operation.left.facts.low, operation.right.facts.low) >= 0:
+                return f"i32(u32({left}) {_INFIX[name]} u32({right}))"
+            if name == "remainder":  # naga's `%` is one that Vulkan leaves undefined for negative operands
+                return f"{left} - {left} / {right} * {right}"
+        return f"{left} {_INFIX[name]} {right}"
+
+    def write_compare(self, operation: ops.Compare) -> None:
+        relation, is_float = operation.relation, operation.left.type.dtype.is_float
+
+        def apply(left: str, right: str) -> str:
+            if is_float and left == right and relation in ("equal", "not_equal"):
+                return "!" * (relation == "equal") + self._call(_IS_NAN, left)
+            if relation == "not_equal":  # naga's `!=` is false for NaN
+                return f"!({left} == {right})" if is_float else f"{left} != {right}"
+            return f"{left} {_INFIX[relation]} {right}"
+
+        self.define(operation, [apply(*pair) for pair in self.operand_words(operation)])
+
+    def write_select(self, operation: ops.Select) -> None:
+        conditions, dtype = self.words(operation.condition), operation.type.dtype
+        by_lane = dtype.is_narrow and len(conditions) > 1
+        split = self.lanes if by_lane else self.literals
+        pairs = enumerate(zip(split(operation.if_false), split(operation.if_true), strict=True))
+        chosen = [f"select({no}, {yes}, {conditions[at % len(conditions)]})" for at, (no, yes) in pairs]
+        self.define(operation, pack(chosen, dtype.bits) if by_lane else chosen)
+
+    def write_fma(self, operation: ops.Fma) -> None:
+        self.define(operation, [f"fma({', '.join(words)})" for words in self.operand_words(operation)])
+
+    def write_cast(self, operation: ops.Cast) -> None:
+        source, dtype, count = operation.operand.type.dtype, operation.type.dtype, operation.type.lanes
+        if source is float16:
+            pairs = [self.let(f"unpack2x16float({word})") for word in self.words(operation.operand)]
+            self.known[operation] = [f"{pair}.{half}" for pair in pairs for half in "xy"][:count]
+            return
+        lanes = self.lanes(operation.operand)
+        if dtype is float16:
+            halves = zip(lanes[::2], lanes[1::2] or ["0"], strict=True)
+            words = [f"pack2x16float(vec2f({low}, {high}))" for low, high in halves]
+        elif dtype.is_narrow:
+            words = pack([f"(u32({lane}) & {mask(dtype.bits)})" for lane in lanes], dtype.bits)
+        elif source.is_narrow and source.is_signed:
+            words = [f"{dtype}(extractBits(i32({lane}), 0, {source.bits}))" for lane in lanes]
+        else:
+            words = [f"{dtype}({lane})" for lane in lanes]
+        self.define(operation, words)
+
+    def write_bitcast(self, operation: ops.Bitcast) -> None:
+        source, dtype = word_type(operation.operand.type.dtype), word_type(operation.type.dtype)
+        words = self.words(operation.operand)
+        self.known[operation] = words if source is dtype else [self.let(reinterpret(w, source, dtype)) for w in words]
+
+    def write_concatenate(self, operation: ops.Concatenate) -> None:
+        dtype = operation.type.dtype
+        if any(part.type.lanes % lanes_per_word(dtype) for part in operation.parts):
+            self.define(operation, pack([lane for part in operation.parts for lane in self.lanes(part)], dtype.bits))
+        else:
+            self.known[operation] = [word for part in operation.parts for word in self.words(part)]
+
+    def write_extract(self, operation: ops.Extract) -> None:
+        type, start, packed = operation.type, operation.start, lanes_per_word(operation.type.dtype)
+        if type.lanes % packed:
+            self.define(operation, [self.fields(operation.vector, 8 * type.nbytes)[start // type.lanes]])
+        else:
+            self.known[operation] = self.words(operation.vector)[start // packed : (start + type.lanes) // packed]
+
+    def write_packed_dot(self, operation: ops.PackedDot) -> None:
+        left, right, dtype = self.word(operation.left), self.word(operation.right), operation.type.dtype
+        if operation.left_signed == operation.right_signed:
+            product = f"dot4{'I' if operation.left_signed else 'U'}8Packed({left}, {right})"
+        else:
+            signed, unsigned = (left, right) if operation.left_signed else (right, left)
+            product = f"dot(unpack4xI8({signed}), vec4i(unpack4xU8({unsigned})))"
+        self.define(operation, [f"{self.literal(operation.addend)} + {dtype}({product})"])
+
+
+def _is_hazard(operation: ops.Binary) -> bool:
+    """A literal zero divisor or overlong shift does not compile, even on a path that is never taken."""
+    if not isinstance(operation.right, ops.Constant):
+        return False
+    number = operation.right.value
+    return not 0 <= number < uint32.bits if operation.operator.startswith("shift") else number == 0

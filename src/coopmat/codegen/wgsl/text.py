@@ -1,0 +1,140 @@
+"""Lines, names and values.
+
+As in the C family, a value is a list of *words*: a scalar for each lane, except that narrow lanes are packed
+as raw bits into u32, with any spare bits zero. WGSL has no name for most of them anyway.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from coopmat import ir
+from coopmat.codegen.c_family import lanes_per_word, word_count, word_type
+from coopmat.codegen.code import Names
+from coopmat.dtypes import DType, bool_, float32, int32, uint32
+from coopmat.ir import Type, Variable, ops
+
+
+def reinterpret(word: str, source: DType, result: DType) -> str:
+    return word if source is result else f"bitcast<{result}>({word})"
+
+
+def pack(pieces: Sequence[str], bits: int) -> list[str]:
+    """Words made of fields of `bits`, lowest first."""
+    count = 32 // bits
+    shifted = [f"({piece} << {at % count * bits})" if at % count else piece for at, piece in enumerate(pieces)]
+    return [" | ".join(shifted[start : start + count]) for start in range(0, len(pieces), count)]
+
+
+def mask(bits: int) -> str:
+    return f"{(1 << bits) - 1:#x}u"
+
+
+class Text:
+    """Writes one kernel. An operation `FooBar` is written by a subclass's `write_foo_bar`."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel = kernel
+        self.extensions = kernel.target.extensions
+        self.names = Names()
+        self.lines: list[str] = []
+        self.depth = 1
+        # Module-scope declarations that the body turned out to need.
+        self.declarations: dict[str, None] = {}
+        self.known: dict[ops.Value | Variable, list[str]] = {}
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    @contextmanager
+    def braces(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}")
+
+    def write(self, operation: ops.Operation) -> None:
+        getattr(self, "write" + re.sub("([A-Z])", r"_\1", type(operation).__name__).lower())(operation)
+
+    def require(self, declaration: str) -> None:
+        self.declarations[declaration.strip()] = None
+
+    def let(self, expression: str, hint: str = "") -> str:
+        name = self.names.fresh(hint)
+        self.line(f"let {name} = {expression};")
+        return name
+
+    def var(self, expression: str, hint: str = "") -> str:
+        name = self.names.fresh(hint)
+        self.line(f"var {name} = {expression};")
+        return name
+
+    def define(self, value: ops.Value, words: Iterable[str], hint: str = "") -> None:
+        self.known[value] = [self.let(word, hint) for word in words]
+
+    def type_name(self, type: Type) -> str:
+        """The type of each of its words."""
+        return str(word_type(type.dtype))
+
+    def declare(self, type: Type, hint: str = "") -> list[str]:
+        return [self.var(f"{self.type_name(type)}()", hint) for _ in range(word_count(type))]
+
+    def assign(self, places: Sequence[str], words: Sequence[str]) -> None:
+        for place, word in zip(places, words, strict=True):
+            self.line(f"{place} = {word};")
+
+    def _literal(self, constant: ops.Constant) -> str:
+        dtype, value = constant.type.dtype, constant.value
+        if dtype is bool_:
+            return "true" if value else "false"
+        if dtype.is_narrow:
+            copies = min(constant.type.lanes, lanes_per_word(dtype))
+            return f"{sum(dtype.encode(value) << lane * dtype.bits for lane in range(copies)):#x}u"
+        if dtype is uint32:
+            return f"{value:#x}u" if value > 255 else f"{value}u"
+        if dtype is int32 and value == int32.bounds[0]:
+            return f"i32({value})"
+        if not math.isfinite(value):
+            return reinterpret(self.let(f"{float32.encode(value):#x}u"), uint32, float32)
+        text = f"{value!r}{'i' if dtype is int32 else 'f'}"
+        return f"({text})" if text.startswith("-") else text
+
+    def literals(self, value: ops.Value) -> list[str]:
+        """Its words, with a constant in place. Only for where they are stored, or meet a run-time value."""
+        if isinstance(value, ops.Constant):
+            return [self._literal(value)] * word_count(value.type)
+        return self.known[value]
+
+    def words(self, value: ops.Value) -> list[str]:
+        """Its words, as run-time expressions: a constant expression that overflows or is NaN would not compile."""
+        if isinstance(value, ops.Constant):
+            return [self.let(self._literal(value))] * word_count(value.type)
+        return self.known[value]
+
+    def word(self, value: ops.Value) -> str:
+        return self.words(value)[0]
+
+    def literal(self, value: ops.Value) -> str:
+        return self.literals(value)[0]
+
+    def operand_words(self, operation: ops.Operation) -> Iterator[tuple[str, ...]]:
+        """The operands of a lane-by-lane operation, a word at a time."""
+        operands = list(ops.operands(operation))
+        spell = self.words if all(isinstance(each, ops.Constant) for each in operands) else self.literals
+        return zip(*map(spell, operands), strict=True)
+
+    def fields(self, value: ops.Value, bits: int) -> list[str]:
+        """Its words cut into pieces of `bits`."""
+        words, used = self.words(value), min(32, 8 * value.type.nbytes)
+        if bits >= used:
+            return words
+        return [f"extractBits({word}, {shift}, {bits})" for word in words for shift in range(0, used, bits)]
+
+    def lanes(self, value: ops.Value) -> list[str]:
+        """An expression for each lane: its raw bits, if it is narrow."""
+        dtype = value.type.dtype
+        return self.fields(value, dtype.bits) if dtype.is_narrow else self.words(value)

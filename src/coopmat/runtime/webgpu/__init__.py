@@ -1,0 +1,14 @@
+"""Any GPU that the `wgpu` package reaches: through Vulkan, Metal or Direct3D 12."""
+
+from __future__ import annotations
+
+from coopmat.errors import UnavailableError
+from coopmat.runtime.device import Device
+
+
+def devices() -> list[Device]:
+    try:
+        from coopmat.runtime.webgpu.device import enumerate_devices
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UnavailableError("WebGPU needs the wgpu package; install coopmat's `webgpu` extra") from error
+    return list(enumerate_devices())
