@@ -32,6 +32,8 @@ def sticky(number):
 
 
 def converted(values, dtype):
+    if values.dtype == dtype.numpy and dtype is not cm.tfloat32:
+        return values
     values = wide(values)
     if dtype is cm.bool_:
         return values != 0

@@ -100,7 +100,7 @@ def update_atomically(data: cm.View, cells: cm.View, seen: cm.View, in_shared: c
         cm.atomic_min(place, 2, value)
         cm.atomic_max(place, 3, value)
         cm.atomic_xor(place, 4, value)
-        cm.atomic_or(place, 5, value & 1 << thread % 31)
+        cm.atomic_or(place, 5, value & cm.cast(1, cells.dtype) << thread % 31)
         cm.atomic_and(place, 5, ~(cm.cast(1, cells.dtype) << 31))
         seen[1, row, thread] = cm.atomic_exchange(place, 6, value)
         seen[2, row, thread] = cm.atomic_compare_exchange(place, 7, 5, value)
@@ -114,7 +114,7 @@ def update_atomically(data: cm.View, cells: cm.View, seen: cm.View, in_shared: c
 @pytest.mark.parametrize("dtype", [cm.int32, cm.uint32, cm.int64, cm.uint64, cm.float32], ids=str)
 def test_atomics_lose_no_update_and_return_the_old_value(device, dtype, in_shared):
     data = (small if dtype.is_float else random)(dtype, (3, 40))
-    initial = np.array([0, 1, 100, 100, 0, 2**31, 9, 5]).astype(dtype.numpy)
+    initial = np.array([0, 1, dtype.bounds[1], 100, 0, dtype.round(2**31), 9, 5], dtype.numpy)
     with refused_without(device, *([cm.Feature.WIDE_ATOMICS] if dtype.bits == 64 else [])):
         cells, seen = Surrounded(device, np.tile(initial, (3, 1))), output(device, (3, *data.shape), dtype)
         update_atomically.launch(given(device, data), cells.array, seen.array, in_shared, grid=3, workgroup=40)

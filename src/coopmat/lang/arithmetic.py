@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from coopmat.dtypes import bool_, int32, uint32
+import math
+
+from coopmat.dtypes import bool_, int32, integer, uint32
 from coopmat.errors import CompileError
-from coopmat.ir import ops
+from coopmat.ir import Variable, ops
 from coopmat.ir.facts import Facts
+from coopmat.ir.types import INT32
 from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import convert, widen
 
@@ -29,9 +32,18 @@ def compare(relation: ops.Relation, left: ops.Value, right: ops.Value) -> ops.Va
 
 
 def shift(operator: ops.BinaryOperator, value: ops.Value, count: ops.Value) -> ops.Value:
-    wide = widen(value)
-    count = builder().binary("and", convert(count, wide.type.dtype), wide.type.dtype.bits - 1)
-    return convert(builder().binary(operator, wide, count), value.type.dtype)
+    """`count` may be of any integer type. If it is negative or too large, every bit is shifted out."""
+    build, wide, count = builder(), widen(value), widen(count)
+    dtype = wide.type.dtype
+    unsigned = convert(count, integer(count.type.dtype.bits, signed=False))
+    fits = build.compare("less", unsigned, dtype.bits)
+    if isinstance(count, ops.Constant):  # vectors have no facts
+        fits = build.constant(0 <= count.value < dtype.bits, fits.type)
+    amount = build.select(fits, convert(count, dtype), dtype.bits - 1)
+    shifted = build.binary(operator, wide, amount)
+    if operator == "shift_left" or not dtype.is_signed:
+        shifted = build.select(fits, shifted, 0)
+    return convert(shifted, value.type.dtype)
 
 
 def floor_divide(left: ops.Value, right: ops.Value) -> tuple[ops.Value, ops.Value]:
@@ -43,12 +55,47 @@ def floor_divide(left: ops.Value, right: ops.Value) -> tuple[ops.Value, ops.Valu
 
 
 def _divide_floats(left: ops.Value, right: ops.Value) -> tuple[ops.Value, ops.Value]:
-    build = builder()
-    quotient = build.unary("floor", build.binary("divide", left, right))
-    remainder = build.pure(ops.Fma(left.type, build.unary("negate", quotient), right, left))
-    # The division may have rounded up to a whole number.
-    signed = build.select(build.compare("less", right, 0), build.unary("negate", remainder), remainder)
-    return _step_back(build.compare("less", signed, 0), quotient, remainder, right)
+    build, type = builder(), left.type
+    size, unit = build.unary("absolute", left), build.unary("absolute", right)
+    lanes = [_reduce(build.extract(size, lane), build.extract(unit, lane)) for lane in range(type.lanes)]
+    rest, negative = build.concatenate(lanes), build.compare("less", right, 0)
+    remainder = build.select(build.compare("less", left, 0), build.unary("negate", rest), rest)
+    quotient = build.unary("round", build.binary("divide", build.binary("subtract", left, remainder), right))
+    inexact, differ = build.compare("less", build.constant(0, type), rest), build.compare("less", left, 0)
+    rounded_up = build.binary("and", inexact, build.binary("xor", differ, negative))
+    quotient, remainder = _step_back(rounded_up, quotient, remainder, right)
+    zero = build.select(negative, build.constant(-0.0, type), 0.0)
+    return (
+        build.select(build.compare("equal", right, 0), build.binary("divide", left, right), quotient),
+        build.select(build.compare("equal", rest, 0), zero, remainder),
+    )
+
+
+def _reduce(size: ops.Value, unit: ops.Value) -> ops.Value:
+    """C's `fmod` of two magnitudes, by long division, in which no step rounds."""
+    build, type = builder(), size.type
+    positive = build.compare("less", build.constant(0, type), unit)
+    defined = build.binary("and", positive, build.compare("less", size, math.inf))
+    size, unit = build.select(defined, size, 0), build.select(defined, unit, 1)
+    rest, step = Variable("rest", type), Variable("step", type)
+    build.emit(ops.Assign(rest, size))
+    build.emit(ops.Assign(step, unit))
+    binades = 2 * type.dtype.bias + type.dtype.mantissa_bits + 1
+    for factor in (2, 0.5):
+        loop = ops.For(ops.BlockArgument(INT32), build.constant(0, INT32), build.constant(binades, INT32), 1, [])
+        with build.nested(loop.index) as loop.body:
+            now, left = build.emit(ops.Read(type, step)), build.emit(ops.Read(type, rest))
+            following = build.binary("multiply", now, factor)
+            if factor == 2:
+                finished = build.compare("less", size, following)
+            else:
+                finished = build.compare("less_equal", now, unit)
+                smaller = build.compare("less", left, now)
+                build.emit(ops.Assign(rest, build.select(smaller, left, build.binary("subtract", left, now))))
+            build.emit(ops.If(finished, [ops.Break()], []))
+            build.emit(ops.Assign(step, following))
+        build.emit(loop)
+    return build.select(defined, build.emit(ops.Read(type, rest)), math.nan)
 
 
 def _divide_integers(left: ops.Value, right: ops.Value) -> tuple[ops.Value, ops.Value]:

@@ -10,6 +10,7 @@ from coopmat.ir import ops
 from coopmat.lang.context import builder, current
 
 _FLOAT32_INFINITY = float32.encode(math.inf)
+_EXACT_INTEGERS = 2 << float32.mantissa_bits
 
 
 def working_type(dtype: DType) -> DType:
@@ -31,13 +32,15 @@ def convert(value: ops.Value, dtype: DType) -> ops.Value:
         return build.select(value, build.constant(1, value.type.of(dtype)), 0)
     if source.is_narrow:
         wide = _decode(value) if source.is_float else build.cast(value, working_type(source))
-        return convert(wide, dtype)
+        return convert(build.cast(wide, float32) if dtype.is_float else wide, dtype)
     if dtype is bool_:
         return build.compare("not_equal", value, 0)
     if dtype.is_integer:
         wide = _truncate(value, dtype) if source.is_float else build.cast(value, working_type(dtype))
         return build.cast(wide, dtype)
     if dtype.is_narrow:
+        if source.is_integer and dtype.largest > _EXACT_INTEGERS:
+            value = _shorten(value)
         return _encode(_round_to_odd(value) if source is float64 else build.cast(value, float32), dtype)
     return build.cast(value, dtype)
 
@@ -69,6 +72,19 @@ def _round_to_odd(value: ops.Value) -> ops.Value:
     inexact = build.binary("or", went_up, build.compare("less", rounded, exact))
     truncated = build.select(went_up, build.binary("subtract", bits, 1), bits)
     return _reinterpret(build.select(inexact, build.binary("or", truncated, 1), bits), float32)
+
+
+def _shorten(value: ops.Value) -> ops.Value:
+    """The same for an integer: bytes that f32 cannot hold become one sticky bit."""
+    build, dtype, result = builder(), value.type.dtype, value
+    for dropped in range(8, dtype.bits - float32.mantissa_bits, 8):
+        limit, mask = _EXACT_INTEGERS << dropped - 8, (1 << dropped) - 1
+        large = build.compare("less", build.constant(limit, value.type), value)
+        if dtype.is_signed:
+            large = build.binary("or", large, build.compare("less", value, -limit))
+        sticky = build.binary("add", build.binary("and", value, mask), mask)
+        result = build.select(large, build.binary("and", build.binary("or", value, sticky), ~mask), result)
+    return result
 
 
 def _encode(value: ops.Value, dtype: DType) -> ops.Value:

@@ -17,7 +17,7 @@ from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import working_type
 from coopmat.lang.state import STATIC
 from coopmat.lang.transfers import Registers
-from coopmat.lang.values import Collective, Index, Scalar, Value, as_node, describe
+from coopmat.lang.values import Collective, Index, Scalar, Value, as_index, as_node, describe, unify
 from coopmat.lang.views import View
 from coopmat.lang.workgroup import REDUCTIONS, subgroup_id, subgroup_shuffle_xor, subgroup_size
 from coopmat.targets import Feature, LaneLayout, MmaConfig, Role
@@ -211,15 +211,16 @@ class Fragment(Collective):
         else:
             transfers.write(layout, self._registers, view, corner, checked)
 
-    def map(self, function: Callable[[Value, Index, Index], Scalar]) -> Fragment:
+    def map(self, function: Callable[[Value, Value, Value], Scalar]) -> Fragment:
         """The fragment of `function(element, row, column)`, with rows and columns counted within it."""
         layout, call = self._type._layout, traced(function)
-        row, column = transfers.lane_origin(layout)
+        row, column = (Value(as_index(each)) for each in transfers.lane_origin(layout))
         places = zip(self._elements(), layout.offsets, strict=True)
-        results = [Value(as_node(call(each, row + down, column + across))) for each, (down, across) in places]
-        if any(result.node.type != Type(results[0].dtype) for result in results):
-            raise CompileError("the function must give a scalar of one type for every element")
-        return self._type.astype(results[0].dtype)._of(results)
+        # Where the coordinates are constants, each call may take its own branch and give its own type.
+        results = unify(*(call(each, row + down, column + across) for each, (down, across) in places))
+        if results[0].type.lanes > 1:
+            raise CompileError(f"the function must give a scalar, not {results[0].type}")
+        return self._type.astype(results[0].type.dtype)._of([Value(result) for result in results])
 
     def sum(self, axis: int) -> Fragment:
         """Each column's (`axis=0`) or row's (`axis=1`) sum. The axis is kept, with size 1."""
@@ -286,7 +287,8 @@ class Fragment(Collective):
 
     def _apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Fragment:
         fragments = [each for each in operands if isinstance(each, Fragment)]
-        type = min((each._type for each in fragments), key=lambda each: len(each._collapsed))
+        collapsed = frozenset.intersection(*(each._type._collapsed for each in fragments))
+        type = replace(fragments[0]._type, _collapsed=collapsed)
         for each in operands:
             if isinstance(each, Value) and len(each) > 1:
                 raise CompileError(f"cannot combine a fragment with {describe(each)}")

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 
-from coopmat.dtypes import DType, Number, as_dtype, bool_, float16, float32, float64, int32, int64, tfloat32
+from coopmat.dtypes import DType, Number, as_dtype, bool_, float16, float32, float64, int32, int64, integer, tfloat32
 from coopmat.errors import CompileError
 from coopmat.ir import Type, ops
 from coopmat.ir.types import VECTOR_LANES
@@ -237,6 +237,8 @@ def promote(left: DType, right: DType) -> DType:
         return float16 if left.bits == right.bits else max(left, right, key=lambda dtype: dtype.bits)
     wider, narrower = sorted((left, right), key=lambda dtype: (-dtype.bits, dtype.is_signed))
     if narrower.is_signed and not wider.is_signed:
+        if wider.is_narrow:
+            return integer(2 * wider.bits, signed=True)
         raise CompileError(f"{left} and {right} differ in sign; convert one with `.astype(...)`")
     return wider
 
@@ -371,12 +373,14 @@ def _shift(value: Any, count: Any, *, operator: ops.BinaryOperator) -> Any:
     """The result has the type of `value`, so the count may differ in sign."""
     shifted = as_node(value) if isinstance(value, Value) else unify(value, count)[0]
     by = as_node(count)
-    if shifted.type.dtype is bool_:
-        shifted = convert(shifted, int32)
     if shifted.type.dtype.is_float or by.type.dtype.is_float:
         raise CompileError("shifts need integers; see `coopmat.bitcast`")
-    type = Type(shifted.type.dtype, max(shifted.type.lanes, by.type.lanes))
-    return Value(arithmetic.shift(operator, as_node(Value(shifted), type), as_node(Value(by), type)))
+    lanes = max(shifted.type.lanes, by.type.lanes)
+    return Value(arithmetic.shift(operator, *(_integer_lanes(each, lanes) for each in (shifted, by))))
+
+
+def _integer_lanes(node: ops.Value, lanes: int) -> ops.Value:
+    return as_node(Value(node), Type(int32 if node.type.dtype is bool_ else node.type.dtype, lanes))
 
 
 @elementwise

@@ -205,7 +205,9 @@ class View(Traced):
         for axis, (each, size) in enumerate(zip(keys, self.shape, strict=True)):
             if isinstance(each, slice):
                 first, count, step = _resolve_slice(each, size)
-                self._check_axis(axis, minimum(first, 0), 0)
+                for bound in (each.start, each.stop):
+                    if isinstance(bound, Value):  # Python would count a negative one from the end
+                        self._check_axis(axis, minimum(as_integer(bound), 0), 0)
                 axes.append(Axis(self._axes[axis].storage, self._axes[axis].step * step))
                 shape.append(count)
             else:
@@ -297,7 +299,7 @@ def _resolve_slice(key: slice, size: Index) -> tuple[Index, Index, int]:
     if not isinstance(key.start, Value):
         start = maximum(start, 0)
     stop = size if key.stop is None else minimum(_from_end(key.stop, size), size)
-    count = maximum(stop - start, 0)
+    count = maximum(maximum(stop, 0) - start, 0)
     if decide(start >= 0) is not True:  # it would reach before the first element
         count = where(start >= 0, count, 0)
     return simplify(start), simplify(cdiv(count, step)), step
