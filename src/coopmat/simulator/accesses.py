@@ -1,0 +1,132 @@
+"""Loads, stores and atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from coopmat import ir
+from coopmat.ir import ops
+from coopmat.simulator.agents import Agent, Lanes
+from coopmat.simulator.memory import check_bounds, name_of, offsets
+from coopmat.simulator.ordering import Array, Kind
+from coopmat.simulator.shadow import Access
+from coopmat.simulator.steps import Step, Waits, executes, prepares
+from coopmat.simulator.warpgroups import touch_accumulator
+
+_ATOMICS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": np.add,
+    "minimum": min,
+    "maximum": max,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "exchange": lambda _, new: new,
+    "compare_exchange": lambda _, new: new,
+}
+
+
+@executes(ops.CheckIndex)
+def _check_index(agent: Agent, operation: ops.CheckIndex) -> None:
+    values = agent.values
+    index, count, size = values[operation.index], values[operation.count], values[operation.size]
+    outside = (index < 0) | (index > size - count)
+    if not (np.count_nonzero(outside) if outside.ndim else outside):
+        return
+    outside = outside & agent.active.mask
+    if outside.any():
+        lane = int(outside.argmax())
+        index, count, size = (int(each[lane] if each.ndim else each) for each in (index, count, size))
+        span = f"index {index}" if count <= 1 else f"indices {index} to {index + count - 1}"
+        text = f"uses {span} on axis {operation.axis} of a view of {name_of(operation.buffer)}, whose size is {size}"
+        raise agent.error(operation, "out of bounds", text, lane)
+
+
+def _addresses(agent: Agent, operation: ops.Load | ops.Store) -> tuple[Lanes, Array]:
+    """The lanes that pass the guard, and their indices."""
+    lanes = agent.active
+    if operation.guard is not None:
+        mask = agent.values[operation.guard] & lanes.mask
+        if np.count_nonzero(mask) < lanes.count:
+            lanes = Lanes(mask)
+    return lanes, lanes.pick(agent.values[operation.index]).astype(np.intp)
+
+
+def _nothing(type: ir.Type) -> Array:
+    return np.empty((type.lanes, 0) if type.lanes > 1 else 0, type.dtype.numpy)
+
+
+def _load(agent: Agent, operation: ops.Load) -> None:
+    lanes, starts = _addresses(agent, operation)
+    if lanes.count:
+        memory = agent.memory[operation.buffer]
+        stamped = memory.shadow is not None
+        access = Access.by(agent, operation, Kind.THREAD, lanes.indices) if stamped else _plain(agent, operation, lanes)
+        agent.values[operation] = lanes.spread(memory.load(access, starts, operation.type.lanes))
+    else:
+        agent.values[operation] = lanes.spread(_nothing(operation.type))
+
+
+def _store(agent: Agent, operation: ops.Store) -> None:
+    lanes, starts = _addresses(agent, operation)
+    if lanes.count:
+        access, value = Access.by(agent, operation, Kind.THREAD, lanes.indices), agent.values[operation.value]
+        agent.memory[operation.buffer].store(access, starts, lanes.pick(value), operation.value.type.lanes)
+
+
+def _plain(agent: Agent, operation: ops.Operation, lanes: Lanes) -> Access:
+    """An access to memory that keeps no history, and so needs no stamps."""
+    return Access(agent, operation, Kind.THREAD, lanes.indices, lanes.indices)
+
+
+def _private_place(agent: Agent, operation: ops.Load | ops.Store, width: int) -> tuple[Lanes, Any]:
+    """The lanes that take part, and their elements in the private array, which is stored as a vector is."""
+    index, buffer = agent.values[operation.index], operation.buffer
+    if not index.ndim and operation.guard is None and 0 <= index <= buffer.size - width:
+        if buffer.name == "accumulator":
+            touch_accumulator(agent, operation, int(index))
+        rows, lanes = index if width == 1 else slice(index, index + width), agent.active
+        return lanes, rows if lanes.everyone else (rows, lanes.indices)
+    lanes, starts = _addresses(agent, operation)
+    if lanes.count:
+        check_bounds(_plain(agent, operation, lanes), buffer, starts, width, 0, buffer.size)
+    return lanes, (starts if width == 1 else starts + offsets(width, 1), lanes.indices)
+
+
+def _load_private(agent: Agent, operation: ops.Load) -> None:
+    lanes, place = _private_place(agent, operation, operation.type.lanes)
+    agent.values[operation] = lanes.spread(agent.private[operation.buffer][place].copy())
+
+
+def _store_private(agent: Agent, operation: ops.Store) -> None:
+    lanes, place = _private_place(agent, operation, operation.value.type.lanes)
+    value = agent.values[operation.value]
+    agent.private[operation.buffer][place] = lanes.pick(value) if value.ndim else value
+
+
+@prepares(ops.Load)
+def _choose_load(operation: ops.Load) -> Step:
+    return _load_private if operation.buffer.space == "private" else _load
+
+
+@prepares(ops.Store)
+def _choose_store(operation: ops.Store) -> Step:
+    return _store_private if operation.buffer.space == "private" else _store
+
+
+@executes(ops.Atomic)
+def _atomic(agent: Agent, operation: ops.Atomic) -> Waits:
+    yield None
+    lanes, memory, combine = agent.active, agent.memory[operation.buffer], _ATOMICS[operation.operator]
+    indices, given = lanes.pick(agent.values[operation.index]), lanes.pick(agent.values[operation.value])
+    expected = None if operation.expected is None else lanes.pick(agent.values[operation.expected])
+    memory.update(Access.by(agent, operation), indices.astype(np.intp))
+    before, old = memory.data[indices], np.empty_like(given)
+    for lane in agent.launch.random.sample(range(lanes.count), lanes.count):
+        old[lane] = memory.data[indices[lane]]
+        if expected is None or old[lane] == expected[lane]:
+            memory.data[indices[lane]] = combine(old[lane], given[lane])
+    agent.cluster.changes += before.tobytes() != memory.data[indices].tobytes()
+    agent.values[operation] = lanes.spread(old)

@@ -1,0 +1,169 @@
+"""Pure operations, rounded as each type is."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from coopmat.dtypes import DType, float64, tfloat32
+from coopmat.ir import ops
+from coopmat.simulator.agents import Agent
+from coopmat.simulator.ordering import Array
+from coopmat.simulator.steps import Step, executes, prepares
+
+
+def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy's own f32 functions vary with the host's instruction set."""
+    return lambda *operands: function(*(each.astype(np.float64) for each in operands)).astype(operands[0].dtype)
+
+
+def _truncating_divide(left: Any, right: Any) -> Any:
+    return (left - np.fmod(left, right)) // right
+
+
+_UNARY: dict[str, Callable[[Any], Any]] = {
+    "negate": operator.neg,
+    "not": operator.invert,
+    "absolute": np.abs,
+    "popcount": lambda bits: np.bitwise_count(bits).astype(np.uint32),
+    "leading_zeros": lambda bits: (32 - np.frexp(bits.astype(np.float64))[1]).astype(np.uint32),
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "trunc": np.trunc,
+    "round": np.rint,
+    "sqrt": np.sqrt,
+    "rsqrt": _in_double(lambda number: 1 / np.sqrt(number)),
+    "erf": lambda number: np.vectorize(math.erf, [np.float64])(number)[()],
+    **{name: _in_double(getattr(np, name)) for name in ("exp", "exp2", "log", "log2", "sin", "cos", "tanh")},
+}
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "remainder": np.fmod,
+    "minimum": np.minimum,
+    "maximum": np.maximum,
+    "power": _in_double(np.power),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shift_left": operator.lshift,
+    "shift_right": operator.rshift,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+}
+
+
+def _on_two(function: Callable[[Any, Any], Any]) -> Step:
+    def step(agent: Agent, operation: ops.Binary | ops.Compare) -> None:
+        values = agent.values
+        values[operation] = function(values[operation.left], values[operation.right])
+
+    return step
+
+
+_BINARY_STEPS = {name: _on_two(function) for name, function in _BINARY.items()}
+_INTEGER_DIVIDE = _on_two(_truncating_divide)
+
+
+@prepares(ops.Binary)
+def _binary(operation: ops.Binary) -> Step:
+    if operation.operator == "divide" and operation.type.dtype.is_integer:
+        return _INTEGER_DIVIDE
+    return _BINARY_STEPS[operation.operator]
+
+
+@prepares(ops.Compare)
+def _compare(operation: ops.Compare) -> Step:
+    return _BINARY_STEPS[operation.relation]
+
+
+@executes(ops.Unary)
+def _unary(agent: Agent, operation: ops.Unary) -> None:
+    agent.values[operation] = _UNARY[operation.operator](agent.values[operation.operand])
+
+
+@executes(ops.Select)
+def _select(agent: Agent, operation: ops.Select) -> None:
+    values = agent.values
+    if operation.type.fragment:
+        agent.require_uniform(operation, operation.condition, "the choice between two opaque fragments")
+    condition, if_true, if_false = values[operation.condition], values[operation.if_true], values[operation.if_false]
+    values[operation] = np.where(condition, if_true, if_false) if condition.ndim else if_true if condition else if_false
+
+
+@executes(ops.Fma)
+def _fma(agent: Agent, operation: ops.Fma) -> None:
+    values, dtype = agent.values, operation.type.dtype
+    wide = np.longdouble if dtype is float64 else np.float64
+    product = np.multiply(values[operation.left], values[operation.right], dtype=wide)
+    values[operation] = (product + values[operation.addend]).astype(dtype.numpy)
+
+
+def rounded(value: Any, dtype: DType) -> Any:
+    """What `DType.round` gives for each element."""
+    if dtype is tfloat32:
+        away = (value.view(np.uint32) + np.uint32(1 << 12)).view(np.float32)
+        return np.where(np.isnan(value), value, truncated(away, dtype.mantissa_bits))[()]
+    if dtype.is_float and dtype.bits == 8:
+        value = np.clip(value, -dtype.largest, dtype.largest)
+    return value.astype(dtype.numpy)
+
+
+def truncated(value: Any, mantissa_bits: int) -> Any:
+    """An f32 with only its highest mantissa bits."""
+    return (value.view(np.uint32) & np.uint32(0xFFFFFFFF << 23 - mantissa_bits & 0xFFFFFFFF)).view(np.float32)
+
+
+@executes(ops.Cast)
+def _cast(agent: Agent, operation: ops.Cast) -> None:
+    agent.values[operation] = rounded(agent.values[operation.operand], operation.type.dtype)
+
+
+def regrouped(value: Array, dtype: np.dtype[Any]) -> Array:
+    """Each thread's bytes as a vector of another type."""
+    by_thread = np.ascontiguousarray(value.T if value.ndim == 2 else value[:, None])
+    return by_thread.view(dtype).T
+
+
+@executes(ops.Bitcast)
+def _bitcast(agent: Agent, operation: ops.Bitcast) -> None:
+    value, type = agent.values[operation.operand], operation.type
+    if type.lanes == operation.operand.type.lanes:
+        agent.values[operation] = np.asarray(value).view(type.dtype.numpy)[()]
+    else:
+        vector = regrouped(value if value.ndim else np.full(agent.seat.width, value), type.dtype.numpy)
+        agent.values[operation] = vector if type.lanes > 1 else vector[0]
+
+
+@executes(ops.Concatenate)
+def _concatenate(agent: Agent, operation: ops.Concatenate) -> None:
+    values, start = agent.values, 0
+    vector = values[operation] = np.empty((operation.type.lanes, agent.seat.width), operation.type.dtype.numpy)
+    for part in operation.parts:
+        stop = start + part.type.lanes
+        vector[start:stop], start = values[part], stop
+
+
+@executes(ops.Extract)
+def _extract(agent: Agent, operation: ops.Extract) -> None:
+    vector, start, lanes = agent.values[operation.vector], operation.start, operation.type.lanes
+    agent.values[operation] = vector[start] if lanes == 1 else vector[start : start + lanes]
+
+
+@executes(ops.PackedDot)
+def _packed_dot(agent: Agent, operation: ops.PackedDot) -> None:
+    def bytes_of(operand: ops.Value, signed: bool) -> Array:
+        words = np.broadcast_to(agent.values[operand], agent.seat.width)
+        return regrouped(words, np.dtype(np.int8 if signed else np.uint8)).astype(np.int32)
+
+    products = bytes_of(operation.left, operation.left_signed) * bytes_of(operation.right, operation.right_signed)
+    addend = agent.values[operation.addend]
+    agent.values[operation] = products.sum(axis=0).astype(addend.dtype) + addend

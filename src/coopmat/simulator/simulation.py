@@ -1,0 +1,152 @@
+"""Runs a kernel's grid: one cluster after another, and the agents of each by turns, all in a seeded order."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from coopmat import ir
+from coopmat.dtypes import Number
+from coopmat.errors import SimulationError
+from coopmat.ir import ops
+from coopmat.simulator.agents import Agent, Blocked, Cluster, Launch, Position, Seat, Workgroup
+from coopmat.simulator.control import Block
+from coopmat.simulator.memory import Operand, cell_sizes, global_memories, shared_memory
+from coopmat.simulator.ordering import Actors
+from coopmat.simulator.shadow import GlobalShadow
+
+_WAITS_FOR_OTHER_SUBGROUPS = (
+    ops.MbarrierArrive, ops.MbarrierWait, ops.TensorLoad, ops.NamedBarrier, ops.SetRegisters, ops.WarpgroupFence,
+    ops.WarpgroupMulAdd,
+)  # fmt: skip
+# Narrower subgroups are too many to give each its own turns without need.
+_SMALLEST_OBSERVED_SUBGROUP = 8
+
+
+def _agent_width(kernel: ir.Kernel) -> int:
+    """A subgroup, if the kernel can tell in which order subgroups run. Otherwise they may as well run at once."""
+    size, operations = kernel.target.subgroup_size, kernel.operations
+    loops = (each for each in operations if isinstance(each, ops.Loop))
+    independent = (
+        any(isinstance(each, _WAITS_FOR_OTHER_SUBGROUPS) for each in operations)
+        or any(isinstance(each, ops.Commit | ops.Wait) and each.queue == "wgmma" for each in operations)
+        or any(isinstance(each, ops.Atomic) for loop in loops for each in ops.walk(loop.body))
+        or (
+            size >= _SMALLEST_OBSERVED_SUBGROUP and any(isinstance(each, ops.Atomic | ops.Print) for each in operations)
+        )
+    )
+    return size if independent else kernel.geometry.threads
+
+
+def _constants(kernel: ir.Kernel) -> list[ops.Constant]:
+    results = [each.result for each in kernel.operations if isinstance(each, ops.MatrixMap)]
+    used = itertools.chain(results, *map(ops.operands, kernel.operations))
+    return list({each: None for each in used if isinstance(each, ops.Constant)})
+
+
+class Simulation:
+    """A kernel, ready to be run and checked. Running changes nothing here, so any thread may."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self._kernel, self._actors, self._body = kernel, Actors(kernel), Block(kernel.body)
+        self._cell_sizes = cell_sizes(kernel)
+        self._private = kernel.buffers("private")
+        threads, width = range(kernel.geometry.threads), _agent_width(kernel)
+        self._seats = [
+            Seat(kernel, self._actors, rank, threads[first : first + width])
+            for rank in range(kernel.geometry.cluster)
+            for first in threads[::width]
+        ]
+        self._constants = _constants(kernel)
+
+    def run(self, operands: Mapping[int, Operand], scalars: Sequence[Number], grid: Position, seed: int) -> None:
+        """`operands` are the array arguments by number, and `scalars` the values of the kernel's parameters."""
+        kernel = self._kernel
+        launch = Launch(kernel, self._actors, seed)
+        launch.memory = global_memories(kernel, operands, self._cell_sizes, self._actors)
+        shadows = {each.shadow for each in launch.memory.values() if isinstance(each.shadow, GlobalShadow)}
+        corners = list(itertools.product(range(0, grid[0], kernel.geometry.cluster), range(grid[1]), range(grid[2])))
+        launch.random.shuffle(corners)
+        with np.errstate(all="ignore"):
+            given = [*zip(kernel.parameters, scalars, strict=True), *((each, each.value) for each in self._constants)]
+            leaves = {width: _leaves(given, width) for width in {seat.width for seat in self._seats}}
+            for corner in corners:
+                self._run_cluster(Cluster(launch, corner), leaves)
+                for shadow in shadows:
+                    shadow.end_cluster()
+
+    def _run_cluster(self, cluster: Cluster, leaves: Mapping[int, dict[Any, Any]]) -> None:
+        for workgroup, (buffer, cell_bytes) in itertools.product(cluster.workgroups, self._cell_sizes.items()):
+            if buffer.space == "shared":
+                workgroup.memory[buffer] = shared_memory(buffer, cell_bytes, self._actors)
+        agents = [self._agent(cluster.workgroups[seat.rank], seat, leaves[seat.width]) for seat in self._seats]
+        self._take_turns(cluster, agents)
+        for workgroup in cluster.workgroups:
+            if workgroup.parts:
+                clock = np.max([agent.release(agent.seat.everyone.indices) for agent in workgroup.agents], axis=0)
+                for part in workgroup.parts.values():
+                    part.check_exit(clock)
+        for agent in agents:  # the garbage collector would leave these cycles for too long
+            agent.values.clear()
+            agent.memory.clear()
+
+    def _agent(self, workgroup: Workgroup, seat: Seat, leaves: dict[Any, Any]) -> Agent:
+        agent = Agent(workgroup, seat, dict(leaves))
+        workgroup.agents.append(agent)
+        indices = {
+            **dict(zip(("workgroup_x", "workgroup_y", "workgroup_z"), workgroup.position, strict=True)),
+            "thread": seat.threads,
+            "subgroup": seat.subgroups if seat.width > seat.subgroup_size else seat.subgroups[0],
+            "lane": seat.threads % seat.subgroup_size,
+        }
+        for builtin in self._kernel.builtins:
+            agent.values[builtin] = np.asarray(indices[builtin.name], np.int32)[()]
+        for buffer in self._private:
+            agent.private[buffer] = np.zeros((buffer.size, seat.width), buffer.dtype.numpy)
+        return agent
+
+    def _take_turns(self, cluster: Cluster, agents: list[Agent]) -> None:
+        runs = {agent: self._body.run(agent) for agent in agents}
+        blocked: dict[Agent, Blocked] = {}
+        random = cluster.launch.random
+        while runs:
+            ready = [agent for agent in runs if agent not in blocked or blocked[agent].ready()]
+            if not ready:
+                raise _deadlock(blocked)
+            # Some sit a round out, so that others get ahead.
+            for agent in random.sample(ready, random.randint(1, len(ready))):
+                blocked.pop(agent, None)
+                try:
+                    reason = next(runs[agent])
+                except StopIteration:
+                    agent.ended = True
+                    del runs[agent]
+                else:
+                    if reason is not None:
+                        blocked[agent] = reason
+
+
+def _leaves(given: Sequence[tuple[ops.Value, Number]], width: int) -> dict[Any, Any]:
+    values = {}
+    for leaf, number in given:
+        scalar = leaf.type.dtype.numpy.type(number)
+        values[leaf] = scalar if leaf.type.lanes == 1 else np.full((leaf.type.lanes, width), scalar)
+    return values
+
+
+def _deadlock(blocked: Mapping[Agent, Blocked]) -> SimulationError:
+    """Its location is that of the first wait that is not at a plain barrier, since those are usually bystanders."""
+    waits: dict[tuple[ops.Operation, Workgroup, str], list[int]] = {}
+    for agent in sorted(blocked, key=lambda agent: (agent.seat.rank, agent.seat.threads[0])):
+        key = blocked[agent].operation, agent.workgroup, blocked[agent].explain()
+        waits.setdefault(key, []).extend(agent.active.pick(agent.seat.threads))
+    ordered = sorted(waits, key=lambda key: isinstance(key[0], ops.Barrier))
+    lines = [
+        f"\n  {operation.location}: {workgroup.launch.describe_threads(waits[key], workgroup.position)} waiting {reason}"
+        for key in ordered
+        for operation, workgroup, reason in [key]
+    ]
+    return SimulationError(f"deadlock: no thread can go on{''.join(lines)}", ordered[0][0].location)
