@@ -1,0 +1,113 @@
+"""The IR's pure operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from coopmat import dtypes
+from coopmat.codegen.spirv import elementary, lanes
+from coopmat.codegen.spirv.lanes import Lane
+from coopmat.codegen.spirv.spec import Capability, Glsl, Op
+from coopmat.codegen.spirv.terms import Local, Term
+from coopmat.dtypes import DType, float16, int8, int32, uint8, uint32
+from coopmat.ir import Type, ops
+
+_UNARY: dict[str, Op | Glsl] = {
+    "negate": Op.FNegate,
+    "absolute": Glsl.FAbs,
+    "popcount": Op.BitCount,
+    "floor": Glsl.Floor,
+    "ceil": Glsl.Ceil,
+    "trunc": Glsl.Trunc,
+    "round": Glsl.RoundEven,
+}
+
+
+def evaluate(value: ops.Pure, operands: Sequence[Sequence[Lane]]) -> list[Lane]:
+    match value:
+        case ops.Concatenate():
+            return [lane for part in operands for lane in part]
+        case ops.Extract():
+            return list(operands[0][value.start : value.start + value.type.lanes])
+        case ops.Bitcast():
+            return lanes.reinterpret(operands[0], value.operand.type, value.type)
+        case ops.Cast():
+            return [Lane(_cast(lane, value.operand.type.dtype, value.type.dtype)) for lane in operands[0]]
+        case ops.Select():
+            return _select(value.type, *operands)
+    if value.type.dtype is float16:
+        pairs = zip(*map(lanes.half_pairs, operands), strict=True)
+        return lanes.from_half_pairs([_compute(value, *each) for each in pairs])
+    return [Lane(_compute(value, *(lane.term for lane in each))) for each in zip(*operands, strict=True)]
+
+
+def _cast(lane: Lane, source: DType, result: DType) -> Term:
+    if source.is_narrow:
+        return (lanes.half(lane) if source.is_float else lanes.extended(lane, source)).cast(result)
+    return lane.term.cast(uint32 if result.is_narrow and result.is_integer else result)
+
+
+def _select(type: Type, conditions: Sequence[Lane], if_true: Sequence[Lane], if_false: Sequence[Lane]) -> list[Lane]:
+    if len(conditions) > 1:
+        triples = zip(conditions, if_true, if_false, strict=True)
+        return [_select(Type(type.dtype), [condition], [yes], [no])[0] for condition, yes, no in triples]
+    condition = conditions[0].term
+    if type.fragment:  # OpSelect takes no matrices
+        result = Local.holding(if_false[0].term)
+        condition.module.choose(condition.id, lambda: result.set(if_true[0].term))
+        return [Lane(result.get())]
+    pairs = zip(lanes.registers(if_true, type), lanes.registers(if_false, type), strict=True)
+    return lanes.from_registers([no.replaced(condition, yes) for yes, no in pairs], type)
+
+
+def _compute(value: ops.Pure, first: Term, *others: Term) -> Term:
+    match value:
+        case ops.Unary() | ops.Binary() if value.type.dtype.is_float and value.operator in elementary.FUNCTIONS:
+            return elementary.call(value.operator, first, *others)
+        case ops.Unary(operator="not"):
+            return ~first
+        case ops.Unary(operator="leading_zeros"):
+            return (31 - first.apply(Glsl.FindUMsb, type=Type(int32))).bitcast(uint32)
+        case ops.Unary():
+            return first.apply(_UNARY[value.operator])
+        case ops.Binary():
+            return _binary(value, first, *others)
+        case ops.Compare():
+            return first.compare(value.relation, *others)
+        case ops.Fma():
+            return first.fma(*others)
+    assert isinstance(value, ops.PackedDot)
+    return _packed_dot(value, first, *others)
+
+
+def _binary(value: ops.Binary, left: Term, right: Term) -> Term:
+    operator, dtype = value.operator, value.type.dtype
+    if dtype.is_float and operator in ("minimum", "maximum"):
+        return left.binary(operator, right).replaced(left.is_nan() | right.is_nan(), math.nan)
+    if dtype.is_signed and operator in ("divide", "remainder"):
+        if value.type.lanes == 1 and min(value.left.facts.low, value.right.facts.low) >= 0:
+            unsigned = dtypes.integer(dtype.bits, signed=False)
+            return left.bitcast(unsigned).binary(operator, right.bitcast(unsigned)).bitcast(dtype)
+        if operator == "remainder":  # Vulkan leaves OpSRem undefined for negative operands
+            return left - left / right * right
+    return left.binary(operator, right)
+
+
+def _packed_dot(value: ops.PackedDot, left: Term, right: Term, addend: Term) -> Term:
+    module, dtype = left.module, addend.type.dtype
+    if not module.offers(Capability.DotProduct):
+        for shift in range(0, 32, 8):
+            x, y = (
+                lanes.extended(Lane(word, shift), int8 if signed else uint8).bitcast(dtype)
+                for word, signed in ((left, value.left_signed), (right, value.right_signed))
+            )
+            addend = addend + x * y
+        return addend
+    module.require(Capability.DotProduct, Capability.DotProductInput4x8BitPacked)
+    if value.right_signed and not value.left_signed:
+        left, right = right, left
+    opcode = (Op.UDot, Op.SUDot, Op.SDot)[value.left_signed + value.right_signed]
+    four_bytes = 0
+    product = Term.emit(module, opcode, Type(uint32 if opcode is Op.UDot else int32), left.id, right.id, four_bytes)
+    return addend + product.bitcast(dtype)

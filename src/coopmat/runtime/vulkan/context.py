@@ -1,0 +1,42 @@
+"""A logical device, and the lifetime of the objects made on it."""
+
+from __future__ import annotations
+
+import weakref
+from ctypes import c_float, pointer
+from typing import Any
+
+from coopmat.runtime.vulkan import structures as vk
+from coopmat.runtime.vulkan.adapter import Adapter
+from coopmat.runtime.vulkan.loader import create, names
+from coopmat.targets import vulkan
+
+
+class Context:
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter, self.commands = adapter, adapter.instance.commands
+        # A driver that lists the second must have it enabled.
+        extensions = [*vulkan.extensions_for(adapter.features), *adapter.extensions & {"VK_KHR_portability_subset"}]
+        features = adapter.chain(vk.FEATURES, extensions)
+        features.enable(adapter.features)
+        queue = vk.DeviceQueueCreateInfo(
+            queueFamilyIndex=adapter.queue_family, queueCount=1, pQueuePriorities=pointer(c_float(1))
+        )
+        information = vk.DeviceCreateInfo(
+            pNext=features.head, queueCreateInfoCount=1, pQueueCreateInfos=pointer(queue), **names([], extensions)
+        )
+        self.handle = create(self.commands.CreateDevice, adapter.handle, information)
+
+    def create(self, owner: object, kind: str, information: Any) -> int:
+        """An object of a kind such as "Fence", which lasts as long as `owner`."""
+        handle = create(getattr(self.commands, f"Create{kind}"), self.handle, information)
+        return self.adopt(owner, f"Destroy{kind}", handle)
+
+    def adopt(self, owner: object, destructor: str, handle: int) -> int:
+        """Work in flight must hold on to `owner`."""
+        weakref.finalize(owner, self._destroy, destructor, handle).atexit = False
+        return handle
+
+    def _destroy(self, destructor: str, handle: int) -> None:
+        if self.adapter.instance.usable:
+            getattr(self.commands, destructor)(self.handle, handle, None)

@@ -1,0 +1,193 @@
+"""The system's Vulkan loader, and our one instance."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+from collections import deque
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_int32, c_uint32, c_uint64, c_void_p, pointer
+from typing import Any
+
+from coopmat.errors import DeviceError, UnavailableError
+from coopmat.runtime.vulkan import structures as vk
+from coopmat.targets import vulkan
+
+VALIDATION_SWITCH = "COOPMAT_VULKAN_VALIDATE"
+DRIVER_HINT = "install your GPU's driver, or Mesa (`apt install mesa-vulkan-drivers`)"
+API_VERSION = vulkan.VERSION[0] << 22 | vulkan.VERSION[1] << 12
+
+_LIBRARY = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
+_PORTABILITY = "VK_KHR_portability_enumeration"
+_ENUMERATE_PORTABILITY, _SYNCHRONIZATION_VALIDATION = 0x1, 4
+_WARNINGS_AND_ERRORS, _EVERY_MESSAGE_TYPE = 0x1100, 0x7
+_ERRORS = {
+    -1: "OUT_OF_HOST_MEMORY", -2: "OUT_OF_DEVICE_MEMORY", -3: "INITIALIZATION_FAILED", -4: "DEVICE_LOST",
+    -5: "MEMORY_MAP_FAILED", -6: "LAYER_NOT_PRESENT", -7: "EXTENSION_NOT_PRESENT", -8: "FEATURE_NOT_PRESENT",
+    -9: "INCOMPATIBLE_DRIVER", -10: "TOO_MANY_OBJECTS", -13: "UNKNOWN",
+}  # fmt: skip
+
+# Each command's parameters: `q` is a handle or another 64-bit number, `i` a 32-bit one and `p` a pointer.
+# Those that return a VkResult end in `?`.
+_KINDS = {"q": c_uint64, "i": c_uint32, "p": c_void_p}
+_SIGNATURES = {
+    "EnumerateInstanceExtensionProperties": "ppp?", "CreateInstance": "ppp?", "CreateDebugUtilsMessengerEXT": "qppp?",
+    "EnumeratePhysicalDevices": "qpp?", "EnumerateDeviceExtensionProperties": "qppp?",
+    "GetPhysicalDeviceProperties2": "qp", "GetPhysicalDeviceFeatures2": "qp", "GetPhysicalDeviceMemoryProperties": "qp",
+    "GetPhysicalDeviceQueueFamilyProperties": "qpp", "GetPhysicalDeviceCooperativeMatrixPropertiesKHR": "qpp?",
+    "CreateDevice": "qppp?", "GetDeviceQueue": "qiip", "QueueSubmit": "qipq?",
+    "CreateFence": "qppp?", "ResetFences": "qip?", "GetFenceStatus": "qq?", "WaitForFences": "qipiq?",
+    "CreateBuffer": "qppp?", "DestroyBuffer": "qqp", "GetBufferMemoryRequirements": "qqp", "BindBufferMemory": "qqqq?",
+    "AllocateMemory": "qppp?", "FreeMemory": "qqp", "MapMemory": "qqqqip?",
+    "CreateShaderModule": "qppp?", "DestroyShaderModule": "qqp",
+    "CreateComputePipelines": "qqippp?", "DestroyPipeline": "qqp",
+    "CreatePipelineLayout": "qppp?", "DestroyPipelineLayout": "qqp",
+    "CreateDescriptorSetLayout": "qppp?", "DestroyDescriptorSetLayout": "qqp",
+    "CreateDescriptorPool": "qppp?", "ResetDescriptorPool": "qqi?", "DestroyDescriptorPool": "qqp",
+    "AllocateDescriptorSets": "qpp?", "UpdateDescriptorSets": "qipip",
+    "CreateCommandPool": "qppp?", "ResetCommandPool": "qqi?", "DestroyCommandPool": "qqp", "DestroyFence": "qqp",
+    "AllocateCommandBuffers": "qpp?", "BeginCommandBuffer": "qp?", "EndCommandBuffer": "q?",
+    "CreateQueryPool": "qppp?", "GetQueryPoolResults": "qqiiqpqi?",
+    "CmdBindPipeline": "qiq", "CmdBindDescriptorSets": "qiqiipip", "CmdPushConstants": "qqiiip", "CmdDispatch": "qiii",
+    "CmdPipelineBarrier": "qiiiipipip", "CmdCopyBuffer": "qqqip", "CmdUpdateBuffer": "qqqqp",
+    "CmdResetQueryPool": "qqii", "CmdWriteTimestamp": "qiqi",
+}  # fmt: skip
+
+
+class OutOfMemoryError(DeviceError):
+    pass
+
+
+class Commands:
+    """The commands of an instance, without their `vk`. A failure raises, as does any word from the validation layer."""
+
+    def __init__(self, library: ctypes.CDLL, instance: int | None, messages: deque[str]) -> None:
+        self._find = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_char_p)(("vkGetInstanceProcAddr", library))
+        self._instance, self._messages = instance, messages
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        if name not in _SIGNATURES:
+            raise AttributeError(name)
+        signature, messages = _SIGNATURES[name], self._messages
+        if not (address := self._find(self._instance, f"vk{name}".encode())):
+            raise DeviceError(f"the Vulkan loader has no vk{name}")
+        returned = c_int32 if signature.endswith("?") else None
+        function = ctypes.CFUNCTYPE(returned, *(_KINDS[each] for each in signature.rstrip("?")))(address)
+
+        def command(*arguments: Any) -> int:
+            result: int = function(*arguments) or 0
+            if messages:
+                raise DeviceError("\n".join([f"vk{name} failed validation:", *_drain(messages)]))
+            if result < 0:
+                kind = OutOfMemoryError if result in (-1, -2, -10) else DeviceError
+                raise kind(f"vk{name} failed with VK_ERROR_{_ERRORS.get(result, result)}")
+            return result
+
+        setattr(self, name, command)
+        return command
+
+
+def _drain(messages: deque[str]) -> list[str]:
+    drained = list(messages)
+    messages.clear()
+    return drained
+
+
+def create(command: Callable[..., int], *arguments: Any) -> int:
+    """The handle from a command whose last parameters are its information, an allocator and the result."""
+    handle = vk.Handle()
+    command(*arguments[:-1], byref(arguments[-1]), None, byref(handle))
+    return handle.value
+
+
+def enumerate_all(command: Callable[..., int], kind: Any, *arguments: Any) -> list[Any]:
+    count = c_uint32()
+    command(*arguments, byref(count), None)
+    items = vk.array(kind, (kind() for _ in range(count.value)))
+    if count.value:
+        command(*arguments, byref(count), items)
+    return list(items[: count.value])
+
+
+def extension_names(command: Callable[..., int], *arguments: Any) -> set[str]:
+    return {each.extensionName.decode() for each in enumerate_all(command, vk.ExtensionProperties, *arguments, None)}
+
+
+def names(layers: list[str], extensions: list[str]) -> dict[str, Any]:
+    """The fields that ask for these in an instance or a device."""
+    return {
+        "enabledLayerCount": len(layers),
+        "ppEnabledLayerNames": vk.array(c_char_p, map(str.encode, layers)),
+        "enabledExtensionCount": len(extensions),
+        "ppEnabledExtensionNames": vk.array(c_char_p, map(str.encode, extensions)),
+    }
+
+
+class Instance:
+    @staticmethod
+    @functools.cache
+    def shared() -> Instance:
+        return Instance()
+
+    def __init__(self) -> None:
+        if ctypes.sizeof(c_void_p) != 8:
+            raise UnavailableError("Vulkan needs a 64-bit Python")
+        try:
+            library = ctypes.CDLL(_LIBRARY)
+        except OSError as error:
+            raise UnavailableError(
+                f"Vulkan needs its loader, {_LIBRARY} (`apt install libvulkan1`), and a driver: {DRIVER_HINT}"
+            ) from error
+        self._process = os.getpid()
+        self._messages: deque[str] = deque()
+        self.validates = os.environ.get(VALIDATION_SWITCH, "0") not in ("", "0")
+        try:
+            self.handle = self._create(Commands(library, None, self._messages))
+        except DeviceError as error:
+            if "LAYER_NOT_PRESENT" in str(error):
+                raise UnavailableError(
+                    f"{VALIDATION_SWITCH} needs Vulkan's validation layer (`apt install vulkan-validationlayers`)"
+                ) from error
+            raise UnavailableError(f"Vulkan has no working driver ({error}); {DRIVER_HINT}") from error
+        self.commands = Commands(library, self.handle, self._messages)
+        if self.validates:
+            self._messenger = vk.DebugUtilsMessengerCreateInfo(
+                messageSeverity=_WARNINGS_AND_ERRORS,
+                messageType=_EVERY_MESSAGE_TYPE,
+                pfnUserCallback=vk.DebugUtilsMessengerCallback(self._receive),
+            )
+            create(self.commands.CreateDebugUtilsMessengerEXT, self.handle, self._messenger)
+
+    def _create(self, commands: Commands) -> int:
+        # Drivers that translate to another API, such as MoltenVK, are hidden unless asked for.
+        portable = _PORTABILITY in extension_names(commands.EnumerateInstanceExtensionProperties)
+        layers, extensions, checks = [], [_PORTABILITY] if portable else [], None
+        if self.validates:
+            layers += ["VK_LAYER_KHRONOS_validation"]
+            extensions += ["VK_EXT_debug_utils", "VK_EXT_validation_features"]
+            enabled = vk.array(c_uint32, [_SYNCHRONIZATION_VALIDATION])
+            checks = vk.link(vk.ValidationFeatures(enabledValidationFeatureCount=1, pEnabledValidationFeatures=enabled))
+        information = vk.InstanceCreateInfo(
+            pNext=checks,
+            flags=_ENUMERATE_PORTABILITY if portable else 0,
+            pApplicationInfo=pointer(vk.ApplicationInfo(pEngineName=b"coopmat", apiVersion=API_VERSION)),
+            **names(layers, extensions),
+        )
+        return create(commands.CreateInstance, information)
+
+    def _receive(self, severity: int, kind: int, data: Any, _: Any) -> bool:
+        """True stops the call before it reaches the driver."""
+        if data.contents.pMessageIdName == b"Loader Message":  # about this machine's setup, and not about us
+            return False
+        self._messages.append(data.contents.pMessage.decode(errors="replace"))
+        return True
+
+    @property
+    def usable(self) -> bool:
+        return os.getpid() == self._process
+
+    def check_process(self) -> None:
+        if not self.usable:
+            raise DeviceError("Vulkan cannot be used after `fork`; start child processes with the `spawn` method")
