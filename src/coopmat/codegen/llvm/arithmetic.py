@@ -92,7 +92,7 @@ class Arithmetic(ABC):
         inputs = [self.use(operand) for operand in ops.operands(value)]
         match value:
             case ops.Unary():
-                return self._unary(value.operator, *inputs)
+                return self.unary(value.operator, *inputs)
             case ops.Binary():
                 return self._binary(value, *inputs)
             case ops.Compare():
@@ -117,7 +117,7 @@ class Arithmetic(ABC):
                 return self._packed_dot(value, *inputs)
         raise TargetLimitError(f"a CPU has no {type(value).__name__} operation", value.location)
 
-    def _unary(self, operator: str, operand: Operand) -> Operand:
+    def unary(self, operator: str, operand: Operand) -> Operand:
         type = operand.type
         match operator:
             case "negate":

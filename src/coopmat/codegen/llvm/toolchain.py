@@ -18,7 +18,8 @@ from coopmat import cache as caches
 from coopmat.errors import CompileError, DeviceError, UnavailableError
 from coopmat.targets.cpu import InstructionSet, host_machine
 
-_SPEED_LEVEL = 3
+# Level 3 takes a third longer and gave no faster kernels.
+_SPEED_LEVEL = 2
 _TUNING = ("loop_vectorization", "slp_vectorization", "loop_interleaving", "loop_unrolling")
 
 # A child must not inherit LLVM in the middle of another thread's call.

@@ -28,7 +28,7 @@ _PAUSES = {
     "x86_64": {"pause_function": "llvm.x86.sse2.pause", "pause_type": "", "pause_argument": ""},
     "aarch64": {"pause_function": "llvm.aarch64.isb", "pause_type": "i32", "pause_argument": "i32 15"},
 }
-_PAGE_BYTES = 4096
+_PAGE_BYTES, _HUGE_PAGE_BYTES = 4096, 2 << 20
 # More scratch memory than this, for one thread, is freed after the launch.
 _KEPT_BYTES = 8 << 20
 
@@ -92,11 +92,13 @@ class Scratch:
         total = nbytes * threads
         if total <= self._nbytes:
             return self._kept
+        # NumPy asks for huge pages from two of them up. Small pages would land unevenly in the cache's sets.
+        page = _HUGE_PAGE_BYTES if total > _HUGE_PAGE_BYTES // 8 else _PAGE_BYTES
         try:
-            owner = np.empty(total + _PAGE_BYTES, np.uint8)
+            owner = np.empty((-(-total // page) + 1) * page, np.uint8)
         except MemoryError:
             raise DeviceError(f"the host cannot allocate {total:,} bytes for the kernel's arrays") from None
-        reserved = owner, -(-owner.ctypes.data // _PAGE_BYTES) * _PAGE_BYTES
+        reserved = owner, -(-owner.ctypes.data // page) * page
         if nbytes <= _KEPT_BYTES:
             self._kept, self._nbytes = reserved, total
         return reserved
