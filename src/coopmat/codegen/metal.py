@@ -21,8 +21,8 @@ using namespace metal;
 
 #if __METAL_VERSION__ >= 320
 #pragma METAL fp math_mode(safe)
-#elif defined(__FAST_MATH__)
-#error "compile this kernel with fast math off, or as Metal 3.2 or later"
+#elif !defined(FAST_MATH_IS_OFF)
+#error "compile this kernel as Metal 3.2 or later, or with -fno-fast-math -DFAST_MATH_IS_OFF"
 #endif"""
 _SPACES = {"global": "device ", "shared": "threadgroup ", "private": "thread "}
 _FLOATS = {float16: "half", bfloat16: "bfloat", float32: "float"}
