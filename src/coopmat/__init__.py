@@ -3,6 +3,7 @@
 from coopmat.api.array import Array
 from coopmat.api.creation import asarray, contiguous, empty, zeros
 from coopmat.api.kernel import Const, Kernel, kernel
+from coopmat.api.products import Plan, matmul, plan
 from coopmat.api.spec import Spec
 from coopmat.dtypes import (
     DType,
@@ -34,6 +35,7 @@ from coopmat.errors import (
 )
 from coopmat.lang import *  # noqa: F403
 from coopmat.lang import __all__ as _language
+from coopmat.matmul.strategy import Strategy, strategies
 from coopmat.runtime import Device, device, devices, simulator
 from coopmat.targets import Feature, MmaConfig, Target
 from coopmat.targets import as_target as target
@@ -51,8 +53,10 @@ __all__ = [
     "InvalidConfigError",
     "Kernel",
     "MmaConfig",
+    "Plan",
     "SimulationError",
     "Spec",
+    "Strategy",
     "Target",
     "UnavailableError",
     "asarray",
@@ -72,7 +76,10 @@ __all__ = [
     "int32",
     "int64",
     "kernel",
+    "matmul",
+    "plan",
     "simulator",
+    "strategies",
     "target",
     "tfloat32",
     "uint8",

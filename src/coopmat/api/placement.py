@@ -32,8 +32,9 @@ class Placement:
         self.stream = next(filter(None, (framework.stream(self.device) for framework in residents)), 0)
         self._originals: dict[int, Tensor] = {}
 
-    def bring(self) -> list[Tensor]:
-        """The tensors, all on the device."""
+    def bring(self, count: int | None = None) -> list[Tensor]:
+        """The first `count` tensors, or all, on the device."""
+        self.tensors = self.tensors[:count]
         if self.device._home is not None:
             self._originals = {number: each for number, each in enumerate(self.tensors) if each.memory.device is None}
             copies = transfer.upload(list(self._originals.values()), self.device, self.stream)

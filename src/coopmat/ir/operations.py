@@ -237,6 +237,14 @@ class Store(Operation):
     guard: Value | None = None
 
 
+@dataclass(eq=False)
+class Prefetch(Operation):
+    """A hint that this element will soon be used. `index` may be anywhere, even outside the buffer."""
+
+    buffer: Buffer
+    index: Value
+
+
 AtomicOperator = Literal["add", "minimum", "maximum", "and", "or", "xor", "exchange", "compare_exchange"]
 
 

@@ -19,6 +19,7 @@ _NEEDS: dict[type[ops.Operation], Feature] = {
     ops.MbarrierArrive: Feature.MBARRIER,
     ops.MbarrierWait: Feature.MBARRIER,
     ops.NamedBarrier: Feature.NAMED_BARRIERS,
+    ops.Prefetch: Feature.PREFETCH,
     ops.Print: Feature.PRINT,
     ops.ProxyFence: Feature.TMA,
     ops.SetRegisters: Feature.REGISTER_REALLOCATION,

@@ -36,11 +36,13 @@ def _check_transfer(tile: View, array: View) -> None:
         raise CompileError(f"a background copy cannot convert between {array.dtype} and {tile.dtype}")
 
 
-def copy_async(tile: View, tile_index: Position, array: View, array_index: Position, count: int) -> None:
+def copy_async(
+    tile: View, tile_index: Position, array: View, array_index: Position, count: int, *, checked: bool = True
+) -> None:
     """Starts copying `count` neighbours (4, 8 or 16 bytes) from a global `array` to a shared `tile`.
 
-    Elements past the array's edge become zero. Wait with `copy_commit` and `copy_wait`, then a barrier; or
-    with `Mbarrier.arrive_after_copies`.
+    Elements past the array's edge become zero, unless `checked=False` promises that there are none. Wait with
+    `copy_commit` and `copy_wait`, then a barrier; or with `Mbarrier.arrive_after_copies`.
     """
     current().require(Feature.ASYNC_COPY)
     _check_transfer(tile, array)
@@ -52,13 +54,23 @@ def copy_async(tile: View, tile_index: Position, array: View, array_index: Posit
     if min(destination.facts.divisor, source.facts.divisor, divisor_of(start[axis])) < count:
         raise CompileError(f"both ends of the copy must provably be aligned to {count} elements")
     tile._check(to, [count if each == tile.contiguous_axis else 1 for each in range(tile.ndim)])
-    inside = array._contains(start, [1] * array.ndim)
-    valid = where(inside, maximum(minimum(array.shape[axis] - start[axis], count), 0), 0)
-    # Even a copy of nothing must be given an address inside the buffer.
-    safe = where(inside, Value(source), 0).node
+    valid, safe = count, source
+    if checked:
+        inside = array._contains(start, [1] * array.ndim)
+        valid = where(inside, maximum(minimum(array.shape[axis] - start[axis], count), 0), 0)
+        # Even a copy of nothing must be given an address inside the buffer.
+        safe = where(inside, Value(source), 0).node
+    else:
+        array._check(start, [count if each == axis else 1 for each in range(array.ndim)])
     builder().emit(
         ops.CopyAsync(tile._storage.buffer, destination, array._storage.buffer, safe, count, as_index(valid, int32))
     )
+
+
+def prefetch(view: View, index: Position) -> None:
+    """Asks for the cache line of `view[index]`, which may be past an edge. Only CPUs take the hint."""
+    if current().target.has(Feature.PREFETCH):
+        builder().emit(ops.Prefetch(view._storage.buffer, view._index(view._position(index))))
 
 
 def copy_commit() -> None:

@@ -9,7 +9,7 @@ from coopmat.errors import CompileError
 from coopmat.ir import Buffer, Type, ops
 from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang.context import builder, current, locate
-from coopmat.lang.control import choose
+from coopmat.lang.control import choose, loop
 from coopmat.lang.functions import bitcast
 from coopmat.lang.values import Index, Value, vector
 from coopmat.lang.views import Position, View
@@ -66,6 +66,17 @@ def _is_whole(layout: LaneLayout, view: View, corner: Sequence[Index], checked: 
     return True
 
 
+def _staging(layout: LaneLayout, view: View) -> View:
+    """Lets a lane that holds a whole fragment meet an edge in a loop, which compiles far faster than unrolled."""
+    buffer = Buffer("edge", "private", view._storage.buffer.dtype, locate(), layout.length)
+    return dense_view(buffer, view.dtype, (layout.length,))
+
+
+def _place(layout: LaneLayout, corner: Sequence[Index], element: Value) -> tuple[Index, Index]:
+    row, column = layout.coordinates(0, element)
+    return corner[0] + row, corner[1] + column
+
+
 def read(layout: LaneLayout, view: View, corner: Sequence[Index], checked: bool) -> Registers:
     """Registers of the view's own type. A uniform test keeps edge handling off the usual path."""
     width, axis = register_width(layout), layout.run.axis
@@ -80,7 +91,12 @@ def read(layout: LaneLayout, view: View, corner: Sequence[Index], checked: bool)
         )
 
     def at_edge() -> Registers:
-        return tuple(view.load(start, width, axis=axis) for start in _starts(layout, corner))
+        if layout.lane_count > 1:
+            return tuple(view.load(start, width, axis=axis) for start in _starts(layout, corner))
+        staged = _staging(layout, view)
+        with loop(layout.length) as element:
+            staged[element] = view.load(_place(layout, corner, element))
+        return tuple(staged.load(start, width) for start in range(0, layout.length, width))
 
     return choose(_is_whole(layout, view, corner, checked), inside, at_edge)
 
@@ -100,8 +116,15 @@ def write(layout: LaneLayout, registers: Registers, view: View, corner: Sequence
             del remaining[:count]
 
     def at_edge() -> None:
-        for start, register in zip(_starts(layout, corner), registers, strict=True):
-            view.store(start, register, axis=axis)
+        if layout.lane_count > 1:
+            for start, register in zip(_starts(layout, corner), registers, strict=True):
+                view.store(start, register, axis=axis)
+            return
+        staged = _staging(layout, view)
+        for number, register in enumerate(registers):
+            staged.store(number * len(register), register)
+        with loop(layout.length) as element:
+            view.store(_place(layout, corner, element), staged[element])
 
     whole = _is_whole(layout, view, corner, checked)
     # Lanes that hold copies of the same elements would race, except in memory of their own.

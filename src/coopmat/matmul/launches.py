@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from coopmat import ir
 from coopmat.cache import Recent
@@ -19,7 +19,7 @@ class Specialization(NamedTuple):
     """`function(constant, *arguments)` for arguments of these types. Equal ones make equal code."""
 
     function: Callable[..., None]
-    constant: Hashable
+    constant: Any
     types: tuple[ir.ViewType | DType, ...]
     geometry: ir.Geometry
 

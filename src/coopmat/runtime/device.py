@@ -63,6 +63,10 @@ class Device(ABC):
         """The `device` of the memory that its kernels use."""
         return self
 
+    def _is_capturing(self, stream: int) -> bool:
+        """Whether launches on this stream are being recorded for later, rather than run."""
+        return False
+
     def _time(self, work: Callable[[int], object]) -> float:
         """The seconds that the device spends on the launches that `work` makes on the stream that it is given."""
         self.synchronize()
@@ -143,9 +147,7 @@ class Program(ABC):
         """Runs it on arguments of the types that it was traced for."""
         for number in self._written:
             if not self.tensor(arguments, number).writable:
-                raise OperandValueError(
-                    f"the kernel writes to `{self.kernel.arguments[number][0]}`, which is read-only"
-                )
+                raise OperandValueError(f"`{self.kernel.arguments[number][0]}` is read-only, and the kernel writes it")
         if min(grid) < 0 or max(grid) > MAX_GRID or grid[0] % self.kernel.geometry.cluster:
             raise InvalidConfigError(
                 f"grid {grid} must have sizes from 0 to {MAX_GRID:,}, the first a multiple of the cluster's"

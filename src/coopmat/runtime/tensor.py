@@ -16,7 +16,8 @@ from coopmat.targets import Target
 if TYPE_CHECKING:
     from coopmat.runtime.device import Device
 
-_NARROW_LIMIT = 1 << 32 - HEADROOM_BITS
+# Elements that 32-bit sizes and offsets can count.
+NARROW_LIMIT = 1 << 32 - HEADROOM_BITS
 
 
 class Memory:
@@ -87,8 +88,7 @@ class Tensor(NamedTuple):
         unit = units[-1] if units else None
         others = [self.strides[axis] for axis in moving if axis != unit]
         alignment = math.gcd(BUFFER_ALIGNMENT // self.dtype.itemsize, self.offset, *others)
-        wide = self.span[1] // self.dtype.itemsize >= _NARROW_LIMIT
-        long = max(self.shape, default=0) >= _NARROW_LIMIT
+        wide, long = self._is_wide, self._is_long
         return ViewType(
             self.dtype,
             len(self.shape),
@@ -97,6 +97,27 @@ class Tensor(NamedTuple):
             int64 if wide or long else target.index_dtype,
             int64 if long else int32,
         )
+
+    def mismatch(self, type: ViewType) -> str | None:
+        """Why a kernel that assumes `type` cannot take it, if it cannot. The element type is not compared."""
+        if len(self.shape) != type.rank:
+            return f"needs {len(self.shape) - 2} batch axes, not {type.rank - 2}"
+        strides = {axis: stride for axis, stride in enumerate(self.strides) if self.shape[axis] > 1 and self.size}
+        if type.unit_axis is not None and strides.pop(type.unit_axis, 1) != 1:
+            return f"is not contiguous along axis {type.unit_axis - type.rank}"
+        if type.alignment > 1 and any(each < 0 or each % type.alignment for each in (self.offset, *strides.values())):
+            return f"has an address or stride that is not a multiple of {type.alignment * self.dtype.itemsize} bytes"
+        if (self._is_wide and type.index_dtype is int32) or (self._is_long and type.size_dtype is int32):
+            return "is too large for 32-bit offsets"
+        return None
+
+    @property
+    def _is_wide(self) -> bool:
+        return self.span[1] // self.dtype.itemsize >= NARROW_LIMIT
+
+    @property
+    def _is_long(self) -> bool:
+        return max(self.shape, default=0) >= NARROW_LIMIT
 
     def swapaxes(self, first: int, second: int) -> Tensor:
         shape, strides = list(self.shape), list(self.strides)

@@ -30,6 +30,7 @@ class Feature(enum.Enum):
     MBARRIER = "mbarriers"
     NAMED_BARRIERS = "named barriers"
     OVERLAPPED_LAUNCH = "overlapped launches"
+    PREFETCH = "prefetching"
     PRINT = "printing"
     REGISTER_REALLOCATION = "register reallocation"
     STMATRIX = "stmatrix"
@@ -68,6 +69,8 @@ class Target:
     registers: int = 128
     # Multiprocessors or cores.
     processors: int = 1
+    # The largest cache that a processor has to itself; 0 if unknown.
+    cache_bytes: int = 0
     features: frozenset[Feature] = frozenset()
     # Narrow floats that convert to and from f32 by an instruction; the language spells out the others.
     conversions: frozenset[DType] = frozenset()

@@ -69,7 +69,7 @@ class CudaDevice(Device):
                 address = int(check(api.cuMemAllocFromPoolAsync(nbytes, self._pool, stream)))
             except DeviceError as error:
                 raise DeviceError(f"{self} cannot allocate {nbytes:,} bytes: {error}") from None
-            memory = Memory(self, address, nbytes, Allocation(address, stream, self.is_capturing(stream)))
+            memory = Memory(self, address, nbytes, Allocation(address, stream, self._is_capturing(stream)))
         weakref.finalize(memory, self._free, memory.owner).atexit = False
         return memory
 
@@ -77,17 +77,16 @@ class CudaDevice(Device):
         if self.context.usable:
             with self.context:
                 # A result that outlives its capture belongs to the graph, which may be replayed at any time.
-                if not allocation.captured or self.is_capturing(allocation.stream):
+                if not allocation.captured or self._is_capturing(allocation.stream):
                     api.cuMemFreeAsync(allocation.address, allocation.stream)
 
-    @staticmethod
-    def is_capturing(stream: int) -> bool:
+    def _is_capturing(self, stream: int) -> bool:
         return bool(stream) and bool(api.cuStreamIsCapturing(stream)[1])
 
     def claim(self, stream: int, memories: list[Memory], program: object = None) -> None:
         """Orders `stream` after whatever last used these. A graph under capture keeps them for good instead."""
         allocations = [memory for memory in memories if isinstance(memory.owner, Allocation)]
-        if self.is_capturing(stream):
+        if self._is_capturing(stream):
             self._held_by_graphs.update([program, *(each for each in allocations if not each.owner.captured)])
             return
         for memory in allocations:
@@ -104,7 +103,7 @@ class CudaDevice(Device):
 
     def _upload(self, memory: Memory, data: Bytes, stream: int) -> None:
         with self.context:
-            if self.is_capturing(stream):
+            if self._is_capturing(stream):
                 raise DeviceError(
                     "a host array cannot be used while a CUDA graph is captured; move it to the GPU first"
                 )

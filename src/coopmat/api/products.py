@@ -1,0 +1,208 @@
+"""`matmul`, and plans for it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from coopmat.api import export
+from coopmat.api.array import Array
+from coopmat.api.operands import Call, Settings
+from coopmat.cache import Recent
+from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
+from coopmat.ir import ViewType
+from coopmat.matmul import planner, tuner
+from coopmat.matmul.pipeline import Pipeline
+from coopmat.matmul.problem import Operands, Problem
+from coopmat.matmul.strategy import Strategy
+from coopmat.runtime import Device
+from coopmat.targets import Target, as_target
+
+_pipelines: Recent[Pipeline] = Recent(1024)
+
+
+def _choose(strategy: str | Strategy, call: Call) -> Pipeline:
+    problem, sizes, target, device = call.problem(), call.operands.sizes, call.target, call.device
+    if not isinstance(strategy, str | Strategy):
+        raise InvalidConfigError(f"strategy must be a name or a `coopmat.Strategy`, not {type(strategy).__name__}")
+    if strategy == "tuned" and call.is_abstract:
+        raise InvalidConfigError('"tuned" times candidates, so it needs real operands on a device')
+    if strategy == "tuned" and device is not None and all(sizes):
+        if device._is_capturing(call.stream):
+            return tuner.recall(problem, sizes, device) or planner.automatic(problem, sizes, target)
+        return _pipelines.get(
+            (strategy, problem, sizes, device),
+            lambda: tuner.recall(problem, sizes, device) or tuner.tune(problem, call.operands, device, call.stream),
+        )
+
+    def design() -> Pipeline:
+        if strategy in ("auto", "tuned"):
+            return planner.automatic(problem, sizes, target)
+        return planner.named(Strategy(strategy) if isinstance(strategy, str) else strategy, problem, sizes, target)
+
+    return _pipelines.get((strategy, problem, sizes, device or target), design)
+
+
+def _run(pipeline: Pipeline, call: Call) -> Any:
+    operands, device = call.operands, call.device
+    assert device is not None
+    if operands.out.size:
+        if operands.sizes.k == 0:  # only the epilogue is left, and a staged loop needs something to stage
+            pipeline = _choose("naive", call)
+        pipeline.run(operands, device, call.stream)
+    return call.finish()
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Sequence[Any] = (),
+    out: Any = None,
+    out_dtype: object = None,
+    acc_dtype: object = None,
+    precision: str = "full",
+    strategy: str | Strategy = "auto",
+    device: str | Device | None = None,
+) -> Any:
+    """`epilogue(alpha * a @ b + beta * c, *epilogue_args)`, with NumPy's shapes, rounded once.
+
+    `c` and the arrays among `epilogue_args` broadcast to the result. `precision="fast"` allows tf32 and fp8's
+    short sums. `strategy` is "auto", "tuned", a name from `strategies()` or a `Strategy`. The result is `out`, or
+    an array of the kind of the first operand that is not a `coopmat.Array`.
+    """
+    call = Call(a, b, c, alpha, beta, epilogue_args, out, Settings(epilogue, out_dtype, acc_dtype, precision), device)
+    return _run(_choose(strategy, call), call)
+
+
+class Plan:
+    """A product's kernels, chosen once. Call it with operands of the same types and layouts, of any size."""
+
+    def __init__(self, pipeline: Pipeline, call: Call) -> None:
+        self._pipeline = pipeline
+        self._settings = replace(call.settings, out_dtype=pipeline.problem.out.dtype)
+        self._scalars = call.operands.alpha, call.operands.beta
+        self._device = call.device
+        self._scratch_bytes = pipeline.scratch_bytes(call.operands) if all(pipeline.sizes) else 0
+
+    @property
+    def strategy(self) -> Strategy:
+        """With every size filled in. Passing it to `matmul` runs the same kernels."""
+        return self._pipeline.strategy
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The temporary memory of a call at the planned sizes."""
+        return self._scratch_bytes
+
+    def __call__(
+        self,
+        a: Any,
+        b: Any,
+        c: Any = None,
+        *,
+        alpha: float | None = None,
+        beta: float | None = None,
+        epilogue_args: Sequence[Any] = (),
+        out: Any = None,
+    ) -> Any:
+        """As `matmul`. `alpha` and `beta` default to the values that were planned."""
+        if self._device is None:
+            raise InvalidConfigError("this plan was made for a target, so it can only be exported; pass `device=`")
+        alpha, beta = (
+            planned if given is None else given for given, planned in zip((alpha, beta), self._scalars, strict=True)
+        )
+        pipeline = self._pipeline
+        planned = pipeline.problem
+        call = Call(a, b, c, alpha, beta, epilogue_args, out, self._settings, self._device, planned=planned)
+        _check_operands(planned, call)
+        if call.epilogue.key != planned.epilogue.key:  # something that the function reads has changed
+            epilogue = replace(planned.epilogue, key=call.epilogue.key)
+            pipeline = self._pipeline = replace(pipeline, problem=replace(planned, epilogue=epilogue))
+        return _run(pipeline, call)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Writes its code to `folder`, with a JSON file that says how to launch it."""
+        export.export_plan(self._pipeline, folder)
+
+    def __repr__(self) -> str:
+        return f"<coopmat plan {self.strategy.name} for {self._pipeline.sizes}>"
+
+    def __str__(self) -> str:
+        pipeline = self._pipeline
+        problem, splits = pipeline.problem, pipeline.strategy.splits or 1
+        steps = [
+            f"copy {name} to aligned rows of {scratch.type.dtype}" for name, (scratch, _) in pipeline.copies.items()
+        ]
+        steps += [
+            "multiply" + " the transposes" * bool(self.strategy.swapped) + f" in {splits} splits of K" * (splits > 1)
+        ]
+        steps += ["add the splits in order"] * (splits > 1)
+        fused = ["beta * c"] * problem.epilogue.adds + [
+            getattr(self._settings.epilogue, "__name__", "an epilogue")
+        ] * bool(self._settings.epilogue)
+        lines = {
+            "why": pipeline.reason,
+            "types": f"{problem.a.dtype} × {problem.b.dtype}, summed in {problem.precision.sum}, stored as {problem.out.dtype}",
+            "steps": "; ".join(steps),
+            **pipeline.design.algorithm.describe(),
+            **({"fused": ", ".join(fused)} if fused else {}),
+            "scratch": f"{self._scratch_bytes:,} bytes",
+        }
+        head = f"{self.strategy.name} for {pipeline.sizes} on {self._device or pipeline.target.name}"
+        return "\n".join([head, *(f"  {name:8}{text}" for name, text in lines.items())])
+
+
+def _check_operands(planned: Problem, call: Call) -> None:
+    operands: Operands = call.operands
+    if call.epilogue.adds != planned.epilogue.adds or len(operands.extras) != len(planned.extras):
+        wanted = f"{'a' if planned.epilogue.adds else 'no'} `c` and {len(planned.extras) - planned.epilogue.adds}"
+        raise OperandValueError(f"this plan takes {wanted} epilogue arguments")
+    for type, value in zip((planned.a, planned.b, *planned.extras), (*operands[:2], *operands.extras), strict=True):
+        expected = type.dtype if isinstance(type, ViewType) else "a number"
+        if (given := getattr(value, "dtype", "a number")) != expected:
+            raise OperandTypeError(f"this plan takes {expected} where it was given {given}; make another plan")
+    planned.check(operands)
+
+
+def plan(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    epilogue: Callable[..., Any] | None = None,
+    epilogue_args: Sequence[Any] = (),
+    out: Any = None,
+    out_dtype: object = None,
+    acc_dtype: object = None,
+    precision: str = "full",
+    strategy: str | Strategy = "auto",
+    device: str | Device | None = None,
+    target: str | Target | None = None,
+) -> Plan:
+    """Chooses and compiles what `matmul` would run, and writes nothing. A `Spec` may stand for any array.
+
+    With `target` in place of `device`, no such device need be present, and the plan can only be exported.
+    """
+    if target is not None and device is not None:
+        raise InvalidConfigError("give `device` or `target`, not both")
+    settings, chosen = (
+        Settings(epilogue, out_dtype, acc_dtype, precision),
+        None if target is None else as_target(target),
+    )
+    call = Call(a, b, c, alpha, beta, epilogue_args, out, settings, device, target=chosen, planning=True)
+    pipeline = _choose(strategy, call)
+    if call.device is not None:
+        pipeline.load(call.device)
+    return Plan(pipeline, call)
+
+
+Array._multiply = matmul

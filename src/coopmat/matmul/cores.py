@@ -1,0 +1,38 @@
+"""Sizes the strategies that run on a core with caches and vector registers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from coopmat.errors import InvalidConfigError, UnavailableError
+from coopmat.lang import cdiv
+from coopmat.lang.conversions import working_type
+from coopmat.matmul.algorithm import Algorithm
+from coopmat.matmul.packed import packed
+from coopmat.matmul.request import Design, Request
+from coopmat.matmul.sizing import SPLIT_BYTES
+from coopmat.matmul.stages import OUTER
+from coopmat.matmul.streamed import streamed
+
+LOOPS = ("packed", "streamed")
+
+
+def design(request: Request) -> Design:
+    strategy, target, dtype, (batch, m, n, k) = request.strategy, request.target, request.precision.sum, request.sizes
+    if not target.serial:
+        raise UnavailableError(f"{target.name} is not a CPU")
+    if dtype is not working_type(dtype):
+        raise InvalidConfigError(f"it sums in 32 bits or more, not in {dtype}")
+    algorithm: Algorithm
+    # K is split only when the result is too small to share among the threads.
+    if strategy.loop == "packed":
+        algorithm, shares, least_depth = packed(target, dtype), batch * cdiv(m * n, 128 * 128), 2048
+        cost = (
+            cdiv(m, algorithm.tile_rows) * cdiv(n, algorithm.tile_columns) * (1 if request.out.axis != OUTER else 1.5)
+        )
+    else:
+        algorithm, least_depth, cost = streamed(target, dtype, m), 256, m
+        shares = batch * cdiv(n, 1024 if request.b.axis == OUTER else 32)
+    room = SPLIT_BYTES // max(1, batch * m * n * dtype.itemsize)
+    splits = strategy.splits or max(1, min(target.processors // max(1, shares), k // least_depth, room))
+    return Design(algorithm, replace(strategy, splits=splits), request.a, request.b, cost)

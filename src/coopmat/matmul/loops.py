@@ -1,0 +1,268 @@
+"""The loops along K: how filling stages and multiplying them take turns."""
+
+from __future__ import annotations
+
+import functools
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from coopmat import lang as cm
+from coopmat.ir import Geometry
+from coopmat.lang import View
+from coopmat.lang.pipelines import MbarrierArray
+from coopmat.lang.values import Index
+from coopmat.matmul.algorithm import Algorithm
+from coopmat.matmul.epilogue import Output
+from coopmat.matmul.formulas import Size
+from coopmat.matmul.patterns import Crew
+from coopmat.matmul.readers import Reader, Route, Task, Tma
+from coopmat.matmul.schedule import Schedule, Work
+from coopmat.matmul.stages import Slab
+from coopmat.matmul.tiles import Stage, Tile
+from coopmat.matmul.warpgroups import Warpgroups
+from coopmat.targets.nvidia import WARPGROUP_SIZE
+
+
+class Turn(NamedTuple):
+    """A place in a ring of stages, and the parity of the laps before it."""
+
+    slot: Index
+    parity: Index
+
+    @staticmethod
+    def first() -> Turn:
+        return Turn(cm.cast(0, "i32"), cm.cast(0, "i32"))
+
+    def next(self, stages: int) -> Turn:
+        wraps = self.slot == stages - 1
+        return Turn(cm.where(wraps, 0, self.slot + 1), self.parity ^ cm.cast(wraps, "i32"))
+
+
+class Memory(NamedTuple):
+    """What a workgroup has declared."""
+
+    a: View
+    b: View
+    full: MbarrierArray | None
+    prepared: Any
+
+
+@dataclass(frozen=True)
+class Staged(Algorithm):
+    """A loop that passes both operands through shared memory."""
+
+    tile: Tile
+    reader: Reader
+    a: Slab
+    b: Slab
+    schedule: Schedule
+    # Threads that only load. They follow those that multiply.
+    loaders: int = 0
+    occupancy: int = 0
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry((self.tile.threads + self.loaders, 1, 1), self.schedule.cluster, self.occupancy)
+
+    @property
+    def stages(self) -> int:
+        return self.b.stages
+
+    @property
+    def step(self) -> int:
+        return self.tile.block.k
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.a.nbytes + self.b.nbytes + self.tile.shared_bytes + 16 * self.stages * (not self.reader.by_threads)
+
+    def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:
+        return self.schedule.grid(batch, m, n, splits)
+
+    def describe(self) -> dict[str, str]:
+        schedule = self.schedule
+        notes = [f"{schedule.order.replace('_', '-')} order", "persistent" * bool(schedule.resident)]
+        notes += [f"clusters of {schedule.cluster}" * (schedule.cluster > 1)]
+        return {
+            "block": f"{self.tile.block}; {', '.join(filter(None, notes))}",
+            "tile": self.tile.describe(),
+            "stages": f"{self.stages} of {self.a.dtype} × {self.b.dtype}, {self.a.layout}; {self.shared_bytes:,} bytes",
+            "threads": f"{self.tile.threads}" + f", and {self.loaders} that only load" * bool(self.loaders),
+        }
+
+    def _declare(self) -> Memory:
+        return Memory(self.a.allocate(), self.b.allocate(), self.reader.barriers(self.stages), self.tile.prepare())
+
+    def _stages(self, memory: Memory, slot: Index) -> tuple[Stage, Stage]:
+        return Stage(self.a, memory.a[slot if self.a.stages > 1 else 0]), Stage(self.b, memory.b[slot])
+
+    def _routes(self, memory: Memory, work: Work, step: Index, slot: Index) -> tuple[Route, Route]:
+        (a, b), depth = self._stages(memory, slot), step * self.step
+        return Route(self.a, work.a, (work.top, depth), a.view), Route(self.b, work.b, (work.left, depth), b.view)
+
+
+@dataclass(frozen=True)
+class Lockstep(Staged):
+    """A loop in which the whole workgroup meets at barriers."""
+
+    def run(self, a: View, b: View, output: Output) -> None:
+        self.schedule.each(a, b, output, self._block, self._declare())
+
+    def _block(self, work: Work, memory: Memory) -> Memory:
+        sums = self._accumulate(memory, work, self.tile.begin(work))
+        if cm.local_id() < self.tile.threads:
+            self.tile.write(sums, work, memory.prepared)
+            self.tile.close()
+        return memory
+
+    @abstractmethod
+    def _accumulate(self, memory: Memory, work: Work, sums: Any) -> Any: ...
+
+    def _start(self, memory: Memory, work: Work, step: Index, slot: Index) -> list[Task]:
+        size = self.loaders or self.tile.threads
+        thread = (cm.local_id() - self.tile.threads) % size if self.loaders else cm.local_id()
+        crew, barrier = Crew(thread, size, cm.subgroup_size()), None if memory.full is None else memory.full[slot]
+        return self.reader.start(self._routes(memory, work, step, slot), crew, step < work.last, barrier)
+
+    def _fill(self, memory: Memory, work: Work, step: Index, slot: Index) -> None:
+        _run(self._start(memory, work, step, slot))
+
+    def _arrive(self, memory: Memory, turn: Turn, later: int = 0) -> None:
+        """Waits for this thread's part of a stage, and makes it ready to hand over."""
+        self.reader.wait(None if memory.full is None else memory.full[turn.slot], turn.parity, later)
+        if self.reader.by_threads:
+            self.tile.expose()
+
+
+def _run(tasks: Sequence[Task]) -> None:
+    for task in tasks:
+        task()
+
+
+@dataclass(frozen=True)
+class Simple(Lockstep):
+    """Fill, then multiply. Nothing overlaps."""
+
+    def _accumulate(self, memory: Memory, work: Work, sums: Any) -> Any:
+        for step in range(work.first, work.last):
+            self._fill(memory, work, step, 0)
+            self._arrive(memory, Turn(0, step - work.first))
+            if self.reader.by_threads:
+                cm.barrier()
+            sums = self.tile.multiply(sums, *self._stages(memory, 0))
+            cm.barrier()
+        return sums
+
+
+@dataclass(frozen=True)
+class Prefetching(Lockstep):
+    """One stage, with the next slab waiting in registers. It suits devices with little shared memory."""
+
+    def _accumulate(self, memory: Memory, work: Work, sums: Any) -> Any:
+        self._fill(memory, work, work.first, 0)
+        for step in range(work.first, work.last):
+            self._arrive(memory, Turn.first())
+            cm.barrier()
+            tasks = self._start(memory, work, step + 1, 0)
+            sums = self.tile.multiply(sums, *self._stages(memory, 0))
+            cm.barrier()
+            _run(tasks)
+        return sums
+
+
+@dataclass(frozen=True)
+class Ring(Lockstep):
+    """Multiply one stage while the others fill, with one barrier a step.
+
+    A may have a single stage if each subgroup loads the rows that it multiplies: its fragments in registers
+    are then its second buffer.
+    """
+
+    def _accumulate(self, memory: Memory, work: Work, sums: Any) -> Any:
+        ahead, loads = self.stages - 1, cm.local_id() >= self.tile.threads
+        if loads or not self.loaders:
+            for slot in cm.unroll(ahead):
+                self._fill(memory, work, work.first + slot, slot)
+        turn, free = Turn.first(), ahead
+        for step in range(work.first, work.last):
+            self._arrive(memory, turn, later=ahead - 1)
+            cm.barrier()
+            if loads:
+                self._fill(memory, work, step + ahead, free)
+            else:
+                tasks = [] if self.loaders else self._start(memory, work, step + ahead, free)
+                if self.a.stages == 1:
+                    tasks = [functools.partial(cm.barrier, "subgroup"), *tasks]
+                sums = self.tile.multiply(sums, *self._stages(memory, turn.slot), tasks)
+            turn, free = turn.next(self.stages), turn.slot  # type: ignore[assignment]
+        return sums
+
+
+@dataclass(frozen=True)
+class Specialized(Staged):
+    """One thread keeps TMA busy, and the others only multiply. They meet at mbarriers, stage by stage."""
+
+    # For each loading and each multiplying thread, where registers can be moved between them.
+    registers: tuple[int, int] | None = None
+
+    @property
+    def _team(self) -> int:
+        """Threads that finish with a stage together, so that one of them can say so."""
+        return WARPGROUP_SIZE if isinstance(self.tile, Warpgroups) else cm.subgroup_size()
+
+    def run(self, a: View, b: View, output: Output) -> None:
+        memory, cluster = self._declare(), self.schedule.cluster
+        empty = cm.mbarriers(self.stages, arrivals=self.tile.threads // self._team * cluster)
+        if cm.subgroup_id() >= self.tile.threads // cm.subgroup_size():
+            if self.registers:
+                cm.reallocate_registers(self.registers[0])
+            if cm.local_id() == self.tile.threads:
+                self.schedule.each(a, b, output, functools.partial(self._produce, memory, empty), Turn.first())
+        else:
+            if self.registers:
+                cm.reallocate_registers(self.registers[1])
+            self.schedule.each(a, b, output, functools.partial(self._consume, memory, empty), Turn.first())
+            self.tile.close()
+        if cluster > 1:
+            cm.barrier("cluster")  # a workgroup must outlive the arrivals that its neighbours send it
+
+    def _produce(self, memory: Memory, empty: MbarrierArray, work: Work, turn: Turn) -> Turn:
+        assert memory.full is not None
+        for step in range(work.first, work.last):
+            empty[turn.slot].wait(turn.parity ^ 1)  # which passes at once on the first lap
+            Tma.issue(self._routes(memory, work, step, turn.slot), memory.full[turn.slot], self.schedule.cluster)
+            turn = turn.next(self.stages)
+        return turn
+
+    def _release(self, barrier: cm.Mbarrier) -> None:
+        if cm.local_id() % self._team < self.schedule.cluster:
+            barrier.arrive(rank=cm.lane_id())
+
+    def _consume(self, memory: Memory, empty: MbarrierArray, work: Work, turn: Turn) -> Turn:
+        assert memory.full is not None
+        tile = self.tile
+        if isinstance(tile, Warpgroups) and not tile.promotes:
+            # One stage's products stay in flight, so it is the stage before that is released.
+            sums, previous = tile.begin(work, zeroed=False), turn.slot
+            for step in range(work.first, work.last):
+                memory.full[turn.slot].wait(turn.parity)
+                tile.start(sums, *self._stages(memory, turn.slot), accumulate=step > work.first)
+                cm.wgmma_wait(1)
+                if step > work.first:
+                    self._release(empty[previous])
+                turn, previous = turn.next(self.stages), turn.slot
+            cm.wgmma_wait()
+            self._release(empty[previous])
+        else:
+            sums = tile.begin(work)
+            for _ in range(work.first, work.last):
+                memory.full[turn.slot].wait(turn.parity)
+                sums = tile.multiply(sums, *self._stages(memory, turn.slot))
+                if not isinstance(tile, Warpgroups):
+                    cm.barrier("subgroup")
+                self._release(empty[turn.slot])
+                turn = turn.next(self.stages)
+        tile.write(sums, work, memory.prepared)
+        return turn

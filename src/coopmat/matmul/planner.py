@@ -1,0 +1,138 @@
+"""Chooses a strategy and its sizes, by rules and estimates. It times nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from coopmat.dtypes import DType, int32
+from coopmat.errors import CoopmatError, InvalidConfigError, UnavailableError
+from coopmat.matmul import cores
+from coopmat.matmul.designs import designs, find_config
+from coopmat.matmul.pipeline import Pipeline
+from coopmat.matmul.problem import Problem, Sizes
+from coopmat.matmul.request import Design, Request
+from coopmat.matmul.strategy import LOOPS, TILES, Strategy
+from coopmat.matmul.streamed import MOST_ROWS
+from coopmat.targets import Target
+from coopmat.targets.nvidia import TMA_MAX_RANK
+
+# Below this many multiplications, a launch that repacks an operand costs more than it saves.
+_WORTH_REPACKING = 2**27
+# With fewer rows or columns than this, an operand is read about once, and copying it would double the work.
+_THIN = 64
+
+
+def _request(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) -> Request:
+    arrays = (problem.a, problem.b, problem.out)
+    mappable = all(each.size_dtype is int32 and each.rank < TMA_MAX_RANK for each in arrays)
+    return Request.of(strategy, problem, sizes, mappable, target)
+
+
+def _orientations(strategy: Strategy, problem: Problem, sizes: Sizes) -> list[bool]:
+    """Whether to swap the operands. Results are written along rows, and wgmma's short side is its second."""
+    if strategy.swapped is not None:
+        return [strategy.swapped]
+    by_columns = problem.out.unit_axis == problem.out.rank - 2
+    if strategy.block is not None:
+        return [False]
+    if strategy.loop.endswith("vecmat"):
+        return [sizes.n < sizes.m]
+    if strategy.loop in cores.LOOPS or (
+        strategy.tile == "wgmma" and min(sizes.m, sizes.n) <= 128 < max(sizes.m, sizes.n)
+    ):
+        return [by_columns, not by_columns]
+    return [by_columns]
+
+
+def candidates(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target, limit: int = 1) -> list[Design]:
+    """The cheapest designs of a strategy whose parts are all named."""
+    found: list[Design] = []
+    failure: CoopmatError | None = None
+    for swapped in _orientations(strategy, problem, sizes):
+        request = _request(replace(strategy, swapped=swapped), problem, sizes, target)
+        try:
+            found += itertools.islice(
+                [cores.design(request)] if strategy.loop in cores.LOOPS else designs(request), limit
+            )
+        except (UnavailableError, InvalidConfigError) as error:
+            failure = failure or type(error)(f"{strategy.name} cannot run: {error}")
+    if failure is not None and not found:
+        raise failure
+    return sorted(found, key=lambda design: design.cost)[:limit]
+
+
+def _completions(strategy: Strategy) -> Iterator[Strategy]:
+    """The strategy with its reader and tile filled in, likeliest first."""
+    readers = LOOPS[strategy.loop].readers
+    tiles = TILES[::-1] if strategy.loop == "specialized" else ("mma", "cmma")
+    if not readers:
+        yield strategy
+    for reader in [strategy.reader] if strategy.reader and readers else readers[:1]:
+        yield from (
+            replace(strategy, reader=reader, tile=tile) for tile in ([strategy.tile] if strategy.tile else tiles)
+        )
+
+
+def _check_types(problem: Problem, target: Target) -> None:
+    for type in (problem.precision.sum, problem.a, problem.b, problem.out, *problem.extras):
+        if not target.holds(dtype := type if isinstance(type, DType) else type.dtype):
+            raise UnavailableError(f"{target.name} has no {dtype}; convert the operands, or use another device")
+
+
+def named(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) -> Pipeline:
+    _check_types(problem, target)
+    *earlier, last = _completions(strategy)
+    for each in earlier:
+        with contextlib.suppress(UnavailableError, InvalidConfigError):
+            return named(each, problem, sizes, target)
+    return Pipeline(problem, candidates(last, problem, sizes, target)[0], sizes, target, "it was asked for")
+
+
+def _has_hardware(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) -> bool:
+    try:
+        return strategy.tile is None or not find_config(_request(strategy, problem, sizes, target)).emulated
+    except UnavailableError:
+        return False
+
+
+def ladder(problem: Problem, sizes: Sizes, target: Target) -> Iterator[tuple[Strategy, str]]:
+    """The strategies that "auto" tries, best first, with the reason for each."""
+    _check_types(problem, target)
+    rungs = [
+        ("specialized/tma/wgmma", "wgmma fed by TMA is the fastest path"),
+        ("multistage/async_strided/mma", "a ring of background copies keeps the matrix unit fed"),
+        ("double_buffering/cyclic/mma", "it feeds the matrix unit from operands as they lie"),
+        ("prefetching/strided/cmma", "it feeds the matrix unit with the least shared memory"),
+        ("double_unit", "no matrix unit takes these types at this precision"),
+        ("simple_unit", "there is little shared memory"),
+        ("naive", "nothing else fits"),
+    ]
+    contiguous = (
+        problem.b.unit_axis == problem.b.rank - 2 if sizes.m == 1 else problem.a.unit_axis == problem.a.rank - 1
+    )
+    if min(sizes.m, sizes.n) == 1 and contiguous:
+        rungs.insert(2, ("double_vecmat", "one operand is a vector"))
+    if target.serial:
+        rungs.insert(0, ("packed", "it keeps panels in a core's caches and sums in its vector registers"))
+        if min(sizes.m, sizes.n) <= MOST_ROWS:
+            rungs.insert(0, ("streamed", "one operand is thin, so the other is read once, where it lies"))
+    if not all(sizes):
+        rungs = [("naive", "there is nothing to multiply")]
+    for name, reason in rungs:
+        if _has_hardware(strategy := Strategy(name), problem, sizes, target):
+            yield strategy, reason
+
+
+def automatic(problem: Problem, sizes: Sizes, target: Target) -> Pipeline:
+    batch, m, n, k = sizes
+    may_repack = batch * m * n * k >= _WORTH_REPACKING and min(m, n) >= _THIN and not problem.repeats
+    *better, (last, last_reason) = ladder(problem, sizes, target)
+    for strategy, reason in better:
+        with contextlib.suppress(UnavailableError, InvalidConfigError):
+            pipeline = Pipeline(problem, candidates(strategy, problem, sizes, target)[0], sizes, target, reason)
+            if may_repack or not pipeline.copies:
+                return pipeline
+    return replace(named(last, problem, sizes, target), reason=last_reason)

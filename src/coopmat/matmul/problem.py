@@ -1,0 +1,144 @@
+"""A product in one normal form: stacks of matrices with the same leading axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from coopmat.dtypes import DType, Number
+from coopmat.errors import OperandValueError
+from coopmat.ir import ViewType
+from coopmat.matmul.batches import merge_axes
+from coopmat.matmul.epilogue import Epilogue
+from coopmat.matmul.precision import Precision
+from coopmat.runtime import Argument, Tensor
+from coopmat.targets import Target
+
+
+class Sizes(NamedTuple):
+    batch: int
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.batch} of " * (self.batch != 1) + f"{self.m}×{self.n}×{self.k}"
+
+    @property
+    def swapped(self) -> Sizes:
+        return Sizes(self.batch, self.n, self.m, self.k)
+
+
+class Operands(NamedTuple):
+    """`a` is [*batch, M, K], `b` [*batch, K, N], and `out` and the arrays among `extras` [*batch, M, N]."""
+
+    a: Tensor
+    b: Tensor
+    out: Tensor
+    alpha: Number
+    beta: Number
+    # `c`, if there is one, and then the epilogue's arguments.
+    extras: tuple[Argument, ...]
+
+    @property
+    def sizes(self) -> Sizes:
+        *batch, m, n = self.out.shape
+        return Sizes(math.prod(batch), m, n, self.a.shape[-1])
+
+
+def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    """NumPy's rule."""
+    if not a or not b:
+        raise OperandValueError("matmul needs operands with at least one axis; multiply by a number with `alpha`")
+    if a[-1] != b[-min(2, len(b))]:
+        raise OperandValueError(
+            f"shapes {tuple(a)} and {tuple(b)} do not fit: a has {a[-1]} columns and b has {b[-min(2, len(b))]} rows"
+        )
+    try:
+        batch = np.broadcast_shapes(tuple(a[:-2]), tuple(b[:-2])) if a[:-2] and b[:-2] else (*a[:-2], *b[:-2])
+    except ValueError:
+        raise OperandValueError(
+            f"shapes {tuple(a)} and {tuple(b)} do not fit: their batches do not broadcast"
+        ) from None
+    return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def normalize(a: Tensor, b: Tensor, out: Tensor, alpha: Number, beta: Number, extras: Sequence[Argument]) -> Operands:
+    """The arrays among `extras` must already have the shape of `out`."""
+    results = [out, *(each for each in extras if isinstance(each, Tensor))]
+    if len(b.shape) == 1:
+        b, results = b.with_axis(1), [each.with_axis(len(each.shape)) for each in results]
+    if len(a.shape) == 1:
+        a, results = a.with_axis(0), [each.with_axis(-1) for each in results]
+    batch = results[0].shape[:-2]
+    a, b = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (a, b))
+    b, *rows = merge_axes([b, a, *results], len(batch))
+    if len(b.shape) > 2 and b.strides[-3] == 0 and (folded := _fold_batch(rows)):
+        b, rows = b._replace(shape=b.shape[:-3] + b.shape[-2:], strides=b.strides[:-3] + b.strides[-2:]), folded
+    if len(b.shape) == 2:
+        b, *rows = (each.with_axis(0) for each in (b, *rows))
+    a, out, *arrays = rows
+    return Operands(
+        a, b, out, alpha, beta, tuple(arrays.pop(0) if isinstance(each, Tensor) else each for each in extras)
+    )
+
+
+def _fold_batch(tensors: Sequence[Tensor]) -> list[Tensor] | None:
+    """A stack of matrices times one matrix is a single taller product, if their strides allow."""
+    *_, count, rows, _ = tensors[0].shape
+    if rows > 1 and any(each.strides[-3] != rows * each.strides[-2] for each in tensors):
+        return None
+    return [
+        each._replace(
+            shape=(*each.shape[:-3], count * rows, each.shape[-1]),
+            strides=(*each.strides[:-3], each.strides[-2 if rows > 1 else -3], each.strides[-1]),
+        )
+        for each in tensors
+    ]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that a plan's kernels assume. Sizes are not part of it."""
+
+    a: ViewType
+    b: ViewType
+    out: ViewType
+    extras: tuple[ViewType | DType, ...]
+    epilogue: Epilogue
+    precision: Precision
+    # Whether an operand repeats one row or column, so that a copy would be far larger than it is.
+    repeats: bool = False
+
+    @staticmethod
+    def of(
+        operands: Operands, scalars: Sequence[DType], epilogue: Epilogue, precision: Precision, target: Target
+    ) -> Problem:
+        """`scalars` are the types of the numbers among the extras."""
+        remaining = list(scalars)
+        extras = [each.view_type(target) if isinstance(each, Tensor) else remaining.pop(0) for each in operands.extras]
+        broadcasts = tuple(
+            (each.strides[-2] == 0, each.strides[-1] == 0) if isinstance(each, Tensor) else (True, True)
+            for each in operands.extras
+        )
+        a, b, out = (each.view_type(target) for each in operands[:3])
+        repeats = any(each.stored().shape[-2:] != each.shape[-2:] for each in (operands.a, operands.b))
+        return Problem(a, b, out, tuple(extras), replace(epilogue, broadcasts=broadcasts), precision, repeats)
+
+    def check(self, operands: Operands) -> None:
+        """Raises unless its kernels can run on these."""
+        names = ["a", "b", "out", *["c"] * self.epilogue.adds, *["an epilogue argument"] * len(self.extras)]
+        types, values = (self.a, self.b, self.out, *self.extras), (*operands[:3], *operands.extras)
+        broadcasts = [(False, False)] * 3 + list(self.epilogue.broadcasts)
+        for name, type, value, broadcast in zip(names, types, values, broadcasts, strict=False):
+            if isinstance(type, ViewType) and isinstance(value, Tensor):
+                varies = any(
+                    fixed and value.shape[axis] > 1 and value.strides[axis]
+                    for axis, fixed in zip((-2, -1), broadcast, strict=True)
+                )
+                if reason := "was broadcast, and now is not" if varies else value.mismatch(type):
+                    raise OperandValueError(f"this plan cannot run here: {name} {reason}; make another plan")

@@ -1,0 +1,165 @@
+"""Fill a stage from global memory: through registers, by background copies, or by TMA."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from coopmat import lang as cm
+from coopmat.lang import Value, View
+from coopmat.lang.pipelines import MbarrierArray
+from coopmat.lang.values import Index
+from coopmat.matmul import patterns
+from coopmat.matmul.patterns import Crew, Pattern, Turn
+from coopmat.matmul.stages import DEPTH, OUTER, Place, Slab
+from coopmat.targets import Feature
+
+# Work that remains before a stage is full, which a tile may weave between its products.
+Task = Callable[[], None]
+
+
+class Route(NamedTuple):
+    """One operand's way from a corner of its matrix to a stage."""
+
+    slab: Slab
+    source: View
+    corner: Place
+    stage: View
+
+
+@dataclass(frozen=True)
+class Reader:
+    # For A and for B.
+    patterns: tuple[Pattern, ...] = ()
+    # Whether it keeps a slab tile by tile, where the tile kind lets it.
+    tiled: bool = False
+
+    feature: ClassVar[Feature | None] = None
+    # How many bytes the source's address and pitch must be a multiple of.
+    alignment: ClassVar[int] = 1
+    # Whether the threads write the stage themselves, so that a barrier must follow.
+    by_threads: ClassVar[bool] = True
+
+    def barriers(self, stages: int) -> MbarrierArray | None:
+        return None
+
+    def start(self, routes: Sequence[Route], crew: Crew, wanted: Any, barrier: cm.Mbarrier | None) -> list[Task]:
+        """Begins to fill a stage. Unless `wanted`, nobody will wait for it or read it."""
+        raise NotImplementedError
+
+    def wait(self, barrier: cm.Mbarrier | None, parity: Index, later: int) -> None:
+        """Waits for this thread's part of a stage, after which `later` more have been started."""
+
+
+@dataclass(frozen=True)
+class ThroughRegisters(Reader):
+    """It can convert and transpose on the way, and takes any strides."""
+
+    def start(self, routes: Sequence[Route], crew: Crew, wanted: Any, barrier: cm.Mbarrier | None) -> list[Task]:
+        tasks: list[Task] = []
+        for route, pattern in zip(routes, self.patterns, strict=True):
+            turns = list(pattern(route.slab, crew))
+            lines = _fetch(route, turns)
+            tasks += [functools.partial(_put, route, *each) for each in zip(turns, lines, strict=True)]
+        return tasks
+
+
+def _is_interior(route: Route) -> Any:
+    (outer, depth), (height, width) = route.corner, route.slab.shape
+    return (outer <= route.source.shape[OUTER] - height) & (depth <= route.source.shape[DEPTH] - width)
+
+
+def _fetch(route: Route, turns: Sequence[Turn]) -> list[Value]:
+    slab, source, (top, left), _ = route
+
+    def lines(checked: bool) -> list[Value]:
+        return [
+            source.load((top + outer, left + depth), slab.line, axis=slab.source_axis, checked=checked)
+            for (outer, depth), _ in turns
+        ]
+
+    return lines(False) if slab.line > 1 and _is_interior(route) else lines(True)
+
+
+def _put(route: Route, turn: Turn, line: Value) -> None:
+    place, real = turn
+    if real:
+        matrix, index = route.slab.locate(route.stage, *place)
+        matrix.store(index, line, axis=route.slab.source_axis, checked=False)
+
+
+@dataclass(frozen=True)
+class Background(Reader):
+    feature: ClassVar[Feature | None] = Feature.ASYNC_COPY
+    alignment: ClassVar[int] = 4
+
+    def start(self, routes: Sequence[Route], crew: Crew, wanted: Any, barrier: cm.Mbarrier | None) -> list[Task]:
+        if wanted:
+            for route, pattern in zip(routes, self.patterns, strict=True):
+                turns = list(pattern(route.slab, crew))
+                if _is_interior(route):
+                    _copy(route, turns, checked=False)
+                else:
+                    _copy(route, turns, checked=True)
+        cm.copy_commit()
+        return []
+
+    def wait(self, barrier: cm.Mbarrier | None, parity: Index, later: int) -> None:
+        cm.copy_wait(later)
+
+
+def _copy(route: Route, turns: Sequence[Turn], *, checked: bool) -> None:
+    slab, source, (top, left), stage = route
+    for (outer, depth), real in turns:
+        if real:
+            matrix, index = slab.locate(stage, outer, depth)
+            cm.copy_async(matrix, index, source, (top + outer, left + depth), slab.line, checked=checked)
+
+
+@dataclass(frozen=True)
+class Tma(Reader):
+    feature: ClassVar[Feature | None] = Feature.TMA
+    alignment: ClassVar[int] = 16
+    by_threads: ClassVar[bool] = False
+
+    def barriers(self, stages: int) -> MbarrierArray:
+        return cm.mbarriers(stages, arrivals=1)
+
+    def start(self, routes: Sequence[Route], crew: Crew, wanted: Any, barrier: cm.Mbarrier | None) -> list[Task]:
+        assert barrier is not None
+        if wanted and crew.thread == 0:
+            self.issue(routes, barrier)
+        return []
+
+    @staticmethod
+    def issue(routes: Sequence[Route], barrier: cm.Mbarrier, cluster: int = 1) -> None:
+        """For one thread. Each workgroup of a cluster loads a share of B for them all."""
+        a, b = routes
+        barrier.arrive(expect_bytes=sum(math.prod(each.slab.shape) * each.slab.dtype.itemsize for each in routes))
+        cm.tma_load(a.stage, a.source, a.corner, barrier)
+        share = b.slab.shape[OUTER] // cluster
+        own = b.stage.window((cm.cluster_rank() * share, 0), (share, b.slab.shape[DEPTH]))
+        corner = b.corner[OUTER] + cm.cluster_rank() * share, b.corner[DEPTH]
+        cm.tma_load(own, b.source, corner, barrier, multicast=(1 << cluster) - 1)
+
+    def wait(self, barrier: cm.Mbarrier | None, parity: Index, later: int) -> None:
+        assert barrier is not None
+        barrier.wait(parity)
+
+
+READERS: dict[str, Reader] = {
+    "cyclic": ThroughRegisters((patterns.cyclic,) * 2, tiled=True),
+    "strided": ThroughRegisters((patterns.strided,) * 2),
+    "tilewise": ThroughRegisters((patterns.tilewise,) * 2, tiled=True),
+    "hybrid": ThroughRegisters((patterns.tilewise, patterns.cyclic), tiled=True),
+    "ordered": ThroughRegisters((patterns.own_rows, patterns.cyclic), tiled=True),
+    "async_cooperative": Background((patterns.cooperative,) * 2),
+    "async_cyclic": Background((patterns.tile_slices,) * 2, tiled=True),
+    "async_maximize_slice_length": Background((patterns.whole_slices,) * 2),
+    "async_maximize_unit_count": Background((patterns.slice_pieces,) * 2),
+    "async_strided": Background((patterns.strided,) * 2),
+    "tma": Tma(),
+}

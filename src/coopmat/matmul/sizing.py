@@ -1,0 +1,114 @@
+"""The sizes worth trying for each kind of tile, and a rough cost of each."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from coopmat.lang import cdiv
+from coopmat.matmul.request import Request
+from coopmat.targets import MmaConfig
+
+Pair = tuple[int, int]
+
+# Partial sums may take this much scratch memory.
+SPLIT_BYTES = 64 << 20
+_MAX_SPLITS = 128
+
+# Fitted on an H100, in clocks and bytes per clock. Other GPUs rank the candidates much the same.
+_LINK_RATE = 56  # from the L2 to one multiprocessor
+_L2_RATE = 42  # for each multiprocessor, when all are reading
+_MEMORY_RATE = 12.5  # likewise, from DRAM
+_BLOCK_CLOCKS = 500  # between one block's last product and the next's first, besides its stores
+_SPLIT_CLOCKS = 3500  # a second kernel
+
+
+class Shape(NamedTuple):
+    """A block's M and N, the share of it that each team of threads owns, and the number of splits."""
+
+    block: Pair
+    share: Pair
+    splits: int
+    cost: float
+
+
+def _pairs(request: Request, share: Pair | None, shares: list[Pair], teams: list[Pair]) -> Iterator[tuple[Pair, Pair]]:
+    block = request.strategy.block
+    if block is None:
+        for each, (down, across) in itertools.product([share] if share else shares, teams):
+            yield (each[0] * down, each[1] * across), each
+    else:
+        fitting = [each for each in shares if block[0] % each[0] == block[1] % each[1] == 0]
+        yield from ((block[:2], each) for each in ([share] if share else [*fitting, block[:2]]))
+
+
+def _splits(request: Request, block: Pair, least_depth: int) -> list[int]:
+    """Splitting K pays only when the blocks alone leave most processors idle."""
+    batch, m, n, k = request.sizes
+    if request.strategy.splits:
+        return [request.strategy.splits]
+    blocks = max(1, batch * cdiv(m, block[0]) * cdiv(n, block[1]))
+    room = SPLIT_BYTES // max(1, batch * m * n * request.precision.sum.itemsize)
+    most = min(request.target.processors // blocks, k // least_depth, room, _MAX_SPLITS)
+    return [1] if most < 2 or request.target.software or request.target.serial else sorted({1, cdiv(most, 2), most})
+
+
+def _shapes(request: Request, block: Pair, share: Pair, clocks: float, least_depth: int) -> Iterator[Shape]:
+    """`clocks` is how long a block's arithmetic takes for each element of K."""
+    batch, m, n, k = request.sizes
+    processors, size = request.target.processors, request.a.dtype.itemsize
+    for splits in _splits(request, block, least_depth):
+        items = max(1, batch * cdiv(m, block[0]) * cdiv(n, block[1]) * splits)
+        rate = min(_LINK_RATE, _L2_RATE * processors / min(items, processors))
+        depth = max(clocks, (min(block[0], m) + min(block[1], n)) * size / rate) * cdiv(k, splits)
+        stored = math.prod(block) * (request.precision.sum if splits > 1 else request.out.dtype).itemsize
+        main = cdiv(items, processors) * (depth + _BLOCK_CLOCKS + stored / _LINK_RATE)
+        memory = batch * (m + n) * k * size / (_MEMORY_RATE * processors)
+        adding = _SPLIT_CLOCKS + splits * (20 + batch * m * n * 4 / (_L2_RATE * processors)) if splits > 1 else 0
+        yield Shape(block, share, splits, max(main, memory) + min(main, memory) / 8 + adding)
+
+
+def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
+    widths = (256, 192, 128, 96, 64, 32, 16, 8)
+    shares = [(64, width) for width in widths] + [(128, 128)] * bool(request.strategy.block)
+    for block, share in _pairs(request, request.strategy.subgroup_tile, shares, [(2, 1), (1, 1)]):
+        products = math.prod(block) / (128 * unit.k)
+        # Each product reads its A and B from shared memory, 128 bytes a clock.
+        reads = math.prod(block) / math.prod(share) * sum(share) / (4 * unit.k)
+        crowded = math.prod(block) > 2 * math.prod(share)
+        yield from _shapes(request, block, share, max(products, reads) * (1 + crowded), 256)
+
+
+def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:
+    target = request.target
+    # Software drivers take minutes to compile long kernels, and emulated fragments fill the registers.
+    most = math.prod(mma.shape[:2]) * (1 if mma.emulated and mma.m > 8 else 4)
+    if not (target.software or mma.emulated):
+        most = (target.registers + 1) * 2 * target.subgroup_size // max(4, mma.acc_dtype.itemsize)
+    shares = [(64, 64), (32, 128), (64, 32), (32, 32), (16, 32), (16, 16), mma.shape[:2]]
+    shares = [each for each in shares if each[0] % mma.m == each[1] % mma.n == 0 and math.prod(each) <= most]
+    teams = [(2, 2), (1, 4), (4, 1), (2, 1), (1, 1), *[(2, 4)] * (not target.software)]
+    if request.strategy.reader == "ordered":
+        teams = [(4, 1), (2, 1), (1, 1)]
+    for block, share in _pairs(request, request.strategy.subgroup_tile, shares, teams):
+        subgroups = math.prod(block) // math.prod(share)
+        rate = (64 if mma.emulated else 96 * mma.k) * min(1, subgroups / 4) / (1 + 8 / share[0] + 8 / share[1])
+        yield from _shapes(request, block, share, math.prod(block) / rate, 256)
+
+
+def register_shapes(request: Request) -> Iterator[Shape]:
+    target, forced = request.target, request.strategy.register_tile
+    small = target.software or target.serial
+    shares = [(8, 8)] * (not small and request.precision.sum.bits <= 32) + [(4, 4), (1, 4), (4, 1), (1, 1)]
+    teams = [(8, 8), (4, 4)] if small else [(16, 16), (8, 16), (8, 8), (4, 32), (2, 32)]
+    for block, share in _pairs(request, (forced[0], forced[1]) if forced else None, shares, teams):
+        threads = math.prod(block) // math.prod(share)
+        rate = 128 * min(1, threads / 256) ** 0.5 / (1 + 1 / share[0] + 1 / share[1])
+        yield from _shapes(request, block, share, math.prod(block) / rate, 128)
+
+
+def vector_shapes(request: Request) -> Iterator[Shape]:
+    block = request.strategy.block[:2] if request.strategy.block else (1, 4)
+    return _shapes(request, block, block, math.prod(block) / 8, 2048)

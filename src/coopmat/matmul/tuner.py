@@ -1,0 +1,146 @@
+"""Chooses a strategy by timing candidates, and remembers the winner."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from coopmat import cache
+from coopmat.errors import CoopmatError, DeviceError, InvalidConfigError, UnavailableError
+from coopmat.matmul import planner
+from coopmat.matmul.copying import copy
+from coopmat.matmul.epilogue import Epilogue
+from coopmat.matmul.pipeline import Pipeline
+from coopmat.matmul.problem import Operands, Problem, Sizes
+from coopmat.matmul.strategy import Strategy
+from coopmat.runtime import Device, Tensor, transfer
+
+# Designs to time from the best strategy, and then from each of the next.
+_CANDIDATES = (8, 2, 1)
+_ROUNDS = 3
+# Copies of the operands take turns, since a real caller's rarely sit in the L2.
+_ROTATED_BYTES, _MAX_COPIES = 128 << 20, 16
+_CHECKED_EDGE = 48
+
+
+def _key(problem: Problem, sizes: Sizes, device: Device) -> tuple[str, ...]:
+    """Values of M within a factor of two share a winner."""
+    plain = replace(
+        problem, epilogue=replace(problem.epilogue, function=None, key=problem.epilogue.function is not None)
+    )
+    return (
+        "tuned",
+        device.description,
+        device.target.name,
+        repr(plain),
+        str(sizes._replace(m=(sizes.m - 1).bit_length())),
+    )
+
+
+def recall(problem: Problem, sizes: Sizes, device: Device) -> Pipeline | None:
+    """The remembered winner, if there is one and it is still legal."""
+    stored = cache.read(*_key(problem, sizes, device))
+    with contextlib.suppress(CoopmatError, TypeError, ValueError):
+        pipeline = planner.named(Strategy(**json.loads(stored or b"")), problem, sizes, device.target)
+        return replace(pipeline, reason="it won an earlier race on this device")
+    return None
+
+
+def _candidates(problem: Problem, sizes: Sizes, device: Device) -> Iterator[Pipeline]:
+    yield planner.automatic(problem, sizes, device.target)
+    limits = iter(_CANDIDATES)
+    for strategy, _ in planner.ladder(problem, sizes, device.target):
+        if strategy.loop == "naive":
+            return
+        with contextlib.suppress(UnavailableError, InvalidConfigError):
+            designs = planner.candidates(strategy, problem, sizes, device.target, _CANDIDATES[0])
+            yield from (Pipeline(problem, design, sizes, device.target) for design in designs[: next(limits, 0)])
+
+
+def _with_progress(pipelines: list[Pipeline], sizes: Sizes) -> Iterable[Pipeline]:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(file=sys.stderr)
+    return track(pipelines, f"Tuning {sizes}", console=console, transient=True, disable=not console.is_terminal)
+
+
+def _twin(tensor: Tensor, device: Device, stream: int) -> Tensor:
+    """Fresh memory with the tensor's strides and alignment."""
+    low, high = tensor.span
+    skipped = low // 16 * 16
+    offset = tensor.offset - skipped // tensor.dtype.itemsize
+    return tensor._replace(memory=device._reserve(high - skipped, stream), offset=offset, writable=True)
+
+
+def _rotation(operands: Operands, device: Device, stream: int) -> list[Operands]:
+    sets = [operands._replace(out=_twin(operands.out, device, stream))]
+    nbytes = sum(high - low for low, high in (operands.a.span, operands.b.span))
+    for _ in range(0 if device._home is None else min(_ROTATED_BYTES // nbytes, _MAX_COPIES)):
+        a, b = (_twin(each, device, stream) for each in operands[:2])
+        for source, twin in ((operands.a, a), (operands.b, b)):
+            copy(source.stored(), twin.stored(), device, stream)
+        sets.append(sets[0]._replace(a=a, b=b))
+    return sets
+
+
+def _seconds(pipeline: Pipeline, sets: list[Operands], device: Device) -> float:
+    def work(stream: int) -> None:
+        for operands in sets:
+            pipeline.run(operands, device, stream)
+
+    return device._time(work)
+
+
+def _check(winner: Pipeline, operands: Operands, device: Device, stream: int) -> None:
+    """Holds the far corner of its bare product, where the edges are, to the naive kernel's."""
+    problem, target = winner.problem, device.target
+    precision = replace(problem.precision, result=problem.precision.sum)
+    bare = operands._replace(out=device._empty(operands.out.shape, precision.sum, stream), alpha=1, extras=())
+    rows, columns = (min(size, _CHECKED_EDGE) for size in operands.out.shape[-2:])
+
+    def corner(tensor: Tensor, *shape: int) -> Tensor:
+        kept = (*[1] * (len(tensor.shape) - 2), *shape)
+        skipped = sum(
+            (size - keep) * stride for size, keep, stride in zip(tensor.shape, kept, tensor.strides, strict=True)
+        )
+        return tensor._replace(offset=tensor.offset + skipped, shape=kept)
+
+    k, results = operands.sizes.k, []
+    small = Operands(corner(bare.a, rows, k), corner(bare.b, k, columns), corner(bare.out, rows, columns), 1, 0, ())
+    for strategy, each in ((winner.strategy, bare), (Strategy("naive"), small)):
+        planner.named(strategy, Problem.of(each, (), Epilogue(), precision, target), each.sizes, target).run(
+            each, device, stream
+        )
+        results.append(np.empty(small.out.shape, precision.sum.numpy))
+        transfer.download(small.out, transfer.host_tensor(results[-1]), stream)
+    got, wanted = (each.astype(np.float64) for each in results)
+    finite = np.isfinite(wanted) & np.isfinite(got)
+    # Far above any rounding, and far below a misplaced or missing element.
+    slack = np.abs(wanted[finite]).max(initial=0) * (0 if precision.sum.is_integer else 1 / 16)
+    if (np.abs(got[finite] - wanted[finite]) > slack).any():
+        raise DeviceError(f"{winner.strategy!r} disagrees with the naive kernel on {device}; please report this")
+
+
+def tune(problem: Problem, operands: Operands, device: Device, stream: int) -> Pipeline:
+    """Only scratch outputs are written."""
+    sizes = operands.sizes
+    pipelines = list({each.strategy: each for each in _candidates(problem, sizes, device)}.values())
+    sets, times = _rotation(operands, device, stream), {}
+    for pipeline in _with_progress(pipelines, sizes):
+        pipeline.load(device)
+        times[pipeline] = _seconds(pipeline, sets, device)
+    finalists = sorted(times, key=times.__getitem__)[:4]
+    for pipeline in finalists * _ROUNDS:
+        times[pipeline] = min(times[pipeline], _seconds(pipeline, sets, device))
+    winner = min(finalists, key=times.__getitem__)
+    del sets
+    _check(winner, operands, device, stream)
+    cache.write(json.dumps(dataclasses.asdict(winner.strategy)).encode(), *_key(problem, sizes, device))
+    return replace(winner, reason=f"it was the fastest of {len(pipelines)} that were timed")
