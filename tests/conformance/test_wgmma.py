@@ -65,7 +65,7 @@ def staged(matrix, rows, columns, transposed, swizzle):
 def multiply(a: cm.View, b: cm.View, c: cm.View, mma: cm.MmaConfig, a_form, b_form):
     row, depth = cm.subgroup_id() // 4 * 64, STEPS * mma.k
     left = a_form and staged(a, 128, depth, a_form[0] == "m", a_form[1])
-    right = staged(b, depth, mma.n, b_form[0] == "n", b_form[1])
+    right = staged(b, depth, mma.n, b_form[0] == "k", b_form[1])
     cm.proxy_fence()
     cm.barrier()
     acc = cm.Accumulator(mma.acc.load(c, row, 0, checked=False))
