@@ -9,13 +9,15 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from coopmat import ir
 from coopmat.codegen import Code
 from coopmat.dtypes import DType
+from coopmat.ir import ViewType
 from coopmat.lang.tracing import HEADROOM_BITS
 from coopmat.matmul.formulas import Formula, Size, named
+from coopmat.runtime import Memory, Tensor
 from coopmat.targets import Target
 
 VERSION = 1
@@ -32,123 +34,117 @@ _SUFFIXES = {
 _LARGEST_EXACT = 2**53 - 1
 
 
-class Operand(NamedTuple):
-    """An array argument of one launch: a view of a named buffer, counted in elements."""
-
-    buffer: str
-    offset: Size
-    shape: tuple[Size, ...]
-    strides: tuple[Size, ...]
-
-    @staticmethod
-    def supplied(name: str, shape: Sequence[Size]) -> Operand:
-        """An array that the host lays out."""
-        strides = tuple(named(f"{name}.stride.{axis}") for axis in range(len(shape)))
-        return Operand(name, named(f"{name}.offset"), tuple(shape), strides)
-
-
-def formula(size: Size) -> Any:
+def _formula(size: Size) -> Any:
     if not isinstance(size, Formula):
         return int(size)
-    return size.operands[0] if size.operator == "size" else [size.operator, *map(formula, size.operands)]
+    return size.operands[0] if size.operator == "size" else [size.operator, *map(_formula, size.operands)]
 
 
-def largest(dtype: DType) -> int:
-    """The greatest size or index that a kernel may be given in this type."""
+def _largest(dtype: DType) -> int:
     return min((1 << dtype.bits - HEADROOM_BITS) - 1, _LARGEST_EXACT)
 
 
-def describe_size(name: str, maximum: int, minimum: int = 0, multiple: int = 1) -> Json:
-    return {"name": name, "minimum": minimum, "maximum": maximum, "multiple": multiple}
+def longest_axis(type: ViewType) -> int:
+    return min(_largest(type.size_dtype), _largest(type.index_dtype))
 
 
-def describe_array(name: str, shape: Sequence[Size], type: ir.ViewType, written: bool) -> Json:
-    return {
-        "name": name,
-        "dtype": str(type.dtype),
-        "shape": list(map(formula, shape)),
-        "written": written,
-        "unit_axis": type.unit_axis,
-        "alignment": type.alignment,
-        "limit": largest(type.index_dtype),
-    }
+class Manifest:
+    """Declares what the host supplies, and gives back stand-ins for it that launches take as arguments.
 
+    A stand-in for an array is a `Tensor` of formulas, whose memory is owned by the buffer's name.
+    """
 
-def describe_number(name: str, dtype: DType) -> Json:
-    return {"name": name, "dtype": str(dtype)}
+    def __init__(self, target: Target, description: str) -> None:
+        self.document: Json = {
+            "version": VERSION,
+            "target": target.name,
+            "language": target.language,
+            "description": description,
+            **{key: [] for key in ("sizes", "arrays", "numbers", "scratch", "launches")},
+        }
+        # The code that the launches name.
+        self.files: dict[str, bytes] = {}
 
+    def size(self, name: str, minimum: int, maximum: int, multiple: int = 1) -> Size:
+        self.document["sizes"].append({"name": name, "minimum": minimum, "maximum": maximum, "multiple": multiple})
+        return named(name)
 
-def describe_launch(code: Code, arguments: Sequence[Operand | Size], grid: Sequence[Size]) -> Json:
-    kernel, suffixes = code.kernel, _SUFFIXES[code.kernel.target.language]
-    offsets = itertools.accumulate((each.type.nbytes for each in kernel.parameters), initial=0)
-    return {
-        "source": code.entry_point + suffixes[0] if code.source else None,
-        "binary": code.entry_point + suffixes[1] if code.binary else None,
-        "entry_point": code.entry_point,
-        "workgroup_size": kernel.geometry.threads,
-        "subgroup_size": kernel.target.subgroup_size,
-        "cluster": kernel.geometry.cluster,
-        "shared_bytes": kernel.shared_bytes,
-        "grid": list(map(formula, grid)),
-        "max_grid": list(kernel.target.max_grid),
-        "bindings": [
-            {"buffer": arguments[buffer.argument].buffer, "written": buffer in kernel.written}
-            for buffer in kernel.buffers("global")
-        ],
-        "scalars": [
+    def array(self, name: str, shape: Sequence[Size], type: ViewType, *, written: bool) -> Tensor:
+        self.document["arrays"].append(
             {
-                "name": each.name,
-                "dtype": str(each.type.dtype),
-                "offset": offset,
-                "value": formula(_value_of(each, arguments, grid)),
+                "name": name,
+                "dtype": str(type.dtype),
+                "shape": list(map(_formula, shape)),
+                "written": written,
+                "unit_axis": type.unit_axis,
+                "alignment": type.alignment,
+                "limit": _largest(type.index_dtype),
             }
+        )
+        offset: Size = named(f"{name}.offset")
+        strides: list[Size] = [named(f"{name}.stride.{axis}") for axis in range(len(shape))]
+        return Tensor(Memory(None, 0, 0, name), offset, tuple(shape), tuple(strides), type.dtype)
+
+    def number(self, name: str, dtype: DType) -> Size:
+        self.document["numbers"].append({"name": name, "dtype": str(dtype)})
+        return named(name)
+
+    def scratch(self, name: str, count: Size, type: ViewType) -> Memory:
+        itemsize = type.dtype.itemsize
+        most = min(_largest(type.index_dtype) * itemsize, _LARGEST_EXACT)
+        self.document["scratch"].append({"name": name, "bytes": _formula(count * itemsize), "max_bytes": most})
+        return Memory(None, 0, 0, name)
+
+    def launch(self, code: Code, arguments: Sequence[Tensor | Size], grid: Sequence[Size]) -> None:
+        kernel = code.kernel
+        source, binary = (code.entry_point + suffix for suffix in _SUFFIXES[kernel.target.language])
+        self.files |= {name: data for name, data in ((source, code.source.encode()), (binary, code.binary)) if data}
+        offsets = itertools.accumulate((each.type.nbytes for each in kernel.parameters), initial=0)
+        scalars = [
+            {"name": each.name, "dtype": str(each.type.dtype), "offset": offset, "value": _value(each, arguments, grid)}
             for each, offset in zip(kernel.parameters, offsets, strict=False)
-        ],
-        "tensor_maps": [_describe_tensor_map(each, arguments[each.buffer.argument]) for each in kernel.tensor_maps],
-        "details": copy.deepcopy(code.details),
-    }
+        ]
+        self.document["launches"].append(
+            {
+                "source": source if code.source else None,
+                "binary": binary if code.binary else None,
+                "entry_point": code.entry_point,
+                "workgroup_size": kernel.geometry.threads,
+                "subgroup_size": kernel.target.subgroup_size,
+                "cluster": kernel.geometry.cluster,
+                "shared_bytes": kernel.shared_bytes,
+                "grid": list(map(_formula, grid)),
+                "max_grid": list(kernel.target.max_grid),
+                "bindings": [
+                    {"buffer": arguments[buffer.argument].memory.owner, "written": buffer in kernel.written}
+                    for buffer in kernel.buffers("global")
+                ],
+                "scalars": scalars,
+                "tensor_maps": [_tensor_map(each, arguments[each.buffer.argument]) for each in kernel.tensor_maps],
+                "details": copy.deepcopy(code.details),
+            }
+        )
 
 
-def _value_of(parameter: ir.ops.Parameter, arguments: Sequence[Operand | Size], grid: Sequence[Size]) -> Size:
+def _value(parameter: ir.ops.Parameter, arguments: Sequence[Tensor | Size], grid: Sequence[Size]) -> Any:
     source, axis = parameter.source, parameter.axis
     if parameter.argument < 0:
-        return grid[axis] if source == "grid" else named(f"first_workgroup.{axis}")
+        return _formula(grid[axis]) if source == "grid" else f"first_workgroup.{axis}"
     argument = arguments[parameter.argument]
-    if not isinstance(argument, Operand):
-        return argument
-    return argument.offset if source == "offset" else (argument.shape if source == "size" else argument.strides)[axis]
+    if not isinstance(argument, Tensor):
+        return _formula(argument)
+    if source == "offset":
+        return _formula(argument.offset)
+    return _formula((argument.shape if source == "size" else argument.strides)[axis])
 
 
-def _describe_tensor_map(tensor_map: ir.TensorMap, operand: Operand) -> Json:
+def _tensor_map(tensor_map: ir.TensorMap, tensor: Tensor) -> Json:
     return {
-        "buffer": operand.buffer,
+        "buffer": tensor.memory.owner,
         "dtype": str(tensor_map.buffer.dtype),
-        "offset": formula(operand.offset),
-        "shape": [formula(operand.shape[axis]) for axis in tensor_map.axes],
-        "strides": [formula(operand.strides[axis]) for axis in tensor_map.axes[1:]],
+        "offset": _formula(tensor.offset),
+        "shape": [_formula(tensor.shape[axis]) for axis in tensor_map.axes],
+        "strides": [_formula(tensor.strides[axis]) for axis in tensor_map.axes[1:]],
         "box": list(tensor_map.box),
         "swizzle": tensor_map.swizzle,
-    }
-
-
-def describe(
-    target: Target,
-    description: str,
-    *,
-    sizes: Sequence[Json],
-    arrays: Sequence[Json],
-    numbers: Sequence[Json],
-    scratch: Sequence[tuple[str, Size]] = (),
-    launches: Sequence[Json],
-) -> Json:
-    return {
-        "version": VERSION,
-        "target": target.name,
-        "language": target.language,
-        "description": description,
-        "sizes": list(sizes),
-        "arrays": list(arrays),
-        "numbers": list(numbers),
-        "scratch": [{"name": name, "bytes": formula(nbytes)} for name, nbytes in scratch],
-        "launches": list(launches),
     }
