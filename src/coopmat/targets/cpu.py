@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from coopmat.dtypes import float16, int64
@@ -17,6 +18,8 @@ class InstructionSet(NamedTuple):
     extensions: frozenset[str]
     vector_bytes: int
     vector_registers: int
+    # A core's own cache on a typical processor, for when the system does not tell.
+    cache_bytes: int
     converts_float16: bool = True
 
     @property
@@ -30,14 +33,15 @@ _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
 # Best first, for each machine.
 INSTRUCTION_SETS = {
-    "avx512": InstructionSet("x86_64", "x86-64-v4", _AVX512, 64, 32),
-    "avx2": InstructionSet("x86_64", "x86-64-v3", _AVX2, 32, 16),
-    "sse2": InstructionSet("x86_64", "x86-64", frozenset(), 16, 16, converts_float16=False),
-    "neon": InstructionSet("aarch64", "generic", frozenset(), 16, 32),
+    "avx512": InstructionSet("x86_64", "x86-64-v4", _AVX512, 64, 32, 1 << 20),
+    "avx2": InstructionSet("x86_64", "x86-64-v3", _AVX2, 32, 16, 512 << 10),
+    "sse2": InstructionSet("x86_64", "x86-64", frozenset(), 16, 16, 256 << 10, converts_float16=False),
+    "neon": InstructionSet("aarch64", "generic", frozenset(), 16, 32, 1 << 20),
 }
 ARCHITECTURES = ("cpu", *INSTRUCTION_SETS)
 
 MAX_THREADS = 1024
+_SECOND_LEVEL_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2")
 
 
 def instruction_set(target: Target) -> InstructionSet:
@@ -84,6 +88,16 @@ def _host_threads() -> int:
     return int(text)
 
 
+def _host_cache_bytes() -> int:
+    """One thread's share of the second-level cache, as Linux reports it; otherwise 0."""
+    try:
+        kibibytes = int((_SECOND_LEVEL_CACHE / "size").read_text().strip().removesuffix("K"))
+        sharers = int((_SECOND_LEVEL_CACHE / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
+    except (OSError, ValueError):
+        return 0
+    return (kibibytes << 10) // max(sharers, 1)
+
+
 def describe(name: str) -> Target:
     """The name "cpu" stands for this machine."""
     instructions = INSTRUCTION_SETS[_host_instruction_set() if name == "cpu" else name]
@@ -97,6 +111,7 @@ def describe(name: str) -> Target:
         vector_bytes=instructions.vector_bytes,
         registers=instructions.vector_registers * instructions.vector_bytes // 4,
         processors=_host_threads() if name == "cpu" else 1,
+        cache_bytes=(name == "cpu" and _host_cache_bytes()) or instructions.cache_bytes,
         index_dtype=int64,
         serial=True,
         features=frozenset(
@@ -104,6 +119,7 @@ def describe(name: str) -> Target:
                 Feature.FLOAT64,
                 Feature.FLOAT64_MATH,
                 Feature.INT64,
+                Feature.PREFETCH,
                 Feature.PRINT,
                 Feature.UNALIGNED_VECTORS,
                 Feature.WIDE_ATOMICS,

@@ -1,4 +1,4 @@
-"""Exponentials and logarithms of f32 as plain arithmetic. A call to the C library would keep a loop from vectorizing."""
+"""Exponentials and logarithms of f32 as plain arithmetic, since a loop with a call in it does not vectorize."""
 
 from __future__ import annotations
 

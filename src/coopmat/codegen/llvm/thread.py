@@ -16,6 +16,7 @@ from coopmat.ir import Type, ops
 # Marks the accesses that may not conflict between threads, short of a barrier.
 RACE_FREE = "!0"
 
+_READ_INTO_EVERY_CACHE = "i32 0, i32 3, i32 1"
 _BUILTINS = {"subgroup": "%thread", "lane": "0"}
 _ATOMICS = {"minimum": ("umin", "min"), "maximum": ("umax", "max"), "exchange": ("xchg", "xchg")}
 
@@ -139,6 +140,10 @@ class Thread(Elementary):
                 self._assign(operation.variable, self.use(operation.value))
             case ops.Store():
                 self._store(operation)
+            case ops.Prefetch():
+                self.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+                address = self._address(operation.buffer, operation.index, promise="")
+                self._line(f"call void @llvm.prefetch.p0({address}, {_READ_INTO_EVERY_CACHE})")
             case ops.If():
                 then, otherwise, after = map(self._new_block, ("then", "else", "endif"))
                 self._branch(self.use(operation.condition), then, otherwise)
@@ -183,9 +188,9 @@ class Thread(Elementary):
 
     # ---- Memory
 
-    def _address(self, buffer: ir.Buffer, index: ops.Value) -> str:
+    def _address(self, buffer: ir.Buffer, index: ops.Value, promise: str = " inbounds") -> str:
         name, element = self._fresh(), spell(Type(buffer.dtype))
-        self._line(f"{name} = getelementptr inbounds {element}, ptr {self.buffers[buffer]}, {self.use(index)}")
+        self._line(f"{name} = getelementptr{promise} {element}, ptr {self.buffers[buffer]}, {self.use(index)}")
         return f"ptr {name}"
 
     def _access(self, buffer: ir.Buffer, index: ops.Value) -> str:

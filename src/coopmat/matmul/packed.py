@@ -1,0 +1,260 @@
+"""The product on a core with vector registers, after BLIS.
+
+For each step along K, a strip of B is packed into the core's second-level cache. A few rows of A at a time are
+packed into the first level and swept across that strip, one tile of sums in registers after another.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from coopmat import lang as cm
+from coopmat.dtypes import DType, float32, int8, int32, uint8
+from coopmat.ir import Geometry
+from coopmat.lang import Value, View
+from coopmat.lang.conversions import working_type
+from coopmat.lang.pipelines import prefetch
+from coopmat.lang.values import Index
+from coopmat.matmul.algorithm import Algorithm
+from coopmat.matmul.batches import matrix_of
+from coopmat.matmul.epilogue import Output
+from coopmat.matmul.formulas import Size, divide_up, minimum
+from coopmat.matmul.panels import (
+    LINE_BYTES,
+    Finisher,
+    fill_with_zeros,
+    lanes_of,
+    pack,
+    share,
+    vector_registers,
+)
+from coopmat.matmul.schedule import Block
+from coopmat.targets import Target
+
+# The same for every target, so that the order of additions is too. 256 × 255² is just under f32's 2^24.
+_DEPTH = 256
+_MOST_ROWS = 1024
+_STRIP_BYTES = (512, 2048)
+_UNROLL = 4
+# How many steps along K ahead of the products B is fetched from the second-level cache.
+_LOOKAHEAD = 8
+# Less of the result than this is not worth a thread; more than this is worth leaving for whichever is free first.
+_LEAST_AREA, _AMPLE_AREA = 32 * 32, 1024 * 256
+_MOST_ROUNDS = 8
+
+Tile = list[list[Value]]
+
+
+class Buffers(NamedTuple):
+    # [rows, K], and [panel, K, the tile's columns].
+    a: View
+    b: View
+    # The block's partial sums, and below them one tile's height of complete ones.
+    sums: View
+    finish: Finisher
+
+
+@dataclass(frozen=True)
+class Packed(Algorithm):
+    dtype: DType
+    lanes: int
+    tile_rows: int
+    tile_columns: int
+    # The largest block. Those that run are cut from the sizes and the grid, so that workgroups have equal work.
+    block: Block
+    processors: int
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry((1, 1, 1))
+
+    @property
+    def step(self) -> int:
+        return self.block.k
+
+    def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:
+        area, threads = batch * m * n, divide_up(self.processors, splits)
+        rounds = minimum(divide_up(area, threads * _AMPLE_AREA), _MOST_ROUNDS if self.processors > 1 else 1)
+        return minimum(threads * rounds, divide_up(area, _LEAST_AREA)), 1, splits
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "tile": f"{self.tile_rows}×{self.tile_columns} of {self.dtype}, in vectors of {self.lanes}",
+            "block": f"up to {self.block}, packed",
+        }
+
+    def run(self, a: View, b: View, output: Output) -> None:
+        """The result is cut into strips of columns. Laid end to end, their rows of tiles are shared out evenly."""
+        block, height, width = self.block, self.tile_rows, self.tile_columns
+        padding = LINE_BYTES // self.dtype.itemsize  # so that rows and panels start in different cache sets
+        # An A that lies by columns is packed several tiles at a time, to use all of each cache line.
+        group = math.lcm(height, padding) if a.contiguous_axis == a.ndim - 2 else height
+        # Multiplying integers is slow, and f32 holds the sum of one step's products of bytes exactly.
+        bytewise = self.dtype.bits == 32 and all(each.dtype in (int8, uint8) for each in (a, b))
+        factors = float32 if bytewise else self.dtype
+        buffers = Buffers(
+            cm.shared((group, block.k + padding), factors),
+            cm.shared((block.n // width, block.k + 1, width), factors),
+            cm.shared((block.m + height, block.n + padding), self.dtype),
+            Finisher(output.view.dtype, block.n),
+        )
+        m, n, k = a.shape[-2], b.shape[-2], a.shape[-1]
+        batches = math.prod([cm.cast(size, "i64") for size in a.shape[:-2]])
+        tiles_down, tiles_across = cm.cdiv(m, height), cm.cdiv(n, width)
+        strips = self._count_strips(batches, m, tiles_across)
+        split = cm.workgroup_id(2)
+        near, far = (share(k, split + side, output.splits) if output.alpha is None else k * side for side in (0, 1))
+
+        total = batches * strips * tiles_down
+        position, end = (share(total, cm.workgroup_id(0) + side, cm.grid_size(0)) for side in (0, 1))
+        while position < end:
+            strip, first = divmod(position, tiles_down)
+            batch, strip = divmod(strip, strips)
+            count = min(end - position, tiles_down - first)
+            count = cm.cdiv(count, cm.cdiv(count, block.m // height))
+            top = first * height
+            left, right = (share(tiles_across, strip + side, strips) * width for side in (0, 1))
+            rows, columns = _at_most(m - top, count * height), _at_most(n - left, right - left)
+            self._block(
+                matrix_of(a, batch).window((top, near), (_at_most(rows, block.m), far - near)),
+                matrix_of(b, batch).window((left, near), (_at_most(columns, block.n), far - near)),
+                buffers,
+                output.select(batch, split),
+                (top, left),
+            )
+            position += count
+
+    def _count_strips(self, batches: Index, m: Index, tiles_across: Index) -> Value:
+        """As few as fit the cache, or more if that makes each workgroup's share closer to a square."""
+        rows = cm.cast(m, float32)
+        strips_each = cm.cast(batches, float32) / cm.grid_size(0)
+        squares = cm.sqrt(cm.cast(tiles_across, float32) * self.tile_columns / (rows * strips_each))
+        wanted = cm.rint(min(squares, 1 / strips_each)).astype("i64")
+        count: Value = max(min(wanted, tiles_across), cm.cdiv(tiles_across, self.block.n // self.tile_columns))
+        return count
+
+    def _block(self, a: View, b: View, buffers: Buffers, output: Output, origin: tuple[Value, Value]) -> None:
+        k, group = a.shape[1], buffers.a.shape[0]
+        # One pass even if K is empty, which leaves zeros.
+        for start in range(0, max(k, 1), self.block.k):
+            depth = _at_most(k - start, self.block.k)
+            self._pack_b(b.window((0, start), (b.shape[0], depth)).mT, buffers.b)
+            for top in range(0, a.shape[0], group):
+                rows = a.window((top, start), (_at_most(a.shape[0] - top, group), depth))
+                self._pack_a(rows, buffers.a)
+                for row in range(0, rows.shape[0], self.tile_rows):
+                    first, last = start == 0, start + depth == k
+                    corner = origin[0] + top + row, origin[1]
+                    partial = buffers.sums.window((top + row, 0), (self.tile_rows, self.block.n))
+                    sums = buffers.sums.window((cm.where(last, self.block.m, top + row), 0), partial.shape)
+                    for panel in range(cm.cdiv(b.shape[0], self.tile_columns)):
+                        column = panel * self.tile_columns
+                        self._prefetch_a(rows, group, row, panel)
+                        if not first:
+                            self._prefetch_tile(partial, 0, column)
+                        if last:
+                            self._prefetch_tile(output.view, corner[0], corner[1] + column)
+                        tile = self._multiply(buffers.a[row:], buffers.b[panel], depth)
+                        if not first:
+                            tile = self._add(tile, partial, column)
+                        self._store(tile, sums, column)
+                    if last:
+                        shape = _at_most(rows.shape[0] - row, self.tile_rows), b.shape[0]
+                        buffers.finish(sums.window((0, 0), shape), output, *corner)
+
+    def _pack_a(self, source: View, packed: View) -> None:
+        def put(row: Index, k: Index, value: Value) -> None:
+            packed.store((row, k), value, checked=False)
+
+        rows, depth = source.shape
+        pack(source, packed.dtype, put, cold=False)
+        fill_with_zeros(packed.window((rows, 0), (-rows % self.tile_rows, depth)))
+
+    def _pack_b(self, source: View, panels: View) -> None:
+        def put(k: Index, column: Index, value: Value) -> None:
+            panels.store((column // self.tile_columns, k, column % self.tile_columns), value, checked=False)
+
+        depth, columns = source.shape
+        pack(source, panels.dtype, put, cold=True)
+        panel, used = divmod(columns - 1, self.tile_columns)
+        fill_with_zeros(panels[panel].window((0, used + 1), (depth, self.tile_columns - 1 - used)))
+
+    def _prefetch_a(self, rows: View, group: Index, row: Index, panel: Index) -> None:
+        """Each tile asks for a few lines of the group of rows that comes after `rows`."""
+        if rows.contiguous_axis is None:
+            return
+        line, panels = LINE_BYTES // rows.dtype.itemsize, self.block.n // self.tile_columns
+        if rows.contiguous_axis == 1:
+            each = cm.cdiv(self.block.k, line * panels)
+            places = [(down, (panel * each + step) * line) for down in cm.unroll(group) for step in cm.unroll(each)]
+        else:
+            each = cm.cdiv(self.block.k, group // self.tile_rows * panels)
+            first = (row // self.tile_rows * panels + panel) * each
+            places = [(down, first + step) for down in cm.unroll(0, group, line) for step in cm.unroll(each)]
+        for down, k in places:
+            prefetch(rows, (group + down, min(k, self.block.k - 1)))
+
+    def _prefetch_tile(self, view: View, top: Index, left: Index) -> None:
+        for row in cm.unroll(self.tile_rows):
+            for column in cm.unroll(0, self.tile_columns, LINE_BYTES // view.dtype.itemsize):
+                prefetch(view, (top + row, left + column))
+
+    def _multiply(self, a: View, b: View, depth: Index) -> Tile:
+        zero = cm.vector([0] * self.lanes, a.dtype)
+        tile = [[zero] * (self.tile_columns // self.lanes) for _ in cm.unroll(self.tile_rows)]
+        whole = depth // _UNROLL * _UNROLL
+        for k in range(0, whole, _UNROLL):
+            for step in cm.unroll(_UNROLL):
+                for column in cm.unroll(0, self.tile_columns, LINE_BYTES // self.dtype.itemsize):
+                    prefetch(b, (k + step + _LOOKAHEAD, column))
+                tile = self._outer_product(tile, a, b, k + step)
+        for k in range(whole, depth):
+            tile = self._outer_product(tile, a, b, k)
+        if a.dtype is self.dtype:
+            return tile
+        return [[total.astype(int32).astype(self.dtype) for total in totals] for totals in tile]
+
+    def _outer_product(self, tile: Tile, a: View, b: View, k: Index) -> Tile:
+        right = self._vectors(b, k, 0)
+        left = [a[row, k] for row in cm.unroll(self.tile_rows)]
+        return [
+            [cm.fma(scalar, vector, total) for vector, total in zip(right, totals, strict=True)]
+            for scalar, totals in zip(left, tile, strict=True)
+        ]
+
+    def _vectors(self, view: View, row: Index, left: Index) -> list[Value]:
+        columns = cm.unroll(0, self.tile_columns, self.lanes)
+        return [view.load((row, left + column), self.lanes, checked=False) for column in columns]
+
+    def _add(self, tile: Tile, sums: View, left: Index) -> Tile:
+        return [
+            [earlier + total for earlier, total in zip(self._vectors(sums, row, left), totals, strict=True)]
+            for row, totals in enumerate(tile)
+        ]
+
+    def _store(self, tile: Tile, sums: View, left: Index) -> None:
+        for row, totals in enumerate(tile):
+            for number, total in enumerate(totals):
+                sums.store((row, left + number * self.lanes), total, checked=False)
+
+
+def _at_most(count: Index, limit: Index) -> Value:
+    """A count within a block, in a form whose range the compiler knows."""
+    result: Value = cm.cast(max(min(count, limit), 0), int32)
+    return result
+
+
+def packed(target: Target, dtype: DType) -> Packed:
+    """Sizes for summing in `dtype`: three quarters of the registers hold the tile, and half of the cache holds B."""
+    dtype = working_type(dtype)
+    lanes, registers = lanes_of(target, dtype), vector_registers(target)
+    # Short vectors need more of them in a row, or loading A would be the limit.
+    across = 4 if registers >= 32 and target.vector_bytes <= 16 else 2
+    rows, columns = max(1, registers * 3 // 4 // across), across * lanes
+    least, most = _STRIP_BYTES
+    strip = min(max(target.cache_bytes // 2 // _DEPTH, least), most) // dtype.itemsize // columns * columns
+    return Packed(
+        dtype, lanes, rows, columns, Block(cm.cdiv(_MOST_ROWS, rows) * rows, strip, _DEPTH), target.processors
+    )

@@ -1,0 +1,134 @@
+"""Moves blocks into and out of a core's cache, for the algorithms whose workgroup is one thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from coopmat import lang as cm
+from coopmat.dtypes import DType, int64, integer
+from coopmat.ir.types import VECTOR_LANES
+from coopmat.lang import Value, View
+from coopmat.lang.pipelines import prefetch
+from coopmat.lang.values import Index
+from coopmat.matmul.epilogue import Output
+from coopmat.targets import Target
+
+LINE_BYTES = 64
+# Shuffles are cheap only within pieces of a register that are this long.
+_PIECE_BYTES = 16
+# Rows that are copied side by side, so that their cache misses overlap.
+_STREAMS = 4
+
+# Stores a scalar, or a vector along the second axis, at a row and column.
+Put = Callable[[Index, Index, Value], None]
+
+
+def lanes_of(target: Target, dtype: DType) -> int:
+    return min(target.vector_bytes // dtype.itemsize, max(VECTOR_LANES))
+
+
+def vector_registers(target: Target) -> int:
+    return target.registers * 4 // target.vector_bytes
+
+
+def share(count: Index, part: Index, parts: Index) -> Value:
+    """Where one of `parts` nearly equal parts starts, as an i64."""
+    whole, rest = divmod(cm.cast(count, int64), parts)
+    start: Value = whole * part + rest * part // parts
+    return start
+
+
+def sweep(count: Index, step: int, do: Callable[[Value, int], None]) -> None:
+    """Calls `do(start, step)` while that many are left, and `do(start, 1)` for each of the rest."""
+    whole = count // step * step
+    for start in range(0, whole, step):
+        do(start, step)
+    for start in range(whole, count):
+        do(start, 1)
+
+
+def pack(source: View, dtype: DType, put: Put, *, cold: bool) -> None:
+    """Hands all of a matrix to `put`, converted, reading it in the order in which it lies.
+
+    A `cold` one has not been prefetched, so this does that as it goes.
+    """
+    lanes = lanes_of(cm.current_target(), dtype)
+    if source.contiguous_axis == 0:
+        _pack_turned(source.mT, dtype, lanes, put, cold)
+        return
+
+    def copy_rows(top: Value, rows: int) -> None:
+        def copy(column: Value, width: int) -> None:
+            for row in cm.unroll(rows):
+                if cold and width > 1:
+                    prefetch(source, (top + row + 2 * _STREAMS, column))
+                put(top + row, column, source.load((top + row, column), width, checked=False).astype(dtype))
+
+        sweep(source.shape[1], lanes if source.contiguous_axis == 1 else 1, copy)
+
+    height = source.shape[0]
+    sweep(height, height if isinstance(height, int) else _STREAMS, copy_rows)
+
+
+def _pack_turned(source: View, dtype: DType, lanes: int, put: Put, cold: bool) -> None:
+    """`source` is the transpose. Each step turns `lanes` of its rows, by one piece's worth of columns."""
+    side = _PIECE_BYTES // dtype.itemsize
+
+    def turn_rows(top: Value, rows: int) -> None:
+        def turn(column: Value, width: int) -> None:
+            pieces = [source.load((top + row, column), width, checked=False) for row in cm.unroll(rows)]
+            if width == 1:
+                put(column, top, cm.vector(pieces).astype(dtype))
+                return
+            turned = _turn([cm.vector(pieces[row::side]).astype(dtype) for row in cm.unroll(side)])
+            for number, each in enumerate(turned):
+                put(column + number, top, each)
+
+        if cold and rows > 1:
+            for column in range(0, source.shape[1], LINE_BYTES // source.dtype.itemsize):
+                for row in range(top + rows, top + 2 * rows):
+                    prefetch(source, (row, column))
+        sweep(source.shape[1], side if rows > 1 else 1, turn)
+
+    sweep(source.shape[0], lanes, turn_rows)
+
+
+def _turn(rows: list[Value]) -> list[Value]:
+    """Transposes the square that these rows form in each piece, by interleaving ever wider words."""
+    if len(rows) == 1:
+        return rows
+    dtype, bits = rows[0].dtype, 8 * _PIECE_BYTES // len(rows)
+    words = [cm.bitcast(row, integer(bits, signed=False)) for row in rows]
+    halves = [[_interleave(*pair, upper) for pair in zip(words[::2], words[1::2], strict=True)] for upper in (0, 1)]
+    return [cm.bitcast(row, dtype) for half in halves for row in _turn(half)]
+
+
+def _interleave(first: Value, second: Value, upper: int) -> Value:
+    """Alternate words from the lower or upper half of each piece."""
+    half = _PIECE_BYTES // first.dtype.itemsize // 2
+    lanes = [lane for lane in cm.unroll(len(first)) if lane // half % 2 == upper]
+    return cm.vector([each[lane] for lane in lanes for each in (first, second)])
+
+
+def fill_with_zeros(view: View) -> None:
+    for row in range(view.shape[0]):
+        for column in range(view.shape[1]):
+            view[row, column] = 0
+
+
+class Finisher:
+    """Applies the epilogue to rows of sums, in plain loops that the compiler vectorizes even if it branches."""
+
+    def __init__(self, dtype: DType, columns: int) -> None:
+        # Results pause here, since the compiler would not vectorize a loop that might write what it reads.
+        self._results = cm.shared(columns, dtype)
+
+    def __call__(self, sums: View, output: Output, top: Index, left: Index) -> None:
+        results = self._results
+        for row in range(sums.shape[0]):
+            for column in range(sums.shape[1]):
+                place = top + row, left + column
+                inputs = [each[place] if isinstance(each, View) else each for each in output.extras]
+                results[column] = output.finish(sums[row, column], inputs)
+            for column in range(sums.shape[1]):
+                output.view[top + row, left + column] = results[column]

@@ -1,0 +1,149 @@
+"""The product of a few rows with a large matrix, on a core with vector registers.
+
+Memory is the limit, so the matrix is read once, where it lies and in its own order. Only the rows are packed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from coopmat import lang as cm
+from coopmat.dtypes import DType, int32
+from coopmat.ir import Geometry
+from coopmat.lang import Value, View
+from coopmat.lang.conversions import working_type
+from coopmat.lang.values import Index
+from coopmat.matmul.algorithm import Algorithm
+from coopmat.matmul.batches import matrix_of
+from coopmat.matmul.epilogue import Output
+from coopmat.matmul.formulas import Size, divide_up, maximum, minimum
+from coopmat.matmul.panels import Finisher, fill_with_zeros, lanes_of, pack, share, sweep
+from coopmat.targets import Target
+
+# With more rows than this, packing the matrix pays.
+MOST_ROWS = 4
+# Of the sums, and of the packed rows: each stays in the first-level cache.
+_BUFFER_BYTES = 16384
+# Strips start at multiples of this many columns.
+_GRAIN = 32
+
+
+@dataclass(frozen=True)
+class Streamed(Algorithm):
+    dtype: DType
+    lanes: int
+    # Of A, for each pass over B.
+    rows: int
+    processors: int
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry((1, 1, 1))
+
+    @property
+    def _length(self) -> int:
+        return _BUFFER_BYTES // self.dtype.itemsize // self.rows
+
+    @property
+    def _streams(self) -> int:
+        """How many lines of B are read side by side."""
+        return 6 if self.rows == 1 else 4
+
+    @property
+    def step(self) -> int:
+        return 256
+
+    def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:
+        threads = divide_up(self.processors, maximum(batch * splits, 1))
+        strips = divide_up(divide_up(n, self._length), threads) * threads
+        return minimum(strips, divide_up(n, _GRAIN)), batch, splits
+
+    def describe(self) -> dict[str, str]:
+        return {"tile": f"{self.rows} of A's rows against {self._streams} lines of B, in vectors of {self.lanes}"}
+
+    def run(self, a: View, b: View, output: Output) -> None:
+        packed, sums = (cm.shared((self.rows, self._length + self.lanes), self.dtype) for _ in (0, 1))
+        finish = Finisher(output.view.dtype, self._length)
+        batch, split = cm.workgroup_id(1), cm.workgroup_id(2)
+        a, b, splits, output = matrix_of(a, batch), matrix_of(b, batch), output.splits, output.select(batch, split)
+        (m, k), n = a.shape, b.shape[0]
+        near, far = (share(k, split + side, splits) if output.alpha is None else k * side for side in (0, 1))
+        left, right = (
+            share(cm.cdiv(n, _GRAIN), cm.workgroup_id(0) + side, cm.grid_size(0)) * _GRAIN for side in (0, 1)
+        )
+        columns = self._bounded(min(right, n) - left)
+
+        def put(row: Index, column: Index, value: Value) -> None:
+            packed.store((row, column), value, checked=False)
+
+        for top in range(0, m, self.rows):
+            rows = min(m - top, self.rows).astype(int32)
+            fill_with_zeros(sums.window((0, 0), (self.rows, columns)))
+            for start in range(near, far, self._length):
+                depth = self._bounded(far - start)
+                pack(a.window((top, start), (rows, depth)), self.dtype, put, cold=False)
+                fill_with_zeros(packed.window((rows, 0), (self.rows - rows, depth)))
+                strip = b.window((left, start), (columns, depth))
+                if strip.contiguous_axis == 0:
+                    self._add_multiples(packed, strip.mT, sums)
+                else:
+                    self._add_dot_products(packed, strip, sums)
+            finish(sums.window((0, 0), (rows, columns)), output, top, left)
+
+    def _bounded(self, count: Index) -> Value:
+        result: Value = cm.cast(max(min(count, self._length), 0), int32)
+        return result
+
+    def _add_multiples(self, a: View, b: View, sums: View) -> None:
+        """For a `b` of [K, N] that lies by rows."""
+
+        def add_lines(k: Value, count: int) -> None:
+            factors = [[a[row, k + step] for step in cm.unroll(count)] for row in cm.unroll(self.rows)]
+
+            def add(column: Value, lanes: int) -> None:
+                lines = [
+                    b.load((k + step, column), lanes, checked=False).astype(self.dtype) for step in cm.unroll(count)
+                ]
+                for row, scalars in enumerate(factors):
+                    total = scalars[0] * lines[0]
+                    for scalar, line in zip(scalars[1:], lines[1:], strict=True):
+                        total = cm.fma(scalar, line, total)
+                    sums.store((row, column), sums.load((row, column), lanes, checked=False) + total, checked=False)
+
+            sweep(b.shape[1], self.lanes, add)
+
+        sweep(b.shape[0], self._streams, add_lines)
+
+    def _add_dot_products(self, a: View, b: View, sums: View) -> None:
+        """For a `b` of [N, K]. Past its last line, that line is read again and the sums are dropped."""
+        columns, depth = b.shape
+        whole = depth // self.lanes * self.lanes
+        for left in range(0, columns, self._streams):
+            lines = [b[min(left + number, columns - 1)] for number in cm.unroll(self._streams)]
+            totals = [cm.vector([0] * self.lanes, self.dtype)] * (self.rows * self._streams)
+            for k in range(0, whole, self.lanes):
+                totals = self._step(totals, a, lines, k, self.lanes)
+            scalars = [_sum_of_lanes(total) for total in totals]
+            for k in range(whole, depth):
+                scalars = self._step(scalars, a, lines, k, 1)
+            for number, scalar in enumerate(scalars):
+                row, column = divmod(number, self._streams)
+                if left + column < columns:
+                    sums[row, left + column] += scalar
+
+    def _step(self, totals: list[Value], a: View, lines: list[View], k: Index, lanes: int) -> list[Value]:
+        left = [a.load((row, k), lanes, checked=False) for row in cm.unroll(self.rows)]
+        right = [line.load(k, lanes, checked=False).astype(self.dtype) for line in lines]
+        pairs = [(x, y) for x in left for y in right]
+        return [cm.fma(x, y, total) for (x, y), total in zip(pairs, totals, strict=True)]
+
+
+def _sum_of_lanes(vector: Value) -> Value:
+    half = len(vector) // 2
+    return _sum_of_lanes(vector[:half] + vector[half:]) if half else vector
+
+
+def streamed(target: Target, dtype: DType, m: int) -> Streamed:
+    """For an A of `m` rows. Any other number works too, in more passes."""
+    dtype = working_type(dtype)
+    return Streamed(dtype, lanes_of(target, dtype), max(m, 1) if m <= 2 else MOST_ROWS, target.processors)
