@@ -225,8 +225,8 @@ def check_cases(device, cases, *inputs, lanes=1):
         if dtype.is_float and not np.any(case.tolerance):
             wrong |= (wide(actual) == 0) & (np.signbit(wide(actual)) != np.signbit(wide(case.expected)))
         wrong &= case.where
-        if dtype.is_float and is_shader(device):
-            for each in (case.expected, *inputs):
+        for each in (case.expected, *inputs) if is_shader(device) else ():
+            if as_dtype(each.dtype).is_float:
                 wrong &= ~((wide(each) != 0) & (np.abs(wide(each)) < 2.0**-126))
         if wrong.any():
             failures.append(describe(name, wrong, actual, case.expected, inputs))
