@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 
-from coopmat import dtypes
+from coopmat import dtypes, ir
 from coopmat.codegen.spirv import elementary, lanes
 from coopmat.codegen.spirv.lanes import Lane
 from coopmat.codegen.spirv.spec import Capability, Glsl, Op
 from coopmat.codegen.spirv.terms import Local, Term
-from coopmat.dtypes import DType, float16, int8, int32, uint8, uint32
+from coopmat.dtypes import DType, float16, float32, float64, int8, int32, uint8, uint32
 from coopmat.ir import Type, ops
 
 _UNARY: dict[str, Op | Glsl] = {
@@ -22,6 +23,28 @@ _UNARY: dict[str, Op | Glsl] = {
     "trunc": Glsl.Trunc,
     "round": Glsl.RoundEven,
 }
+
+
+def fusions(kernel: ir.Kernel) -> dict[ops.Value, ops.Binary]:
+    """For each float sum or difference, a product that only it uses. The driver is not allowed to fuse them itself."""
+    uses = Counter(operand for each in kernel.operations for operand in ops.operands(each))
+    uses.update(each.result for each in kernel.operations if isinstance(each, ops.MatrixMap))
+    return {
+        each: operand
+        for each in kernel.operations
+        if isinstance(each, ops.Binary) and each.type.dtype.is_float and each.operator in ("add", "subtract")
+        for operand in (each.left, each.right)
+        if isinstance(operand, ops.Binary) and operand.operator == "multiply" and uses[operand] == 1
+    }
+
+
+def fuse(total: ops.Binary, product: ops.Binary, held: Callable[[ops.Value], list[Lane]]) -> list[Lane]:
+    fma = ops.Fma(total.type, product.left, product.right, total.left if product is total.right else total.right)
+    operands = [held(each) for each in ops.operands(fma)]
+    if total.operator == "subtract":
+        negated = 0 if product is total.right else 2
+        operands[negated] = evaluate(ops.Unary(total.type, "negate", total), [operands[negated]])
+    return evaluate(fma, operands)
 
 
 def evaluate(value: ops.Pure, operands: Sequence[Sequence[Lane]]) -> list[Lane]:
@@ -69,16 +92,26 @@ def _compute(value: ops.Pure, first: Term, *others: Term) -> Term:
             return ~first
         case ops.Unary(operator="leading_zeros"):
             return (31 - first.apply(Glsl.FindUMsb, type=Type(int32))).bitcast(uint32)
+        case ops.Unary(operator="round") if value.type.dtype is float64:
+            return _round_f64(first)
         case ops.Unary():
             return first.apply(_UNARY[value.operator])
         case ops.Binary():
             return _binary(value, first, *others)
         case ops.Compare():
             return first.compare(value.relation, *others)
+        case ops.Fma() if value.type.dtype is float16 and first.module.target.software:  # a CPU would round twice
+            return first.cast(float32).fma(*(each.cast(float32) for each in others)).cast(float16)
         case ops.Fma():
             return first.fma(*others)
     assert isinstance(value, ops.PackedDot)
     return _packed_dot(value, first, *others)
+
+
+def _round_f64(x: Term) -> Term:
+    """lavapipe's RoundEven breaks an f64's ties towards zero."""
+    whole = abs(x) + 2.0**52 - 2.0**52
+    return x.replaced((abs(x) > 0) & (abs(x) < 2.0**52), whole.replaced(x < 0, -whole))
 
 
 def _binary(value: ops.Binary, left: Term, right: Term) -> Term:

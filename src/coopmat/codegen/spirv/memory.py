@@ -276,4 +276,8 @@ class Memory:
         semantics = MemorySemantics.AcquireRelease | MemorySemantics.WorkgroupMemory
         if barrier in self._ordering.barriers:
             semantics |= MemorySemantics.UniformMemory
-        self._module.do(Op.ControlBarrier, scope, scope, self._module.constant(semantics))
+        if barrier.scope == "subgroup" and self._kernel.target.software:
+            # Its lanes are those of one CPU instruction, and lavapipe would make the whole workgroup wait.
+            self._module.do(Op.MemoryBarrier, scope, self._module.constant(semantics))
+        else:
+            self._module.do(Op.ControlBarrier, scope, scope, self._module.constant(semantics))

@@ -28,6 +28,8 @@ from coopmat.targets import Target
 _MATRIX_USES = {"a": 0, "b": 1, "acc": 2}
 _FLOAT_CAPABILITIES = {16: Capability.Float16, 64: Capability.Float64}
 _INTEGER_CAPABILITIES = {8: Capability.Int8, 16: Capability.Int16, 64: Capability.Int64}
+# Unless these are marked, a driver may reassociate sums, and skip the rounding of a cast to f16 and back.
+_ROUNDED = frozenset({Op.FAdd, Op.FSub, Op.FMul, Op.FDiv, Op.FConvert})
 _LOGICAL_ADDRESSING, _VULKAN_MEMORY_MODEL, _COMPUTE_MODEL, _BFLOAT16_ENCODING = 0, 3, 5, 0
 
 
@@ -54,8 +56,6 @@ class _Function:
     label: int = 0
     # Pure instructions that dominate it, oldest first.
     available: dict[tuple[int, ...], int] = field(default_factory=dict)
-    # Whether float arithmetic must be done as written.
-    precise: bool = False
 
 
 class Module:
@@ -211,8 +211,7 @@ class Module:
         key, available = (opcode, type, *operands), self._function.available
         if key not in available:
             available[key] = self.emit(*key)
-            arithmetic = opcode in (Op.FAdd, Op.FSub, Op.FMul, Op.FDiv)
-            if self._function.precise and (arithmetic or (opcode is Op.ExtInst and operands[1] is Glsl.Fma)):
+            if opcode in _ROUNDED or (opcode is Op.ExtInst and operands[1] is Glsl.Fma):
                 self.decorate(available[key], Decoration.NoContraction)
         return available[key]
 
@@ -285,14 +284,14 @@ class Module:
     def function(
         self, name: str, result: Type | None, parameters: Sequence[Type], write: Callable[..., int | None]
     ) -> int:
-        """Defines it on first use. `write` gets the parameters, and those that return a value are precise."""
+        """Defines it on first use. `write` gets the parameters, and gives the result."""
         key = (name, result, *parameters)
         if key in self._declared:
             return self._declared[key]
         returned = self.type(result) if result else self._declare_type(Op.TypeVoid)
         types = [self.type(each) for each in parameters]
         function, entry, arguments = self.fresh(), self.fresh(), [self.fresh() for _ in parameters]
-        caller, self._function = self._function, _Function(label=entry, precise=result is not None)
+        caller, self._function = self._function, _Function(label=entry)
         value = write(*arguments)
         self.do(*((Op.Return,) if value is None else (Op.ReturnValue, value)))
         signature = self._declare_type(Op.TypeFunction, returned, *types)

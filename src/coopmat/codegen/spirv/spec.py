@@ -90,6 +90,7 @@ class Op(IntEnum):
     BitFieldInsert = 201
     BitCount = 205
     ControlBarrier = 224
+    MemoryBarrier = 225
     AtomicLoad = 227
     AtomicExchange = 229
     AtomicCompareExchange = 230

@@ -151,7 +151,7 @@ class Term:
         else:
             resized = Type(dtypes.integer(dtype.bits, signed=source.is_signed))
             return self.apply(Op.SConvert if source.is_signed else Op.UConvert, type=resized).bitcast(dtype)
-        return self.apply(opcode, type=Type(dtype))
+        return self.apply(opcode, type=self.type.of(dtype))
 
 
 class Local:

@@ -50,6 +50,8 @@ class Writer:
         )
         # Scalars that do not fit in push constants come in a buffer, bound after the arrays.
         self.pushes = self.parameter_bytes <= vulkan.push_constant_bytes(kernel.target)
+        self._fusions = arithmetic.fusions(kernel)
+        self._fused = set(self._fusions.values())
         self._known: dict[ops.Value, list[Lane]] = {}
         self._variables: dict[ir.Variable, list[Local]] = {}
         self._inputs: dict[BuiltIn, Term] = {}
@@ -141,6 +143,10 @@ class Writer:
 
     def _value(self, value: ops.Value) -> list[Lane]:
         match value:
+            case ops.Binary() if value in self._fused:
+                return []
+            case ops.Binary() if value in self._fusions:
+                return arithmetic.fuse(value, self._fusions[value], self.lanes)
             case ops.Pure():
                 return arithmetic.evaluate(value, [self.lanes(each) for each in ops.operands(value)])
             case ops.Read():

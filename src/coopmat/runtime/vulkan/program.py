@@ -27,13 +27,13 @@ _STORAGE_BUFFER, _COMPUTE = vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.SHADER_STAGE_C
 
 
 class Pipeline:
-    """A compiled module. It needs no more of its code than an exported kernel's details give."""
+    """A compiled module, and how its arguments are bound."""
 
     def __init__(self, context: Context, code: Code) -> None:
         self._context = context
-        scalars = code.details["scalar_block"]
-        self.pushes = scalars["type"] == "push_constants"
-        self.bindings = count = len(code.details["descriptors"]) + (not self.pushes)
+        self.pushes = code.details["push_constants"]
+        count = len(code.kernel.buffers("global")) + (not self.pushes)
+        scalar_bytes = sum(each.type.nbytes for each in code.kernel.parameters)
         if count > (limit := min(BATCH_DESCRIPTORS, context.adapter.properties["maxPerStageDescriptorStorageBuffers"])):
             raise TargetLimitError(f"the kernel uses {count} buffers, and {code.kernel.target.name} allows {limit}")
         bindings = [vk.DescriptorSetLayoutBinding(number, _STORAGE_BUFFER, 1, _COMPUTE) for number in range(count)]
@@ -44,8 +44,8 @@ class Pipeline:
         layout = vk.PipelineLayoutCreateInfo(
             setLayoutCount=1,
             pSetLayouts=set_layout,
-            pushConstantRangeCount=self.pushes and scalars["bytes"] > 0,
-            pPushConstantRanges=pointer(vk.PushConstantRange(_COMPUTE, 0, scalars["bytes"])),
+            pushConstantRangeCount=self.pushes and scalar_bytes > 0,
+            pPushConstantRanges=pointer(vk.PushConstantRange(_COMPUTE, 0, scalar_bytes)),
         )
         self._layout = context.create(self, "PipelineLayout", layout)
         self._handle = context.adopt(self, "DestroyPipeline", self._compile(code))
