@@ -44,6 +44,11 @@ def _check_index(agent: Agent, operation: ops.CheckIndex) -> None:
         raise agent.error(operation, "out of bounds", text, lane)
 
 
+@executes(ops.Prefetch)
+def _prefetch(agent: Agent, operation: ops.Prefetch) -> None:
+    """It is only a hint to the caches."""
+
+
 def _addresses(agent: Agent, operation: ops.Load | ops.Store) -> tuple[Lanes, Array]:
     """The lanes that pass the guard, and their indices."""
     lanes = agent.active

@@ -202,11 +202,10 @@ class Agent:
         if self.active.everyone:
             return True
         size = self.seat.subgroup_size
-        return self.seat.width > size and self.active.count == size * len(self.active_subgroups())
-
-    def active_subgroups(self) -> Array:
-        """Counted from this agent's first."""
-        return self.active.mask.reshape(-1, self.seat.subgroup_size).any(axis=1).nonzero()[0]
+        if self.active.count % size:
+            return False
+        firsts, lasts = self.active.indices[::size], self.active.indices[size - 1 :: size]
+        return not np.count_nonzero(firsts % size | lasts - firsts - (size - 1))
 
     def require_whole_subgroups(self, operation: ops.Operation, what: str) -> None:
         if not self.in_whole_subgroups():

@@ -6,6 +6,7 @@ import numpy as np
 
 from coopmat.errors import SimulationError
 from coopmat.ir import ops
+from coopmat.lang.workgroup import NAMED_BARRIERS as USERS_BARRIERS
 from coopmat.simulator.agents import Agent, Blocked, Part, Workgroup, plural
 from coopmat.simulator.ordering import NAMED_BARRIERS, Array, Kind
 from coopmat.simulator.steps import Step, Waits, executes, prepares
@@ -98,8 +99,10 @@ def _misuse(agent: Agent, operation: ops.NamedBarrier, number: int, text: str) -
 def _named_barrier(agent: Agent, operation: ops.NamedBarrier) -> Waits:
     agent.require_whole_subgroups(operation, "a named barrier")
     number = int(np.ravel(agent.require_uniform(operation, operation.number, "a named barrier's number"))[0])
-    if not 0 < number < NAMED_BARRIERS:
-        raise _misuse(agent, operation, number, ", which does not exist")
+    # The language gives its own barriers the numbers that it refuses to users.
+    limit = USERS_BARRIERS if operation.number.facts.low <= USERS_BARRIERS else NAMED_BARRIERS - 1
+    if not 0 < number <= limit:
+        raise _misuse(agent, operation, number, f", but they are numbered 0 to {limit - 1}")
     venue, lanes = agent.workgroup.part(Venue, number), agent.active.indices
     actor = agent.launch.actors.number(Kind.NAMED_BARRIER, agent.seat.rank, number)
     previous, meeting = venue.meeting, venue.join(operation, operation.threads)

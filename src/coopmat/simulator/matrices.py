@@ -37,7 +37,9 @@ class Arrangement:
         self._registers.flat[self._places.ravel()[::-1]] = np.arange(self._places.size)[::-1]
 
     def matrices(self, registers: Any) -> Array:
-        return np.broadcast_to(registers, self.rows.shape).take(self._registers)
+        complete = registers if registers.ndim else np.full(self.rows.shape, registers)
+        matrices: Array = complete.take(self._registers)
+        return matrices
 
     def registers(self, matrices: Array) -> Array:
         return matrices.take(self._places)
@@ -81,6 +83,7 @@ def _scaled(agent: Agent, operation: ops.LaneMulAdd, a: Array, b: Array) -> tupl
     """The operands of a block-scaled product, decoded and scaled."""
     config = operation.config
     assert config.scale_dtype and config.scale_block and operation.a_scales and operation.b_scales
+    scale_values, blocks = _values_of(config.scale_dtype), np.arange(config.k) // config.scale_block
 
     def decode(rows: Array, format: DType, scales: ops.Value) -> Array:
         rows = rows.view(np.uint8)
@@ -90,8 +93,7 @@ def _scaled(agent: Agent, operation: ops.LaneMulAdd, a: Array, b: Array) -> tupl
             rows = rows >> 2
         row = np.arange(rows.shape[1])
         words = agent.seat.everyone.pick(agent.values[scales]).reshape(len(rows), -1)[:, row % 8 * 4 + row // 8]
-        scale_codes = words[..., None] >> 8 * (np.arange(config.k) // config.scale_block) & 255
-        values: Array = _values_of(format)[rows] * _values_of(config.scale_dtype)[scale_codes]
+        values: Array = _values_of(format)[rows] * scale_values[words[..., None] >> 8 * blocks & 255]
         return values
 
     return decode(a, config.a_dtype, operation.a_scales), decode(b.mT, config.b_dtype, operation.b_scales).mT

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from coopmat import ir
-from coopmat.errors import SimulationError
+from coopmat.errors import Location, SimulationError
 from coopmat.ir import ops
 from coopmat.simulator.agents import Agent, Blocked, Part, Workgroup
 from coopmat.simulator.memory import describe_actor
@@ -27,6 +27,7 @@ class Mbarrier(Part):
         self._phase = 0
         # When the last two phases ended, and the clock that the last one hands to its waiters.
         self._ended_at, self._ended_before_at = 0, 0
+        self._ended_by: Location | None = None
         self._released = np.zeros(self._launch.actors.count, np.int64)
         self._gathered = self._released.copy()
         self._arrivals, self._expected_bytes, self._bytes, self._bytes_before = 0, 0, 0, 0
@@ -69,7 +70,7 @@ class Mbarrier(Part):
         self._settle(agent, operation, lanes)
 
     def signal(self, stamp: int) -> None:
-        self._signals[stamp & self._launch.actors.mask] = stamp
+        self._signals[int(stamp & self._launch.actors.mask)] = stamp
 
     def _settle(self, agent: Agent, operation: ops.Operation, lanes: Array) -> None:
         if self._arrivals < self._barriers.arrivals or self._bytes < self._expected_bytes:
@@ -86,7 +87,7 @@ class Mbarrier(Part):
                 )
                 raise agent.error(operation, "mbarrier overrun", text, lanes)
         self._ended_before_at, self._ended_at = self._ended_at, self._launch.advance()
-        self._gathered[self.actor] = self._ended_at
+        self._gathered[self.actor], self._ended_by = self._ended_at, operation.location
         self._released, self._waits, self._bytes_before = self._gathered.copy(), {}, self._bytes
         self._phase, self._arrivals, self._expected_bytes, self._bytes = self._phase + 1, 0, 0, 0
 
@@ -96,8 +97,8 @@ class Mbarrier(Part):
         # Had it come sooner, it would have taken the phase two before for the one that it means.
         if awaited > 0 and known < (self._ended_at if awaited == entered else self._ended_before_at):
             text = (
-                f"waits for parity {parity} of {self}, which is in phase {entered}. Nothing tells it that phase "
-                f"{awaited - 1} has ended, so it cannot tell phase {awaited} from "
+                f"waits for parity {parity} of {self}, which {self._ended_by} has moved to phase {entered}. Nothing "
+                f"tells it that phase {awaited - 1} has ended, so it cannot tell phase {awaited} from "
                 + (f"phase {awaited - 2}" if awaited > 1 else "a new barrier")
             )
             raise agent.error(operation, "mbarrier overrun", text, lanes)
@@ -109,7 +110,7 @@ class Mbarrier(Part):
                 lambda: f"for phase {entered} of {self}, which {self._progress()}",
             )
         if self._phase > awaited + 1:
-            text = f"waits for phase {awaited} of {self}, but the next phase has ended too, so it missed it"
+            text = f"waits for phase {awaited} of {self}, but missed it: {self._ended_by} has ended the next one too"
             raise agent.error(operation, "mbarrier overrun", text, lanes)
         self._waits[progress] = agent.stamp(operation, progress)
         agent.clocks.learn(self._released, lanes)

@@ -139,10 +139,10 @@ class Memory:
             return agent.error(operation, "uninitialized memory", f"{deed}, which nothing has written", lane)
         title, clause, advice = _diagnose(agent, stamp, self.buffer.space == "shared", conflict.unfenced)
         other = agent.launch.actors.identify(stamp)[0].location
-        error = agent.error(operation, title, f"{deed}, which {clause} at {other}. {advice}", lane)
+        text = f"{deed}, which {clause} at {other}. {advice}"
         if other != operation.location:
-            error.add_note(f"{other}: the earlier access{other.quote()}")
-        return error
+            text += f"\n  The earlier access:{other.quote()}\n  This one:"
+        return agent.error(operation, title, text, lane)
 
 
 _VERBS: dict[type[ops.Operation], str] = {

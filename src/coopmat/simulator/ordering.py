@@ -98,7 +98,7 @@ class Actors:
         if self.has(Kind.FENCED):
             self.owner[self.of(Kind.FENCED)] = self.owner[: self.ordinary]
 
-        self._operations = [each for each in kernel.operations if isinstance(each, _STAMPED)]
+        self._operations: list[ops.Operation] = [each for each in kernel.operations if isinstance(each, _STAMPED)]
         self._actor_bits = self.count.bit_length()
         self.mask = np.int64((1 << self._actor_bits) - 1)
         self.sites = {each: number << self._actor_bits for number, each in enumerate(self._operations)}
@@ -141,24 +141,23 @@ class Clocks:
 
     def seen(self, actors: Any, lanes: Array) -> Array:
         """How far each lane has seen each actor. The two arguments broadcast."""
-        if len(self.rows) == 1:
-            return self.rows.take(actors)  # type: ignore[no-any-return]
-        return self.rows[self._row_of(lanes), actors]
+        rows = self.rows
+        stamps: Array = rows.take(actors) if len(rows) == 1 else rows[self._row_of(lanes), actors]
+        return stamps
 
     def seen_by_subgroup(self, actors: Array, lanes: Array, subgroup_size: int) -> Array:
         """How far every lane of each lane's subgroup has seen each actor."""
         subgroups = self._threads // subgroup_size
         if len(self.rows) <= subgroups:
             return self.seen(actors, lanes)
-        common: Array = self.rows.reshape(subgroups, subgroup_size, -1).min(axis=1)
-        return common[lanes // subgroup_size, actors]
+        stamps: Array = self.rows.reshape(subgroups, subgroup_size, -1).min(axis=1)[lanes // subgroup_size, actors]
+        return stamps
 
     def joined(self, lanes: Array) -> Array:
         """A new clock of all that any of these lanes has seen."""
-        if len(self.rows) == 1:
-            return self.rows[0].copy()  # type: ignore[no-any-return]
-        rows = self.rows if len(lanes) == self._threads else self.rows[self._row_of(lanes)]
-        return rows.max(axis=0)  # type: ignore[no-any-return]
+        rows = self.rows if len(self.rows) == 1 or len(lanes) == self._threads else self.rows[self._row_of(lanes)]
+        clock: Array = rows[0].copy() if len(rows) == 1 else rows.max(axis=0)
+        return clock
 
     def learn(self, clock: Array, lanes: Array, actors: slice = slice(None)) -> None:
         if len(lanes) == self._threads:

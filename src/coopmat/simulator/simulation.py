@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -47,6 +49,16 @@ def _constants(kernel: ir.Kernel) -> list[ops.Constant]:
     return list({each: None for each in used if isinstance(each, ops.Constant)})
 
 
+def _corners(grid: Position, cluster: int, random: Random) -> Iterator[Position]:
+    """The first workgroup of each cluster. Striding through them mixes them without a list of the whole grid."""
+    count = math.prod(grid) // cluster
+    strides = (random.randrange(count) for _ in itertools.count())
+    first, stride = next(strides), next(each for each in strides if math.gcd(each, count) == 1)
+    for turn in range(count):
+        row, x = divmod((first + turn * stride) % count * cluster, grid[0])
+        yield x, row % grid[1], row // grid[1]
+
+
 class Simulation:
     """A kernel, ready to be run and checked. Running changes nothing here, so any thread may."""
 
@@ -68,12 +80,10 @@ class Simulation:
         launch = Launch(kernel, self._actors, seed)
         launch.memory = global_memories(kernel, operands, self._cell_sizes, self._actors)
         shadows = {each.shadow for each in launch.memory.values() if isinstance(each.shadow, GlobalShadow)}
-        corners = list(itertools.product(range(0, grid[0], kernel.geometry.cluster), range(grid[1]), range(grid[2])))
-        launch.random.shuffle(corners)
         with np.errstate(all="ignore"):
             given = [*zip(kernel.parameters, scalars, strict=True), *((each, each.value) for each in self._constants)]
             leaves = {width: _leaves(given, width) for width in {seat.width for seat in self._seats}}
-            for corner in corners:
+            for corner in _corners(grid, kernel.geometry.cluster, launch.random):
                 self._run_cluster(Cluster(launch, corner), leaves)
                 for shadow in shadows:
                     shadow.end_cluster()
@@ -144,9 +154,8 @@ def _deadlock(blocked: Mapping[Agent, Blocked]) -> SimulationError:
         key = blocked[agent].operation, agent.workgroup, blocked[agent].explain()
         waits.setdefault(key, []).extend(agent.active.pick(agent.seat.threads))
     ordered = sorted(waits, key=lambda key: isinstance(key[0], ops.Barrier))
-    lines = [
-        f"\n  {operation.location}: {workgroup.launch.describe_threads(waits[key], workgroup.position)} waiting {reason}"
-        for key in ordered
-        for operation, workgroup, reason in [key]
-    ]
-    return SimulationError(f"deadlock: no thread can go on{''.join(lines)}", ordered[0][0].location)
+    lines = ["deadlock: no thread can go on"]
+    for operation, workgroup, reason in ordered:
+        who = workgroup.launch.describe_threads(waits[operation, workgroup, reason], workgroup.position)
+        lines.append(f"{operation.location}: {who}, waiting {reason}")
+    return SimulationError("\n  ".join(lines), ordered[0][0].location)

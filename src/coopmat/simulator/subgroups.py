@@ -58,5 +58,5 @@ def _print(agent: Agent, operation: ops.Print) -> None:
         item = (value[lane] if value.ndim else value).item()
         return f"{item:.{9 if value.itemsize == 4 else 17}g}" if isinstance(item, float) else str(item)
 
-    for lane in agent.active.indices:
+    for lane in agent.active.indices.tolist():
         sys.stdout.write("".join(text(part, lane) for part in operation.parts) + "\n")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,29 @@ class Instruction:
     # When each subgroup that has reached it did.
     reached: dict[int, int] = field(default_factory=dict)
     tiles: list[Array] = field(default_factory=list)
+
+
+class Product(NamedTuple):
+    time: int
+    operation: ops.WarpgroupMulAdd
+    # The values of `_sources(operation.a)`.
+    registers: list[Any]
+
+
+def _sources(operand: ops.Value | ops.SharedOperand) -> list[ops.Value]:
+    """The values whose registers it occupies. Regrouping them takes no instruction."""
+    if isinstance(operand, ops.Concatenate | ops.Extract | ops.Bitcast):
+        return [source for part in ops.operands(operand) for source in _sources(part)]
+    return [] if isinstance(operand, ops.SharedOperand | ops.Leaf) else [operand]
+
+
+class RegisterOperands(Part):
+    """The values and variables that hold the kernel's A operands."""
+
+    def __init__(self, workgroup: Workgroup) -> None:
+        products = (each for each in workgroup.launch.kernel.operations if isinstance(each, ops.WarpgroupMulAdd))
+        sources = {source for product in products for source in _sources(product.a)}
+        self.holders = [*sources, *(each.variable for each in sources if isinstance(each, ops.Read))]
 
 
 class Warpgroup(Part):
@@ -90,11 +114,13 @@ class Member(Part):
         self.warpgroup = workgroup.part(Warpgroup, int(agent.seat.threads[0]) // WARPGROUP_SIZE)
         self.registers = _initial_registers(agent.launch.kernel)
         self.fenced = False
+        # By identity, the values that A operands in registers were made of at the last fence.
+        self.fenced_values: dict[int, Any] = {}
         # By accumulator: its ordinary use since the last fence, and which of its elements have a value.
         self.unfenced: dict[ir.Buffer, ops.Operation] = {}
         self.defined: dict[ir.Buffer, set[int]] = {}
-        # The products in flight, with the time of each; and the groups that no wait has covered.
-        self.in_flight: list[tuple[int, ops.WarpgroupMulAdd]] = []
+        self.in_flight: list[Product] = []
+        # Those that no wait has covered.
         self.groups: deque[Instruction] = deque()
 
     def reach(self, operation: ops.Operation, *operands: ops.Value) -> Instruction:
@@ -105,7 +131,7 @@ class Member(Part):
         return self.warpgroup.reach(agent, operation, self._position - 1, numbers)
 
     def check_exit(self, clock: Array) -> None:
-        for _, product in self.in_flight:
+        for _, product, _ in self.in_flight:
             text = "ends while this wgmma may be running; `wgmma_commit()` and `wgmma_wait()` must come first"
             raise self._agent.error(product, "early exit", text, self._agent.seat.everyone.indices)
 
@@ -116,7 +142,7 @@ def _member(agent: Agent) -> Member:
 
 def touch_accumulator(agent: Agent, operation: ops.Load | ops.Store, element: int) -> None:
     member, buffer, reads = _member(agent), operation.buffer, isinstance(operation, ops.Load)
-    for _, product in member.in_flight:
+    for _, product, _ in member.in_flight:
         if product.accumulator is buffer:
             text = (
                 f"{'reads' if reads else 'writes'} {name_of(buffer)}, which the wgmma at {product.location} may "
@@ -135,6 +161,8 @@ def _fence(agent: Agent, operation: ops.WarpgroupFence) -> None:
     member = _member(agent)
     member.reach(operation)
     member.fenced = True
+    held = map(agent.values.get, agent.workgroup.part(RegisterOperands).holders)
+    member.fenced_values = {id(value): value for value in held}
     member.unfenced.clear()
 
 
@@ -156,7 +184,7 @@ def wait(agent: Agent, operation: ops.Wait) -> Waits:
             lambda: warpgroup.is_complete(group),
             lambda: f"for {warpgroup.absentees(group)} to reach the `wgmma_commit()` at {group.operation.location}",
         )
-    member.in_flight = [each for each in member.in_flight if each[0] > group.time]
+    member.in_flight = [each for each in member.in_flight if each.time > group.time]
     clock = np.zeros(table.count, np.int64)
     if table.has(Kind.PRODUCT):
         actor = table.number(Kind.PRODUCT, rank, warpgroup.number)
@@ -175,13 +203,23 @@ def _chunks(operand: ops.SharedOperand, index: int, extent: int, depth: int) -> 
     return swizzled(starts, operand.buffer, operand.swizzle)
 
 
-def _check_registers(agent: Agent, member: Member, operation: ops.WarpgroupMulAdd, accumulate: int) -> None:
-    buffer = operation.accumulator
+def _check_registers(agent: Agent, member: Member, product: Product, accumulate: int) -> None:
+    operation, buffer = product.operation, product.operation.accumulator
     if not member.fenced:
         raise agent.error(operation, "missing wgmma fence", "starts its first wgmma with no `wgmma_fence()` before it")
     if buffer in member.unfenced:
         text = f"starts a wgmma with no `wgmma_fence()` since {member.unfenced[buffer].location} used its accumulator"
         raise agent.error(operation, "missing wgmma fence", text)
+    for position, (source, value) in enumerate(zip(_sources(operation.a), product.registers, strict=True)):
+        if id(value) not in member.fenced_values:
+            text = f"starts a wgmma with no `wgmma_fence()` since {source.location} wrote its A fragment"
+            raise agent.error(operation, "missing wgmma fence", text)
+        if any(each.operation is operation and each.registers[position] is not value for each in member.in_flight):
+            text = (
+                f"has rewritten this wgmma's A fragment at {source.location}, which its previous run may still be "
+                "reading. It has finished only after `wgmma_commit()` and `wgmma_wait()`."
+            )
+            raise agent.error(operation, "missing wait", text)
     if len(member.defined.get(buffer, ())) < buffer.size:
         if accumulate:
             text = f"adds to {name_of(buffer)}, which nothing has written; start with `accumulate=False`"
@@ -197,8 +235,9 @@ def _mul_add(agent: Agent, operation: ops.WarpgroupMulAdd) -> None:
     actor = agent.launch.actors.number(Kind.PRODUCT, seat.rank, member.warpgroup.number)
     instruction = member.reach(operation, operation.accumulate, *(operand.index for operand, _ in shared))
     accumulate, *indices = instruction.operands
-    _check_registers(agent, member, operation, accumulate)
-    member.in_flight.append((instruction.time, operation))
+    started = Product(instruction.time, operation, [agent.values[source] for source in _sources(operation.a)])
+    _check_registers(agent, member, started, accumulate)
+    member.in_flight.append(started)
 
     first = not instruction.tiles
     stamps = agent.stamp(operation, np.full(int(first), actor))
@@ -214,7 +253,9 @@ def _mul_add(agent: Agent, operation: ops.WarpgroupMulAdd) -> None:
 
     total = arrangement(config, "acc", seat.width, seat.width)
     if isinstance(operation.a, ops.SharedOperand):
-        left = np.split(instruction.tiles[0], len(member.warpgroup.subgroups))[seat.subgroups[0] % 4]
+        left = instruction.tiles[0].reshape(-1, total.shape[0], config.k)[
+            seat.subgroups[0] - member.warpgroup.subgroups[0]
+        ]
     else:
         left = widened(arrangement(config, "a", seat.width, seat.width).matrices(agent.values[operation.a]), config)
     registers = agent.private[operation.accumulator]
