@@ -255,7 +255,7 @@ class Memory:
             expected = seen.get()
             total = (expected.bitcast(float32) + value).bitcast(uint32)
             seen.set(found := self._atomically(Op.AtomicCompareExchange, buffer, pointer, total, expected))
-            self._module.leave_unless(~found.equals(expected), loop)
+            self._module.leave_unless(found.compare("not_equal", expected).id, loop)
         return seen.get().bitcast(float32)
 
     def matrix_operands(self, access: ops.MatrixLoad | ops.MatrixStore) -> tuple[int, list[int]]:

@@ -210,7 +210,7 @@ class Module:
         """An instruction that an earlier one with the same operands may stand for."""
         key, available = (opcode, type, *operands), self._function.available
         if key not in available:
-            available[key] = self.emit(*key)
+            available[key] = self.emit(opcode, type, *operands)
             if opcode in _ROUNDED or (opcode is Op.ExtInst and operands[1] is Glsl.Fma):
                 self.decorate(available[key], Decoration.NoContraction)
         return available[key]

@@ -178,7 +178,7 @@ class Chain:
         return ctypes.cast(self._buffers[0], c_void_p)
 
     def read(self) -> dict[str, Any]:
-        found = {name: struct.unpack_from(format, *place) for name, (*place, format) in self._fields.items()}
+        found = {name: struct.unpack_from(format, buffer, at) for name, (buffer, at, format) in self._fields.items()}
         return {name: values if len(values) > 1 else values[0] for name, values in found.items()}
 
     def enable(self, names: Iterable[str]) -> None:
