@@ -140,8 +140,15 @@ class Cluster:
         self.finished = launch.actors.finished_at_start.copy()
         # How many atomics have changed memory, which is what a spinning loop waits for.
         self.changes = 0
+        # A read of memory that nothing has written, and its error. That waits for the next barrier, since a write
+        # before then would show it to be a race.
+        self.suspect: tuple[ops.Operation, SimulationError] | None = None
         x, y, z = corner
         self.workgroups = [Workgroup(self, rank, (x + rank, y, z)) for rank in range(launch.kernel.geometry.cluster)]
+
+    def raise_suspect(self) -> None:
+        if self.suspect:
+            raise self.suspect[1] from None
 
 
 class Part:

@@ -78,6 +78,7 @@ def _wide_barrier(agent: Agent, operation: ops.Barrier) -> Waits:
     if not meeting.is_open():
         yield Blocked(operation, meeting.is_open, lambda: f"at a {scope} barrier for {_absentees(workgroups, meeting)}")
     elif len(workgroups) == len(everyone):
+        agent.cluster.raise_suspect()
         for workgroup in workgroups:
             for buffer, memory in workgroup.memory.items():
                 if buffer.space == "shared" and memory.shadow:

@@ -90,7 +90,13 @@ class Memory:
         try:
             return method(access, cells)
         except Conflict as conflict:
-            raise self._explain(access, cells, conflict, writing) from None
+            error, cluster = self._explain(access, cells, conflict, writing), access.agent.cluster
+            if not conflict.stamp:
+                cluster.suspect = cluster.suspect or (access.operation, error)
+                return None
+            if cluster.suspect and cluster.suspect[0] is cluster.launch.actors.identify(conflict.stamp)[0]:
+                cluster.suspect = None
+            raise error from None
 
     def read(self, access: Access, starts: Array, width: int = 1) -> None:
         self._admit(access, starts, width)

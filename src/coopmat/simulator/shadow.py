@@ -24,7 +24,10 @@ _ASYNC_PROXY = (Kind.MBARRIER, Kind.STORE_READ, Kind.PRODUCT)
 
 
 class Access(NamedTuple):
-    """One execution of an operation. `lanes` and `stamps` run along the last axis of the cells that it touches."""
+    """One execution of an operation. `lanes` and `stamps` run along the last axis of the cells that it touches.
+
+    A read with no stamps is checked but not remembered.
+    """
 
     agent: Agent
     operation: ops.Operation
@@ -179,31 +182,30 @@ class Shadow:
     def _after_write(self, access: Access, cells: Array, *, writing: bool) -> None:
         stamps = self._written[cells]
         written = np.count_nonzero(stamps)
+        if written:
+            _refuse(access.unseen(stamps, access.lanes, writing=writing), stamps)
         if written < stamps.size and not writing:
             _refuse(stamps == 0, stamps)
-        if not written:
-            return
-        _refuse(access.unseen(stamps, access.lanes, writing=writing), stamps)
-        if access.kind in _ASYNC_PROXY:
+        if written and access.kind in _ASYNC_PROXY:
             ordinary = access.agent.launch.actors.ordinary
             twins = np.where((stamps & self.actor_mask < ordinary) & (stamps != 0), stamps + ordinary, 0)
             _refuse(access.unseen(twins, access.lanes, writing=writing), stamps, unfenced=True)
 
     def read(self, access: Access, cells: Array) -> None:
         cells = self._place(cells)
+        if len(access.stamps):
+            (self._reads if access.kind in _SYNCHRONOUS else self._background_reads).add(cells, access.stamps)
         self._after_write(access, cells, writing=False)
         if self._atomics:
             self._atomics.check(access, cells, replace=False)
-        if len(access.stamps):
-            (self._reads if access.kind in _SYNCHRONOUS else self._background_reads).add(cells, access.stamps)
 
     def update(self, access: Access, cells: Array) -> None:
         cells = self._place(cells)
+        self._atomics = self._atomics or Log(self)
+        self._atomics.add(cells, access.stamps)
         self._after_write(access, cells, writing=False)
         for log in (self._reads, self._background_reads):
             log.check(access, cells, replace=False)
-        self._atomics = self._atomics or Log(self)
-        self._atomics.add(cells, access.stamps)
 
     def write(self, access: Access, cells: Array) -> Array | None:
         """Returns the stamp that each cell ends up with, if several lanes wrote to one."""

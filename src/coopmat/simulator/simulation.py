@@ -93,7 +93,10 @@ class Simulation:
             if buffer.space == "shared":
                 workgroup.memory[buffer] = shared_memory(buffer, cell_bytes, self._actors)
         agents = [self._agent(cluster.workgroups[seat.rank], seat, leaves[seat.width]) for seat in self._seats]
-        self._take_turns(cluster, agents)
+        try:
+            self._take_turns(cluster, agents)
+        finally:
+            cluster.raise_suspect()  # it came before any other error, and may have caused it
         for workgroup in cluster.workgroups:
             if workgroup.parts:
                 clock = np.max([agent.release(agent.seat.everyone.indices) for agent in workgroup.agents], axis=0)
