@@ -15,7 +15,6 @@ from coopmat.dtypes import DType, float32, int8, int32, uint8
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
-from coopmat.lang.pipelines import prefetch
 from coopmat.lang.values import Index
 from coopmat.matmul.algorithm import Algorithm
 from coopmat.matmul.batches import matrix_of
@@ -98,7 +97,7 @@ class Packed(Algorithm):
             cm.shared((group, block.k + padding), factors),
             cm.shared((block.n // width, block.k + 1, width), factors),
             cm.shared((block.m + height, block.n + padding), self.dtype),
-            Finisher(output.view.dtype, block.n),
+            Finisher(output, block.n),
         )
         m, n, k = a.shape[-2], b.shape[-2], a.shape[-1]
         batches = math.prod([cm.cast(size, "i64") for size in a.shape[:-2]])
@@ -194,12 +193,12 @@ class Packed(Algorithm):
             first = (row // self.tile_rows * panels + panel) * each
             places = [(down, first + step) for down in cm.unroll(0, group, line) for step in cm.unroll(each)]
         for down, k in places:
-            prefetch(rows, (group + down, min(k, self.block.k - 1)))
+            cm.prefetch(rows, (group + down, min(k, self.block.k - 1)))
 
     def _prefetch_tile(self, view: View, top: Index, left: Index) -> None:
         for row in cm.unroll(self.tile_rows):
             for column in cm.unroll(0, self.tile_columns, LINE_BYTES // view.dtype.itemsize):
-                prefetch(view, (top + row, left + column))
+                cm.prefetch(view, (top + row, left + column))
 
     def _multiply(self, a: View, b: View, depth: Index) -> Tile:
         zero = cm.vector([0] * self.lanes, a.dtype)
@@ -208,7 +207,7 @@ class Packed(Algorithm):
         for k in range(0, whole, _UNROLL):
             for step in cm.unroll(_UNROLL):
                 for column in cm.unroll(0, self.tile_columns, LINE_BYTES // self.dtype.itemsize):
-                    prefetch(b, (k + step + _LOOKAHEAD, column))
+                    cm.prefetch(b, (k + step + _LOOKAHEAD, column))
                 tile = self._outer_product(tile, a, b, k + step)
         for k in range(whole, depth):
             tile = self._outer_product(tile, a, b, k)
@@ -247,12 +246,13 @@ def _at_most(count: Index, limit: Index) -> Value:
 
 
 def packed(target: Target, dtype: DType) -> Packed:
-    """Sizes for summing in `dtype`: three quarters of the registers hold the tile, and half of the cache holds B."""
+    """Sizes for summing in `dtype`: most of the registers hold the tile, and half of the cache holds B."""
     dtype = working_type(dtype)
     lanes, registers = lanes_of(target, dtype), vector_registers(target)
-    # Short vectors need more of them in a row, or loading A would be the limit.
-    across = 4 if registers >= 32 and target.vector_bytes <= 16 else 2
-    rows, columns = max(1, registers * 3 // 4 // across), across * lanes
+    rows, columns = max(1, registers * 3 // 4 // 2), 2 * lanes
+    if registers >= 32 and target.vector_bytes <= 16:
+        # Short vectors need a wider tile, or loading A would be the limit. Each row's factor takes a register too.
+        rows, columns = (registers - 4) // 5, 4 * lanes
     least, most = _STRIP_BYTES
     strip = min(max(target.cache_bytes // 2 // _DEPTH, least), most) // dtype.itemsize // columns * columns
     return Packed(

@@ -8,7 +8,6 @@ from coopmat import lang as cm
 from coopmat.dtypes import DType, int64, integer
 from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang import Value, View
-from coopmat.lang.pipelines import prefetch
 from coopmat.lang.values import Index
 from coopmat.matmul.epilogue import Output
 from coopmat.targets import Target
@@ -18,6 +17,7 @@ LINE_BYTES = 64
 _PIECE_BYTES = 16
 # Rows that are copied side by side, so that their cache misses overlap.
 _STREAMS = 4
+_LOOKAHEAD = 8
 
 # Stores a scalar, or a vector along the second axis, at a row and column.
 Put = Callable[[Index, Index, Value], None]
@@ -61,7 +61,7 @@ def pack(source: View, dtype: DType, put: Put, *, cold: bool) -> None:
         def copy(column: Value, width: int) -> None:
             for row in cm.unroll(rows):
                 if cold and width > 1:
-                    prefetch(source, (top + row + 2 * _STREAMS, column))
+                    cm.prefetch(source, (top + row + _LOOKAHEAD, column))
                 put(top + row, column, source.load((top + row, column), width, checked=False).astype(dtype))
 
         sweep(source.shape[1], lanes if source.contiguous_axis == 1 else 1, copy)
@@ -87,7 +87,7 @@ def _pack_turned(source: View, dtype: DType, lanes: int, put: Put, cold: bool) -
         if cold and rows > 1:
             for column in range(0, source.shape[1], LINE_BYTES // source.dtype.itemsize):
                 for row in range(top + rows, top + 2 * rows):
-                    prefetch(source, (row, column))
+                    cm.prefetch(source, (row, column))
         sweep(source.shape[1], side if rows > 1 else 1, turn)
 
     sweep(source.shape[0], lanes, turn_rows)
@@ -117,18 +117,33 @@ def fill_with_zeros(view: View) -> None:
 
 
 class Finisher:
-    """Applies the epilogue to rows of sums, in plain loops that the compiler vectorizes even if it branches."""
+    """Applies the epilogue to rows of sums, of up to `columns` each, and writes them."""
 
-    def __init__(self, dtype: DType, columns: int) -> None:
-        # Results pause here, since the compiler would not vectorize a loop that might write what it reads.
-        self._results = cm.shared(columns, dtype)
+    def __init__(self, output: Output, columns: int) -> None:
+        self._results = cm.shared(columns, output.view.dtype)
 
     def __call__(self, sums: View, output: Output, top: Index, left: Index) -> None:
-        results = self._results
         for row in range(sums.shape[0]):
-            for column in range(sums.shape[1]):
-                place = top + row, left + column
-                inputs = [each[place] if isinstance(each, View) else each for each in output.extras]
-                results[column] = output.finish(sums[row, column], inputs)
-            for column in range(sums.shape[1]):
-                output.view[top + row, left + column] = results[column]
+            self._finish_row(sums[row], output, top + row, left)
+
+    def _finish_row(self, sums: View, output: Output, row: Index, left: Index) -> None:
+        def result(column: Index, lanes: int) -> Value:
+            place = row, left + column
+            inputs = [
+                each.load(place, lanes, checked=False) if isinstance(each, View) else each for each in output.extras
+            ]
+            finished: Value = output.finish(sums.load(column, lanes, checked=False), inputs)
+            return finished
+
+        def write(column: Index, lanes: int) -> None:
+            output.view.store((row, left + column), result(column, lanes), checked=False)
+
+        if output.epilogue.function is None:
+            sweep(sums.shape[0], lanes_of(cm.current_target(), sums.dtype), write)
+            return
+        # A function takes scalars and may branch, so vectorizing it is left to the compiler, which would not do that
+        # for a loop that might write what it reads.
+        for column in range(sums.shape[0]):
+            self._results[column] = result(column, 1)
+        for column in range(sums.shape[0]):
+            output.view[row, left + column] = self._results[column]

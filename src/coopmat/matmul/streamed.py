@@ -34,6 +34,8 @@ class Streamed(Algorithm):
     lanes: int
     # Of A, for each pass over B.
     rows: int
+    # How many lines of B are read side by side.
+    streams: int
     processors: int
 
     @property
@@ -45,11 +47,6 @@ class Streamed(Algorithm):
         return _BUFFER_BYTES // self.dtype.itemsize // self.rows
 
     @property
-    def _streams(self) -> int:
-        """How many lines of B are read side by side."""
-        return 6 if self.rows == 1 else 4
-
-    @property
     def step(self) -> int:
         return 256
 
@@ -59,11 +56,11 @@ class Streamed(Algorithm):
         return minimum(strips, divide_up(n, _GRAIN)), batch, splits
 
     def describe(self) -> dict[str, str]:
-        return {"tile": f"{self.rows} of A's rows against {self._streams} lines of B, in vectors of {self.lanes}"}
+        return {"tile": f"{self.rows} of A's rows against {self.streams} lines of B, in vectors of {self.lanes}"}
 
     def run(self, a: View, b: View, output: Output) -> None:
         packed, sums = (cm.shared((self.rows, self._length + self.lanes), self.dtype) for _ in (0, 1))
-        finish = Finisher(output.view.dtype, self._length)
+        finish = Finisher(output, self._length)
         batch, split = cm.workgroup_id(1), cm.workgroup_id(2)
         a, b, splits, output = matrix_of(a, batch), matrix_of(b, batch), output.splits, output.select(batch, split)
         (m, k), n = a.shape, b.shape[0]
@@ -112,22 +109,22 @@ class Streamed(Algorithm):
 
             sweep(b.shape[1], self.lanes, add)
 
-        sweep(b.shape[0], self._streams, add_lines)
+        sweep(b.shape[0], self.streams, add_lines)
 
     def _add_dot_products(self, a: View, b: View, sums: View) -> None:
         """For a `b` of [N, K]. Past its last line, that line is read again and the sums are dropped."""
         columns, depth = b.shape
         whole = depth // self.lanes * self.lanes
-        for left in range(0, columns, self._streams):
-            lines = [b[min(left + number, columns - 1)] for number in cm.unroll(self._streams)]
-            totals = [cm.vector([0] * self.lanes, self.dtype)] * (self.rows * self._streams)
+        for left in range(0, columns, self.streams):
+            lines = [b[min(left + number, columns - 1)] for number in cm.unroll(self.streams)]
+            totals = [cm.vector([0] * self.lanes, self.dtype)] * (self.rows * self.streams)
             for k in range(0, whole, self.lanes):
                 totals = self._step(totals, a, lines, k, self.lanes)
             scalars = [_sum_of_lanes(total) for total in totals]
             for k in range(whole, depth):
                 scalars = self._step(scalars, a, lines, k, 1)
             for number, scalar in enumerate(scalars):
-                row, column = divmod(number, self._streams)
+                row, column = divmod(number, self.streams)
                 if left + column < columns:
                     sums[row, left + column] += scalar
 
@@ -143,7 +140,9 @@ def _sum_of_lanes(vector: Value) -> Value:
     return _sum_of_lanes(vector[:half] + vector[half:]) if half else vector
 
 
-def streamed(target: Target, dtype: DType, m: int) -> Streamed:
-    """For an A of `m` rows. Any other number works too, in more passes."""
+def streamed(target: Target, dtype: DType, m: int, n: int) -> Streamed:
+    """For a result of `m` by `n`. Any other size works too, if more slowly."""
     dtype = working_type(dtype)
-    return Streamed(dtype, lanes_of(target, dtype), max(m, 1) if m <= 2 else MOST_ROWS, target.processors)
+    rows = max(m, 1) if m <= 2 else MOST_ROWS
+    streams = 1 if n == 1 else 6 if rows == 1 else 4
+    return Streamed(dtype, lanes_of(target, dtype), rows, streams, target.processors)
