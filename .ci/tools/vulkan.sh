@@ -24,3 +24,5 @@ export VK_DRIVER_FILES="$vulkan_prefix/share/vulkan/icd.d/lvp_icd.$(uname -m).js
 export VK_LAYER_PATH="$vulkan_exposed/layers"
 # The layer runs spirv-val on every module, and any message from it becomes a DeviceError.
 export COOPMAT_VULKAN_VALIDATE=1
+# Tests run each kernel once on little data, so LLVM's optimizer would cost more than all the rest.
+export GALLIVM_PERF=nopt

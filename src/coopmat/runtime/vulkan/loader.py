@@ -70,7 +70,9 @@ class Commands:
     def __getattr__(self, name: str) -> Callable[..., int]:
         if name not in _SIGNATURES:
             raise AttributeError(name)
-        signature, messages = _SIGNATURES[name], self._messages
+        signature = _SIGNATURES[name]
+        # Finalizers cannot raise, so they leave the layer's messages for the next command.
+        messages = None if name.startswith(("Destroy", "Free")) else self._messages
         if not (address := self._find(self._instance, f"vk{name}".encode())):
             raise DeviceError(f"the Vulkan loader has no vk{name}")
         returned = c_int32 if signature.endswith("?") else None

@@ -1,0 +1,235 @@
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from conformance.harness import check, random
+
+import coopmat as cm
+from coopmat.runtime.vulkan import adapter, loader, pool, queue
+from coopmat.runtime.vulkan import structures as vk
+from coopmat.runtime.vulkan.device import INLINE_BYTES, PIECE_BYTES, VulkanDevice
+
+
+@cm.kernel
+def step(source, out, addend):
+    index = cm.global_id(0)
+    out.store(index, source.load(index) * 3 + addend)
+
+
+def advance(array, addend):
+    out = cm.empty(array.shape, array.dtype, device=array.device)
+    step.launch(array, out, addend, grid=cm.cdiv(array.shape[0], 64), workgroup=64)
+    return out
+
+
+def chain(device, seed, length):
+    """Each launch reads what the last wrote, and each array is dropped while it is still to be used."""
+    expected = random(cm.int32, 100 + 500 * seed, seed)
+    array = cm.asarray(expected, device=device)
+    for number in range(length):
+        array, expected = advance(array, number), expected * 3 + number
+    check(array.numpy(), expected)
+
+
+def test_launches_run_in_order_across_batches(device):
+    chain(device, 0, 3 * queue.BATCH_COMMANDS)
+
+
+def test_threads_share_a_device(device):
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda seed: chain(device, seed, 30), range(4)))
+
+
+def test_scratch_memory_is_reused(device, monkeypatch):
+    chain(device, 1, 2)
+    monkeypatch.setattr(pool, "Slab", None)
+    chain(device, 1, 50)
+
+
+def test_memory_that_the_pool_lets_go_lasts_until_its_work_has_run(device):
+    data = random(cm.int32, 1 << 21)
+    source = cm.asarray(data, device=device)
+    slab, results = weakref.ref(source._tensor.memory.owner.slab), []
+
+    def work(stream):  # nothing is submitted until it returns
+        nonlocal source
+        results.append(advance(source[:256], 1))
+        source = None
+        with device.engine() as engine:
+            engine.pool.trim(0)
+        gc.collect()
+        assert slab() is not None
+
+    device._time(work)
+    assert slab() is None
+    check(results[0].numpy(), data[:256] * 3 + 1)
+
+
+def test_many_small_arrays_share_allocations(device):
+    arrays = [cm.asarray(np.full(3, number, np.int32), device=device) for number in range(1500)]
+    assert len({each._tensor.memory.owner.slab for each in arrays}) <= 3
+    check(np.array([each.numpy()[0] for each in arrays[::50]]), np.arange(1500)[::50])
+
+
+@pytest.mark.parametrize("nbytes", [1, INLINE_BYTES - 1, INLINE_BYTES + 1, 2 * PIECE_BYTES + 3])
+def test_transfers_of_every_size_arrive(device, nbytes):
+    data = random(cm.uint8, nbytes)
+    array = cm.asarray(data, device=device)
+    assert np.array_equal(array.numpy(), data)
+    assert np.array_equal(array[nbytes // 3 :].numpy(), data[nbytes // 3 :])
+
+
+def test_a_buffer_past_the_limit_is_refused_at_once(device):
+    limit = device.target.max_buffer_bytes
+    with pytest.raises(cm.UnavailableError, match=f"{limit:,}"):
+        cm.empty(limit + 1, cm.uint8, device=device)
+
+
+def test_running_out_of_memory_first_empties_the_pool_and_then_raises(device, monkeypatch):
+    def refuse(*arguments):
+        raise loader.OutOfMemoryError("out of memory")
+
+    cm.empty(5 << 20, cm.uint8, device=device)
+    monkeypatch.setattr(device.adapter.instance.commands, "AllocateMemory", refuse)
+    with pytest.raises(cm.DeviceError, match="cannot allocate 7,340,032 bytes"):
+        cm.empty(7 << 20, cm.uint8, device=device)
+    with device.engine() as engine:
+        assert engine.pool.idle_bytes == 0
+
+
+@cm.kernel
+def overwrite(first, second, out):
+    before = second[0]
+    first[0] = before + 1
+    out[0] = second[0] - before
+
+
+def test_two_arguments_may_be_one_buffer(device):
+    first, second, out = (cm.zeros(1, cm.int32, device=device) for _ in range(3))
+    for other, change in ((second, 0), (first, 1)):
+        overwrite.launch(first, other, out, grid=1, workgroup=1)
+        assert out.numpy()[0] == change
+
+
+@cm.kernel
+def chase(links, out, steps):
+    place = 0
+    for _ in range(steps):
+        place = links[place]
+    out[0] = place
+
+
+def test_timestamps_measure_the_device_and_not_the_host(device, monkeypatch):
+    links, out = cm.asarray(np.roll(np.arange(1009, dtype=np.int32), -1), device=device), np.zeros(1, np.int32)
+    result = cm.asarray(out, device=device)
+    chase.launch(links, result, 1, grid=1, workgroup=1)
+    monkeypatch.setattr("time.perf_counter", lambda: 0.0)
+    assert device._time(lambda stream: chase.launch(links, result, 200_000, grid=1, workgroup=1)) > 0
+    assert result.numpy()[0] == 200_000 % 1009
+
+
+def test_a_kernel_may_have_no_arguments(device):
+    cm.kernel(lambda: None).launch(grid=1, device=device)
+    chain(device, 0, 1)
+
+
+# ---- Validation, and machines that are not set up
+
+
+def test_a_message_from_the_validation_layer_raises(device):
+    if not device.adapter.instance.validates:
+        pytest.skip(f"{loader.VALIDATION_SWITCH} is not set")
+    unlisted = cm.MmaConfig("cmma", 32, 32, 32, cm.float16, cm.float16, cm.float32)
+    pretender = VulkanDevice(0, device.adapter)
+    pretender.target = device.target.replace(hardware_mma=(unlisted,))
+
+    @cm.kernel
+    def fill(out):
+        unlisted.acc.fill(1).store(out, 0, 0, checked=False)
+
+    with pytest.raises(cm.DeviceError, match="VUID-RuntimeSpirv-OpTypeCooperativeMatrixKHR"):
+        fill.launch(np.zeros((32, 32), np.float32), grid=1, device=pretender)
+
+    # The layer also runs spirv-val, so every module that any test loads is validated.
+    binary = step.compile(*[cm.Spec((1,), cm.int32)] * 2, 1, target=device.target).binary[:-4]
+    with device.engine() as engine, pytest.raises(cm.DeviceError, match="spirv-val"):
+        engine.context.create(fill, "ShaderModule", vk.ShaderModuleCreateInfo(codeSize=len(binary), pCode=binary))
+    chain(device, 0, 1)
+
+
+def run_python(program, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    return subprocess.check_output(command, env=os.environ | environment, text=True, timeout=120)
+
+
+def test_a_forked_child_gets_an_error_and_work_in_flight_does_not_spoil_exit(device):
+    output = run_python("""
+        import os, sys, numpy, coopmat as cm
+        array = cm.asarray(numpy.arange(1 << 20), device="vulkan")
+        if not os.fork():
+            try:
+                array.numpy()
+            except cm.DeviceError as error:
+                del array
+                print(error, flush=True)
+            os._exit(0)
+        print(os.wait()[1], array.numpy()[-1])
+        cm.asarray(numpy.arange(1 << 20), device="vulkan")
+    """)
+    assert "after `fork`" in output
+    assert output.split()[-2:] == ["0", "1048575"]
+
+
+def test_a_missing_driver_says_what_to_install(device, tmp_path):
+    nowhere = str(tmp_path / "none.json")
+    program = """
+        import coopmat as cm
+        try:
+            cm.device("vulkan")
+        except cm.UnavailableError as error:
+            print(error)
+    """
+    assert "mesa-vulkan-drivers" in run_python(program, VK_DRIVER_FILES=nowhere, VK_ICD_FILENAMES=nowhere)
+
+
+def test_a_missing_loader_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(loader, "_LIBRARY", "libvulkan-absent.so")
+    with pytest.raises(cm.UnavailableError, match="libvulkan1"):
+        loader.Instance()
+
+
+def test_a_target_follows_from_what_the_driver_reports(device):
+    properties = device.adapter.properties | {
+        "deviceType": 2, "shaderSMCount": 132, "maxStorageBufferRange": 2**32 - 1, "maxMemoryAllocationSize": 2**40,
+        "subgroupSize": 32, "minSubgroupSize": 8, "maxSubgroupSize": 32, "maxComputeWorkgroupSubgroups": 16,
+        # Rounding can be set for f16 and f64 only together, and f64 has no choice.
+        "RoundingModeRTE": (1, 1, 0), "roundingModeIndependence": 0,
+    }  # fmt: skip
+    f16, f32, bf16, subgroup, workgroup = 0, 1, 1000141000, 3, 2
+    matrices = [
+        vk.CooperativeMatrixProperties(
+            MSize=16, NSize=n, KSize=16, AType=a, BType=a, CType=c, ResultType=r, scope=scope
+        )
+        for n, a, c, r, scope in [
+            (8, f16, f32, f32, subgroup),
+            (16, f16, f16, f16, subgroup),
+            (16, f16, f32, f32, subgroup),
+            (16, f16, f16, f32, subgroup),
+            (64, f16, f32, f32, workgroup),
+            (16, bf16, f32, f32, subgroup),
+        ]
+    ]
+    target = adapter.describe("vulkan:0", properties, {"cooperativeMatrix", "shaderFloat16"}, matrices)
+    assert [(each.n, each.acc_dtype) for each in target.hardware_mma] == [
+        (16, cm.float32), (16, cm.float16), (8, cm.float32),
+    ]  # fmt: skip
+    assert (target.software, target.processors, target.max_workgroup_size) == (False, 132, 512)
+    assert target.max_buffer_bytes == 2**32 - 256
+    assert not target.conversions
+    assert not target.holds(cm.int64)
