@@ -148,3 +148,19 @@ def test_private_arrays_and_every_kind_of_value_survive(cpu):
     kernel.launch(x, out, grid=1, workgroup=13, device=cpu)
     counts = (x % 5 == np.arange(13)[:, None] % 5).sum(1, keepdims=True)
     np.testing.assert_array_equal(out, 5 * x + (x > 9) + (x[:, :1] > 9) + 1000 * counts)
+
+
+def test_a_thread_reads_what_it_has_just_written(cpu):
+    """Vectorizing across threads tempts the compiler to merge these accesses, and so to move the read."""
+
+    @cm.kernel
+    def kernel(pairs: cm.View, other: cm.View, out: cm.View):
+        me = cm.local_id()
+        pairs[2 * me] = me + 1
+        other[me] = 5
+        out[me] = pairs[2 * me]
+        pairs[2 * me + 1] = me + 7
+
+    pairs, other, out = (np.zeros(size, np.int32) for size in (512, 256, 256))
+    kernel.launch(pairs, other, out, grid=1, workgroup=256, device=cpu)
+    np.testing.assert_array_equal(out, np.arange(256) + 1)

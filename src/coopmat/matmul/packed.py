@@ -23,8 +23,10 @@ from coopmat.matmul.formulas import Size, divide_up, minimum
 from coopmat.matmul.panels import (
     LINE_BYTES,
     Finisher,
+    at_most,
     fill_with_zeros,
     lanes_of,
+    own_depth,
     pack,
     share,
     vector_registers,
@@ -103,8 +105,7 @@ class Packed(Algorithm):
         batches = math.prod([cm.cast(size, "i64") for size in a.shape[:-2]])
         tiles_down, tiles_across = cm.cdiv(m, height), cm.cdiv(n, width)
         strips = self._count_strips(batches, m, tiles_across)
-        split = cm.workgroup_id(2)
-        near, far = (share(k, split + side, output.splits) if output.alpha is None else k * side for side in (0, 1))
+        near, depth = own_depth(k, output)
 
         total = batches * strips * tiles_down
         position, end = (share(total, cm.workgroup_id(0) + side, cm.grid_size(0)) for side in (0, 1))
@@ -115,33 +116,33 @@ class Packed(Algorithm):
             count = cm.cdiv(count, cm.cdiv(count, block.m // height))
             top = first * height
             left, right = (share(tiles_across, strip + side, strips) * width for side in (0, 1))
-            rows, columns = _at_most(m - top, count * height), _at_most(n - left, right - left)
+            rows, columns = at_most(m - top, count * height), at_most(n - left, right - left)
             self._block(
-                matrix_of(a, batch).window((top, near), (_at_most(rows, block.m), far - near)),
-                matrix_of(b, batch).window((left, near), (_at_most(columns, block.n), far - near)),
+                matrix_of(a, batch).window((top, near), (at_most(rows, block.m), depth)),
+                matrix_of(b, batch).window((left, near), (at_most(columns, block.n), depth)),
                 buffers,
-                output.select(batch, split),
+                output.select(batch, cm.workgroup_id(2)),
                 (top, left),
             )
             position += count
 
-    def _count_strips(self, batches: Index, m: Index, tiles_across: Index) -> Value:
+    def _count_strips(self, batches: Index, m: Index, tiles_across: Index) -> Index:
         """As few as fit the cache, or more if that makes each workgroup's share closer to a square."""
         rows = cm.cast(m, float32)
         strips_each = cm.cast(batches, float32) / cm.grid_size(0)
         squares = cm.sqrt(cm.cast(tiles_across, float32) * self.tile_columns / (rows * strips_each))
-        wanted = cm.rint(min(squares, 1 / strips_each)).astype("i64")
-        count: Value = max(min(wanted, tiles_across), cm.cdiv(tiles_across, self.block.n // self.tile_columns))
-        return count
+        wanted: Index = cm.rint(min(squares, 1 / strips_each)).astype("i64")
+        fewest: Index = cm.cdiv(tiles_across, self.block.n // self.tile_columns)
+        return max(min(wanted, tiles_across), fewest)
 
     def _block(self, a: View, b: View, buffers: Buffers, output: Output, origin: tuple[Value, Value]) -> None:
         k, group = a.shape[1], buffers.a.shape[0]
         # One pass even if K is empty, which leaves zeros.
         for start in range(0, max(k, 1), self.block.k):
-            depth = _at_most(k - start, self.block.k)
+            depth = at_most(k - start, self.block.k)
             self._pack_b(b.window((0, start), (b.shape[0], depth)).mT, buffers.b)
             for top in range(0, a.shape[0], group):
-                rows = a.window((top, start), (_at_most(a.shape[0] - top, group), depth))
+                rows = a.window((top, start), (at_most(a.shape[0] - top, group), depth))
                 self._pack_a(rows, buffers.a)
                 for row in range(0, rows.shape[0], self.tile_rows):
                     first, last = start == 0, start + depth == k
@@ -160,7 +161,7 @@ class Packed(Algorithm):
                             tile = self._add(tile, partial, column)
                         self._store(tile, sums, column)
                     if last:
-                        shape = _at_most(rows.shape[0] - row, self.tile_rows), b.shape[0]
+                        shape = at_most(rows.shape[0] - row, self.tile_rows), b.shape[0]
                         buffers.finish(sums.window((0, 0), shape), output, *corner)
 
     def _pack_a(self, source: View, packed: View) -> None:
@@ -237,12 +238,6 @@ class Packed(Algorithm):
         for row, totals in enumerate(tile):
             for number, total in enumerate(totals):
                 sums.store((row, left + number * self.lanes), total, checked=False)
-
-
-def _at_most(count: Index, limit: Index) -> Value:
-    """A count within a block, in a form whose range the compiler knows."""
-    result: Value = cm.cast(max(min(count, limit), 0), int32)
-    return result
 
 
 def packed(target: Target, dtype: DType) -> Packed:

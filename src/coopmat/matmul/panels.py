@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType, int64, integer
+from coopmat.dtypes import DType, int32, int64, integer
 from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang import Value, View
 from coopmat.lang.values import Index
@@ -38,7 +38,21 @@ def share(count: Index, part: Index, parts: Index) -> Value:
     return start
 
 
-def sweep(count: Index, step: int, do: Callable[[Value, int], None]) -> None:
+def at_most(count: Index, limit: Index) -> Value:
+    """A count within a block, in a form whose range the compiler knows."""
+    result: Value = cm.cast(max(min(count, limit), 0), int32)
+    return result
+
+
+def own_depth(k: Index, output: Output) -> tuple[Index, Index]:
+    """Where this workgroup's split of K starts, and its length."""
+    if output.alpha is not None:
+        return 0, k
+    start, stop = (share(k, cm.workgroup_id(2) + side, output.splits) for side in (0, 1))
+    return start, stop - start
+
+
+def sweep(count: Index, step: int, do: Callable[[Index, int], None]) -> None:
     """Calls `do(start, step)` while that many are left, and `do(start, 1)` for each of the rest."""
     whole = count // step * step
     for start in range(0, whole, step):
@@ -57,8 +71,8 @@ def pack(source: View, dtype: DType, put: Put, *, cold: bool) -> None:
         _pack_turned(source.mT, dtype, lanes, put, cold)
         return
 
-    def copy_rows(top: Value, rows: int) -> None:
-        def copy(column: Value, width: int) -> None:
+    def copy_rows(top: Index, rows: int) -> None:
+        def copy(column: Index, width: int) -> None:
             for row in cm.unroll(rows):
                 if cold and width > 1:
                     cm.prefetch(source, (top + row + _LOOKAHEAD, column))
@@ -66,16 +80,15 @@ def pack(source: View, dtype: DType, put: Put, *, cold: bool) -> None:
 
         sweep(source.shape[1], lanes if source.contiguous_axis == 1 else 1, copy)
 
-    height = source.shape[0]
-    sweep(height, height if isinstance(height, int) else _STREAMS, copy_rows)
+    sweep(source.shape[0], _STREAMS, copy_rows)
 
 
 def _pack_turned(source: View, dtype: DType, lanes: int, put: Put, cold: bool) -> None:
     """`source` is the transpose. Each step turns `lanes` of its rows, by one piece's worth of columns."""
     side = _PIECE_BYTES // dtype.itemsize
 
-    def turn_rows(top: Value, rows: int) -> None:
-        def turn(column: Value, width: int) -> None:
+    def turn_rows(top: Index, rows: int) -> None:
+        def turn(column: Index, width: int) -> None:
             pieces = [source.load((top + row, column), width, checked=False) for row in cm.unroll(rows)]
             if width == 1:
                 put(column, top, cm.vector(pieces).astype(dtype))

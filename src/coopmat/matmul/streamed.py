@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType, int32
+from coopmat.dtypes import DType
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
@@ -17,7 +17,7 @@ from coopmat.matmul.algorithm import Algorithm
 from coopmat.matmul.batches import matrix_of
 from coopmat.matmul.epilogue import Output
 from coopmat.matmul.formulas import Size, divide_up, maximum, minimum
-from coopmat.matmul.panels import Finisher, fill_with_zeros, lanes_of, pack, share, sweep
+from coopmat.matmul.panels import Finisher, at_most, fill_with_zeros, lanes_of, own_depth, pack, share, sweep
 from coopmat.targets import Target
 
 # With more rows than this, packing the matrix pays.
@@ -61,23 +61,22 @@ class Streamed(Algorithm):
     def run(self, a: View, b: View, output: Output) -> None:
         packed, sums = (cm.shared((self.rows, self._length + self.lanes), self.dtype) for _ in (0, 1))
         finish = Finisher(output, self._length)
-        batch, split = cm.workgroup_id(1), cm.workgroup_id(2)
-        a, b, splits, output = matrix_of(a, batch), matrix_of(b, batch), output.splits, output.select(batch, split)
-        (m, k), n = a.shape, b.shape[0]
-        near, far = (share(k, split + side, splits) if output.alpha is None else k * side for side in (0, 1))
+        batch, (near, length) = cm.workgroup_id(1), own_depth(a.shape[-1], output)
+        a, b, output = matrix_of(a, batch), matrix_of(b, batch), output.select(batch, cm.workgroup_id(2))
+        m, n = a.shape[0], b.shape[0]
         left, right = (
             share(cm.cdiv(n, _GRAIN), cm.workgroup_id(0) + side, cm.grid_size(0)) * _GRAIN for side in (0, 1)
         )
-        columns = self._bounded(min(right, n) - left)
+        columns = at_most(min(right, n) - left, self._length)
 
         def put(row: Index, column: Index, value: Value) -> None:
             packed.store((row, column), value, checked=False)
 
         for top in range(0, m, self.rows):
-            rows = min(m - top, self.rows).astype(int32)
+            rows = at_most(m - top, self.rows)
             fill_with_zeros(sums.window((0, 0), (self.rows, columns)))
-            for start in range(near, far, self._length):
-                depth = self._bounded(far - start)
+            for start in range(near, near + length, self._length):
+                depth = at_most(near + length - start, self._length)
                 pack(a.window((top, start), (rows, depth)), self.dtype, put, cold=False)
                 fill_with_zeros(packed.window((rows, 0), (self.rows - rows, depth)))
                 strip = b.window((left, start), (columns, depth))
@@ -87,17 +86,13 @@ class Streamed(Algorithm):
                     self._add_dot_products(packed, strip, sums)
             finish(sums.window((0, 0), (rows, columns)), output, top, left)
 
-    def _bounded(self, count: Index) -> Value:
-        result: Value = cm.cast(max(min(count, self._length), 0), int32)
-        return result
-
     def _add_multiples(self, a: View, b: View, sums: View) -> None:
         """For a `b` of [K, N] that lies by rows."""
 
-        def add_lines(k: Value, count: int) -> None:
+        def add_lines(k: Index, count: int) -> None:
             factors = [[a[row, k + step] for step in cm.unroll(count)] for row in cm.unroll(self.rows)]
 
-            def add(column: Value, lanes: int) -> None:
+            def add(column: Index, lanes: int) -> None:
                 lines = [
                     b.load((k + step, column), lanes, checked=False).astype(self.dtype) for step in cm.unroll(count)
                 ]

@@ -2,6 +2,8 @@
 
 Barriers cut the program into phases. A phase is all that a thread can reach from the start, or from one barrier,
 without passing another. It becomes a function that loops over the threads and returns the number of the next phase.
+
+Those loops are not marked parallel, though they are: LLVM would then also reorder one thread's own accesses.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from coopmat import ir
 from coopmat.codegen.code import entry_point
 from coopmat.codegen.llvm.arithmetic import spell
 from coopmat.codegen.llvm.crossings import Crossings, Slot
-from coopmat.codegen.llvm.thread import RACE_FREE, BasicBlock, Thread
+from coopmat.codegen.llvm.thread import BasicBlock, Thread
 from coopmat.dtypes import float32, float64, int32, int64, uint32, uint64
 from coopmat.errors import TargetLimitError
 from coopmat.ir import ops
@@ -110,16 +112,12 @@ class Module:
 
     def source(self) -> str:
         bits = 8 * self._kernel.target.vector_bytes
-        phases = range(len(self._starts))
         parts = [
             self._entry_point(),
             self._workgroup(),
-            *map(self._phase, phases),
+            *map(self._phase, range(len(self._starts))),
             *self._thread.declarations,
             f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
-            f"{RACE_FREE} = distinct !{{}}",
-            f'!1 = !{{!"llvm.loop.parallel_accesses", {RACE_FREE}}}',
-            *(f"!{number + 2} = distinct !{{!{number + 2}, !1}}" for number in phases),
         ]
         return "\n".join(parts) + "\n"
 
@@ -184,7 +182,7 @@ class Module:
         lines = [f"{name}.all = getelementptr inbounds i8, ptr %homes, i64 {self._homes[slot]}"]
         index = "0" if self._crossings.is_uniform(slot) else "%thread"
         lines.append(f"{name}.at = getelementptr inbounds [{slot.type.nbytes} x i8], ptr {name}.all, i32 {index}")
-        return lines, f"ptr {name}.at, align {slot.type.dtype.itemsize}, !llvm.access.group {RACE_FREE}"
+        return lines, f"ptr {name}.at, align {slot.type.dtype.itemsize}"
 
     def _fetch(self, slot: Slot) -> list[str]:
         name = f"{self._thread.slots[slot]}.in"
@@ -235,7 +233,7 @@ class Module:
 
         lines += ["turn.end:", *self._tally(), "%thread.next = add nuw nsw i32 %thread, 1"]
         lines.append(f"%more = icmp ult i32 %thread.next, {self._threads}")
-        lines += [f"br i1 %more, label %turn, label %done, !llvm.loop !{number + 2}", "done:"]
+        lines += ["br i1 %more, label %turn, label %done", "done:"]
         lines += [line for slot in common if slot in written for line in self._save(slot, "out")]
         lines += ["%next = load i32, ptr %next.at", "ret i32 %next"]
         return _function(f"internal i32 @phase{number}({self._signature})", lines)

@@ -13,9 +13,6 @@ from coopmat.dtypes import bool_, float64, int64, uint64
 from coopmat.errors import TargetLimitError
 from coopmat.ir import Type, ops
 
-# Marks the accesses that may not conflict between threads, short of a barrier.
-RACE_FREE = "!0"
-
 _READ_INTO_EVERY_CACHE = "i32 0, i32 3, i32 1"
 _BUILTINS = {"subgroup": "%thread", "lane": "0"}
 _ATOMICS = {"minimum": ("umin", "min"), "maximum": ("umax", "max"), "exchange": ("xchg", "xchg")}
@@ -194,9 +191,7 @@ class Thread(Elementary):
         return f"ptr {name}"
 
     def _access(self, buffer: ir.Buffer, index: ops.Value) -> str:
-        # Threads may take turns in one private array.
-        group = "" if buffer.space == "private" else f", !llvm.access.group {RACE_FREE}"
-        return f"{self._address(buffer, index)}, align {buffer.dtype.itemsize}{group}"
+        return f"{self._address(buffer, index)}, align {buffer.dtype.itemsize}"
 
     def _load(self, load: ops.Load) -> Operand:
         def unguarded() -> Operand:
