@@ -88,7 +88,7 @@ class Arithmetic(Text):
         if name == "xor" and dtype is bool_:
             return f"{left} != {right}"
         if name.startswith("shift") and dtype is int32:
-            right = f"u32({right})"
+            right = right.removesuffix("i") if right[0].isdecimal() else f"u32({right})"
         if name in ("divide", "remainder") and dtype is int32:
             if operation.type.lanes == 1 and min(operation.left.facts.low, operation.right.facts.low) >= 0:
                 return f"i32(u32({left}) {_INFIX[name]} u32({right}))"

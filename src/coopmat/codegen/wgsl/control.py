@@ -44,6 +44,8 @@ class Control(Memory):
             self._fenced = barriers.ordering_storage(kernel.body, [it.buffers for it in self.bindings if it.written])
 
     def block(self, block: ops.Block) -> None:
+        for _, run in itertools.groupby(block, barriers.jumps_out):
+            self.share_clamps(list(run))
         for operation in block:
             if operation in self._divergent and barriers.has_barrier(operation):
                 self._in_step([operation], None, None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from coopmat import ir
 from coopmat.codegen.c_family import word_type
 from coopmat.codegen.wgsl.arithmetic import Arithmetic
-from coopmat.codegen.wgsl.cells import Access, Cell, choose_cell
+from coopmat.codegen.wgsl.cells import Access, Cell, choose_cell, moved
 from coopmat.codegen.wgsl.text import mask, pack, reinterpret
 from coopmat.dtypes import float16, int32
 from coopmat.errors import TargetLimitError
@@ -42,6 +42,15 @@ class Array:
         return f"array<{self.cell}, {self.length}>" if self.length else f"array<{self.cell}>"
 
 
+@dataclass
+class _Window:
+    """The cells that some accesses reach from one base, and the name of the first one's clamped index."""
+
+    first: int
+    last: int
+    start: str = ""
+
+
 def _split(index: ops.Value, unit: int) -> tuple[ops.Value | None, int]:
     """`index` as a base plus a constant, one of which `unit` divides. Unrolled accesses then share an address."""
     if isinstance(index, ops.Constant):
@@ -69,6 +78,7 @@ class Memory(Arithmetic):
         self.bindings = [array(group) for group in groups]
         local = [array([buffer]) for buffer in (*kernel.buffers("shared"), *kernel.buffers("private"))]
         self.arrays = {buffer: each for each in (*self.bindings, *local) for buffer in each.buffers}
+        self._windows: dict[Access, _Window] = {}
         self.shared_bytes = 0
         for each in local:
             buffer = each.buffers[0]
@@ -115,14 +125,38 @@ class Memory(Arithmetic):
             f" + {plus}" if plus else ""
         )
 
+    def _reach(self, access: Access) -> tuple[ops.Value | None, int, int]:
+        """The base of an access, and its first and last cells, counted from the base's."""
+        unit = self.arrays[access.buffer].cell.holds(access.buffer.dtype)
+        base, offset = _split(access.index, unit)
+        return base, offset // unit, (offset + moved(access).lanes - 1) // unit
+
+    def share_clamps(self, run: Sequence[ops.Operation]) -> None:
+        """Lets the accesses of a run that has no jump clamp their common base once, and not each index.
+
+        They all happen or none does, so a sound kernel's base leaves room for every one of them.
+        """
+        windows: dict[tuple[Buffer, ops.Value], _Window] = {}
+        for access in run:
+            if isinstance(access, ops.Load | ops.Store) and access.guard is None:
+                base, first, last = self._reach(access)
+                if base is not None:
+                    window = windows.setdefault((access.buffer, base), _Window(first, last))
+                    window.first, window.last = min(window.first, first), max(window.last, last)
+                    self._windows[access] = window
+
     def _cell(self, access: Access, plus: int = 0) -> str:
         """Global arrays are left to the host's checks. The rest are clamped, unless known to be in range."""
         array, known = self.arrays[access.buffer], access.index.facts
         unit = array.cell.holds(access.buffer.dtype)
-        position = self.quotient(access.index, unit, plus)
-        if array.length and not (known.low >= 0 and known.high // unit + plus < array.length):
-            position = f"min(u32({position}), {array.length - 1})"
-        return f"{array.name}[{position}]"
+        if not array.length or (known.low >= 0 and known.high // unit + plus < array.length):
+            return f"{array.name}[{self.quotient(access.index, unit, plus)}]"
+        window, (_, first, _) = self._windows.get(access), self._reach(access)
+        if window is None or (room := array.length - 1 - (window.last - window.first)) < 0:
+            return f"{array.name}[min(u32({self.quotient(access.index, unit, plus)}), {array.length - 1})]"
+        if not window.start:
+            window.start = self.let(f"min(u32({self.quotient(access.index, unit, window.first - first)}), {room})")
+        return f"{array.name}[{window.start} + {first - window.first + plus}]"
 
     def _places(self, access: Access, type: Type) -> tuple[list[str], int]:
         """The references that cover an access, and the number of scalars in each."""

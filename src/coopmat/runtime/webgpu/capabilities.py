@@ -39,6 +39,16 @@ var<workgroup> halves: array<f16, 128>;
   data[at] = vec4u(packed, bitcast<u32>(unpack2x16float(packed).x), stored, 0);
 }
 """
+# Four threads store one vector between them.
+_COMPONENT_TRIAL = """
+@group(0) @binding(0) var<storage, read_write> data: array<vec4u>;
+var<workgroup> vectors: array<vec4u, 32>;
+@compute @workgroup_size(128) fn main(@builtin(local_invocation_index) at: u32) {
+  vectors[at / 4][at % 4] = at;
+  workgroupBarrier();
+  data[at / 4][at % 4] = vectors[31 - at / 4][at % 4];
+}
+"""
 _TRIAL_THREADS = 128
 
 
@@ -88,11 +98,18 @@ def _has_exact_float16(device: Any) -> bool:
     return all(np.array_equal(each, expected, equal_nan=True) for each in found)
 
 
+def _has_component_stores(device: Any) -> bool:
+    if device.adapter.info["backend_type"] != "Vulkan":
+        return False
+    expected = np.arange(_TRIAL_THREADS, dtype=np.uint32).reshape(-1, 4)[::-1]
+    return np.array_equal(_run(device, _COMPONENT_TRIAL, np.zeros(expected.shape, np.uint32)), expected)
+
+
 def describe(device: Any, name: str) -> Target:
     info, limits, portable = device.adapter.info, device.limits, as_target("webgpu")
     software, exact = info["adapter_type"] == "CPU", _has_exact_float16(device)
     largest = min(limits["max-buffer-size"], limits["max-storage-buffer-binding-size"])
-    extensions = {NAGA: True, F16: exact, COMPONENT_STORES: info["backend_type"] == "Vulkan"}
+    extensions = {NAGA: True, F16: exact, COMPONENT_STORES: _has_component_stores(device)}
     return portable.replace(
         name=name,
         subgroup_size=_subgroup_size(device),

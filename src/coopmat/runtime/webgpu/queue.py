@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import threading
@@ -45,6 +46,12 @@ class Queue:
         self._submitted_at = 0.0
         # While work is being timed, the timestamps that the next batch writes.
         self._timestamps: dict[str, Any] | None = None
+        atexit.register(self._settle)
+
+    def _settle(self) -> None:
+        """A driver's threads must not be running kernels while the process unloads it."""
+        with contextlib.suppress(DeviceError):
+            self.synchronize()
 
     def check_process(self) -> None:
         if os.getpid() != self._process:
