@@ -26,11 +26,16 @@ class Recent(Generic[T]):
         self._items: OrderedDict[Hashable, T] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, produce: Callable[[], T]) -> T:
+    def find(self, key: Hashable) -> T | None:
         with self._lock:
-            if key in self._items:
+            item = self._items.get(key)
+            if item is not None:
                 self._items.move_to_end(key)
-                return self._items[key]
+            return item
+
+    def get(self, key: Hashable, produce: Callable[[], T]) -> T:
+        if (found := self.find(key)) is not None:
+            return found
         item = produce()  # unlocked, since it may compile; two threads at worst both do
         with self._lock:
             item = self._items.setdefault(key, item)

@@ -10,10 +10,10 @@ import numpy as np
 
 from coopmat import runtime
 from coopmat.api.array import Array
-from coopmat.dtypes import DType, as_dtype
+from coopmat.dtypes import DType
 from coopmat.errors import DeviceError, OperandTypeError, OperandValueError
 from coopmat.runtime import Device, Tensor
-from coopmat.runtime.transfer import host_tensor
+from coopmat.runtime.transfer import element_type, host_tensor
 
 
 class Framework(ABC):
@@ -47,7 +47,7 @@ class _NumPy(Framework):
         if isinstance(array, np.ma.MaskedArray):
             raise OperandTypeError("a masked array's mask would be ignored; fill it first with `.filled(...)`")
         array = np.asarray(array)
-        as_dtype(array.dtype)
+        element_type(array.dtype)
         if not array.flags.aligned or not array.dtype.isnative:
             array = array.astype(array.dtype.newbyteorder("="))
             array.flags.writeable = False  # a write would go to the copy
@@ -71,7 +71,7 @@ class _Torch(Framework):
                 f"coopmat takes plain strided tensors on the CPU or CUDA, not this one on {array.device}"
             )
         device = runtime.device(f"cuda:{array.get_device()}") if array.is_cuda else None
-        return Tensor.at(device, array.data_ptr(), tuple(array.shape), array.stride(), as_dtype(array.dtype), array)
+        return Tensor.at(device, array.data_ptr(), tuple(array.shape), array.stride(), element_type(array.dtype), array)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
         torch = sys.modules["torch"]
@@ -88,7 +88,7 @@ class _CuPy(Framework):
             raise OperandValueError("a CuPy array's strides must be multiples of its element's size")
         strides = tuple(stride // array.itemsize for stride in array.strides)
         device = runtime.device(f"cuda:{array.device.id}")
-        return Tensor.at(device, array.data.ptr, array.shape, strides, as_dtype(array.dtype), array)
+        return Tensor.at(device, array.data.ptr, array.shape, strides, element_type(array.dtype), array)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
         with like.device:
@@ -110,7 +110,7 @@ class _Jax(Framework):
             return host_tensor(np.asarray(array))._replace(writable=False)
         strides = runtime.tensor.dense_strides(array.shape)
         address = array.block_until_ready().unsafe_buffer_pointer()
-        return Tensor.at(self._device(array), address, array.shape, strides, as_dtype(array.dtype), array, False)
+        return Tensor.at(self._device(array), address, array.shape, strides, element_type(array.dtype), array, False)
 
     @staticmethod
     def _device(array: Any) -> Device:

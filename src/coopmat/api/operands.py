@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from coopmat import runtime
 from coopmat.api.array import Array
 from coopmat.api.creation import as_array_dtype, check_writable
-from coopmat.api.frameworks import NUMPY, OURS, as_array, framework_of
+from coopmat.api.frameworks import NUMPY, OURS, Framework, as_array, framework_of
 from coopmat.api.kernel import as_number, is_number, number_type
 from coopmat.api.placement import Placement
 from coopmat.api.spec import Spec
@@ -25,8 +24,7 @@ from coopmat.runtime import Argument, Device, Tensor, transfer
 from coopmat.targets import Target
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     """The arguments that a plan keeps."""
 
     epilogue: Callable[..., Any] | None
@@ -43,6 +41,27 @@ def _factor(name: str, value: Any, dtype: DType) -> Number:
     if not math.isfinite(number) or number != int(number):
         raise OperandValueError(f"{name}={value} is not a whole number, and the sum is {dtype}; pass a float acc_dtype")
     return int(number)
+
+
+def is_hazard(out: Tensor, inputs: Sequence[Tensor]) -> bool:
+    """Whether writing `out` could change an input that is still to be read. `a` and `b` come first.
+
+    The others may be `out` itself, since each of their elements is read only by the thread that then writes it.
+    """
+    return any(
+        out.may_overlap(each) and (number < 2 or not each.is_same_view(out)) for number, each in enumerate(inputs)
+    )
+
+
+def new_result(
+    arrays: Iterable[Any], shape: tuple[int, ...], dtype: DType, device: Device, stream: int
+) -> tuple[Framework, Any]:
+    """An array of the kind of the first that is not ours."""
+    for each in arrays:
+        if not isinstance(each, Array):
+            framework = framework_of(each) or NUMPY
+            return framework, framework.empty(shape, dtype, each)
+    return OURS, Array(device._empty(shape, dtype, stream), device)
 
 
 class Call:
@@ -99,12 +118,18 @@ class Call:
         self._check_signs(alpha, beta, tensors.get("c"), numbers.get("c", 0))
         self.epilogue = Epilogue(settings.epilogue, settings.epilogue and fingerprint(settings.epilogue), adds)
 
+        self._framework: Framework = OURS
+        self.shape, self.inputs = shape, list(tensors.values())[: len(arrays)]
         self._result, self._destination = out, tensors.pop("out", None)
         if self.device is not None and not self.is_abstract:
             tensors = dict(zip(tensors, self._placement.bring(len(tensors)), strict=True))
         tensors |= {name: tensors[name].broadcast_to(shape) for name in extra_names if name in tensors}
         if out is None and not planning:
-            self._make_result(list(arrays.values()), shape)
+            assert self.device is not None
+            self._framework, self._result = new_result(
+                arrays.values(), shape, self.precision.result, self.device, self.stream
+            )
+            self._destination = self._framework.adopt(self._result)
         self._written = self._choose_output(shape, tensors)
 
         default = float64 if self.precision.sum is float64 else float32
@@ -135,7 +160,7 @@ class Call:
         else:
             adopted = {name: (framework_of(each) or NUMPY).adopt(each) for name, each in real.items()}
         self.target = target
-        return {name: adopted[name] if name in adopted else each._tensor for name, each in arrays.items()}
+        return {name: each._tensor if isinstance(each, Spec) else adopted[name] for name, each in arrays.items()}
 
     def _precision(self, tensors: dict[str, Tensor]) -> precisions.Precision:
         settings, out = self.settings, tensors.get("out")
@@ -158,31 +183,20 @@ class Call:
         ):
             raise OperandValueError(f"negative terms would wrap in a sum of {total}; pass a signed acc_dtype")
 
-    def _make_result(self, arrays: list[Any], shape: tuple[int, ...]) -> None:
-        assert self.device is not None
-        like = next((each for each in arrays if not isinstance(each, Array)), None)
-        framework, dtype = framework_of(like) or OURS, self.precision.result
-        if like is None:
-            self._result = Array(self.device._empty(shape, dtype, self.stream), self.device)
-        else:
-            self._result = framework.empty(shape, dtype, like)
-        self._destination, self._hand_over = framework.adopt(self._result), framework.finish
-
-    @staticmethod
-    def _hand_over(result: Any) -> Any:
-        return result
-
     def _choose_output(self, shape: tuple[int, ...], inputs: dict[str, Tensor]) -> Tensor:
         """The destination itself, unless it is elsewhere or would be written while still being read."""
         out, device = self._destination, self.device
         if device is None or self.is_abstract:
             return out or Spec(shape, self.precision.result)._tensor
-        if out is not None and out.memory.device is device._home:
-            # An element of `c` is read only by the thread that then writes the same element of the result.
-            hazards = (each for name, each in inputs.items() if name in "ab" or not each.is_same_view(out))
-            if not any(map(out.may_overlap, hazards)):
-                return out
+        if out is not None and out.memory.device is device._home and not is_hazard(out, list(inputs.values())):
+            return out
         return device._empty(shape, self.precision.result, self.stream)
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether its kernels use the caller's own memory throughout."""
+        pairs = zip(self.inputs, (each for each in self.operands.arrays if each is not self.operands.out), strict=True)
+        return self._written is self._destination and all(given.memory is used.memory for given, used in pairs)
 
     def problem(self) -> Problem:
         return Problem.of(self.operands, self._scalars, self.epilogue, self.precision, self.target)
@@ -194,4 +208,4 @@ class Call:
             copy(written, out, device, self.stream)
         elif written is not out:
             transfer.download(written, out, self.stream)
-        return self._hand_over(self._result)
+        return self._framework.finish(self._result)

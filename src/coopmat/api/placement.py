@@ -7,10 +7,18 @@ from typing import Any
 
 from coopmat import runtime
 from coopmat.api.array import Array
-from coopmat.api.frameworks import NUMPY, framework_of
+from coopmat.api.frameworks import NUMPY, Framework, framework_of
 from coopmat.errors import OperandValueError
 from coopmat.runtime import Device, Tensor, transfer
 from coopmat.runtime.registry import chosen_by_environment
+
+
+def stream_for(frameworks: Iterable[Framework], tensors: Iterable[Tensor], device: Device) -> int:
+    """The stream of the first framework that has one, among those whose arrays are on the device."""
+    for framework, tensor in zip(frameworks, tensors, strict=True):
+        if tensor.memory.device is not None and (stream := framework.stream(device)):
+            return stream
+    return device._stream
 
 
 class Placement:
@@ -28,8 +36,7 @@ class Placement:
             raise OperandValueError(
                 f"an operand is on {strangers[0]}, but the work is on {self.device}; move it with `coopmat.asarray`"
             )
-        residents = (each for each, tensor in zip(frameworks, self.tensors, strict=True) if tensor.memory.device)
-        self.stream = next(filter(None, (framework.stream(self.device) for framework in residents)), 0)
+        self.stream = stream_for(frameworks, self.tensors, self.device)
         self._originals: dict[int, Tensor] = {}
 
     def bring(self, count: int | None = None) -> list[Tensor]:

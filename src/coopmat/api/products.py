@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from coopmat.api import export
 from coopmat.api.array import Array
 from coopmat.api.operands import Call, Settings
+from coopmat.api.repeats import Signature
 from coopmat.cache import Recent
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
 from coopmat.ir import ViewType
 from coopmat.matmul import planner, tuner
-from coopmat.matmul.pipeline import Pipeline
+from coopmat.matmul.pipeline import Pipeline, Routine
 from coopmat.matmul.problem import Operands, Problem
 from coopmat.matmul.strategy import Strategy
 from coopmat.runtime import Device
@@ -45,13 +47,16 @@ def _choose(strategy: str | Strategy, call: Call) -> Pipeline:
     return _pipelines.get((strategy, problem, sizes, device or target), design)
 
 
-def _run(pipeline: Pipeline, call: Call) -> Any:
+def _run(pipeline: Pipeline, call: Call, signature: Signature) -> Any:
     operands, device = call.operands, call.device
     assert device is not None
     if operands.out.size:
         if operands.sizes.k == 0:  # only the epilogue is left, and a staged loop needs something to stage
             pipeline = _choose("naive", call)
-        pipeline.run(operands, device, call.stream)
+        routine = Routine(pipeline, operands, device)
+        routine.run([each.memory for each in operands.arrays], call.stream)
+        if not device._is_capturing(call.stream):  # under which "tuned" settles for less
+            signature.remember(routine, call)
     return call.finish()
 
 
@@ -77,8 +82,12 @@ def matmul(
     short sums. `strategy` is "auto", "tuned", a name from `strategies()` or a `Strategy`. The result is `out`, or
     an array of the kind of the first operand that is not a `coopmat.Array`.
     """
-    call = Call(a, b, c, alpha, beta, epilogue_args, out, Settings(epilogue, out_dtype, acc_dtype, precision), device)
-    return _run(_choose(strategy, call), call)
+    given = (a, b, c, alpha, beta, epilogue_args, out, Settings(epilogue, out_dtype, acc_dtype, precision), device)
+    signature = Signature(strategy, *given)
+    if (result := signature.replay()) is not None:
+        return result
+    call = Call(*given)
+    return _run(_choose(strategy, call), call, signature)
 
 
 class Plan:
@@ -86,7 +95,7 @@ class Plan:
 
     def __init__(self, pipeline: Pipeline, call: Call) -> None:
         self._pipeline = pipeline
-        self._settings = replace(call.settings, out_dtype=pipeline.problem.out.dtype)
+        self._settings = call.settings._replace(out_dtype=pipeline.problem.out.dtype)
         self._scalars = call.operands.alpha, call.operands.beta
         self._device = call.device
         self._scratch_bytes = pipeline.scratch_bytes(call.operands) if all(pipeline.sizes) else 0
@@ -120,16 +129,20 @@ class Plan:
         )
         pipeline = self._pipeline
         planned = pipeline.problem
-        call = Call(a, b, c, alpha, beta, epilogue_args, out, self._settings, self._device, planned=planned)
+        given = (a, b, c, alpha, beta, epilogue_args, out, self._settings, self._device)
+        signature = Signature(pipeline, *given)
+        if (result := signature.replay()) is not None:
+            return result
+        call = Call(*given, planned=planned)
         _check_operands(planned, call)
         if call.epilogue.key != planned.epilogue.key:  # something that the function reads has changed
             epilogue = replace(planned.epilogue, key=call.epilogue.key)
             pipeline = self._pipeline = replace(pipeline, problem=replace(planned, epilogue=epilogue))
-        return _run(pipeline, call)
+        return _run(pipeline, call, signature)
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Writes its code to `folder`, with a JSON file that says how to launch it."""
-        export.export_plan(self._pipeline, folder)
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes its code to `folder`, with a JSON file that says how to launch it. Returns that file's path."""
+        return export.export_plan(self._pipeline, folder)
 
     def __repr__(self) -> str:
         return f"<coopmat plan {self.strategy.name} for {self._pipeline.sizes}>"

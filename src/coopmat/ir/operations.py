@@ -537,7 +537,10 @@ class TensorLoad(Operation):
 
 @dataclass(eq=False)
 class TensorStore(Operation):
-    """The inverse of `TensorLoad`, in the "tma_store" queue. Elements past the array's end are dropped."""
+    """The inverse of `TensorLoad`, in the "tma_store" queue. Elements past the array's end are dropped.
+
+    The array's contiguous axis is a multiple of 16 bytes long; the launcher sees to that.
+    """
 
     map: TensorMap
     coordinates: tuple[Value, ...]
@@ -547,7 +550,7 @@ class TensorStore(Operation):
 
 @dataclass(eq=False)
 class ProxyFence(Operation):
-    """Lets TMA and wgmma see this thread's earlier ordinary writes to shared memory."""
+    """Orders this thread's earlier ordinary accesses to shared memory before later ones by TMA and wgmma."""
 
 
 @dataclass(frozen=True)

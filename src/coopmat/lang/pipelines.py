@@ -225,7 +225,8 @@ def tma_load(tile: View, array: View, corner: Position, barrier: Mbarrier, *, mu
 def tma_store(array: View, corner: Position, tile: View) -> None:
     """Starts writing a shared `tile` to `array` at `corner`, dropping what lies past its end.
 
-    One thread calls it, after the tile's writers have called `proxy_fence` and met it at a barrier.
+    One thread calls it, after the tile's writers have called `proxy_fence` and met it at a barrier. The
+    hardware cuts a row only at a multiple of 16 bytes, so a launch refuses an array whose rows end elsewhere.
     """
     for tensor_map, coordinates, index in _boxes(tile, array, corner):
         builder().emit(ops.TensorStore(tensor_map, coordinates, tile._storage.buffer, index))
@@ -242,7 +243,11 @@ def tma_wait(pending: int = 0, *, reads_only: bool = False) -> None:
 
 
 def proxy_fence() -> None:
-    """Lets TMA and wgmma see this thread's ordinary writes to shared memory. A barrier must follow."""
+    """Orders this thread's ordinary uses of shared memory before later ones by TMA and wgmma.
+
+    It is needed between writing a tile and the barrier after which they read it, and between reading a tile and
+    the mbarrier arrival after which TMA refills it.
+    """
     builder().emit(ops.ProxyFence())
 
 

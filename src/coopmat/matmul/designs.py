@@ -36,6 +36,7 @@ _LOOPS: dict[str, tuple[type[loops.Staged], int]] = {
     "multistage": (loops.Ring, 3),
     "specialized": (loops.Specialized, 8),
 }
+_SHARING_BYTES = 96 << 20
 _WIDEST_SWIZZLE, _NARROWEST_SWIZZLE = 128, 32
 # By the number of multiplying warpgroups: registers for each loading thread, and for each multiplying one.
 _REGISTER_SPLITS = {2: (40, 232), 3: (32, 160)}
@@ -52,7 +53,7 @@ def designs(request: Request) -> Iterator[Design]:
     failure: CoopmatError | None = None
     found = False
     for shape in sorted(kit.shapes(), key=lambda shape: shape.cost):
-        for depth in [request.strategy.block[2]] if request.strategy.block else kit.depths():
+        for depth in [request.strategy.block[2]] if request.strategy.block else kit.depths(shape):
             try:
                 design = kit.assemble(shape, Block(*shape.block, depth))
             except (UnavailableError, InvalidConfigError) as error:
@@ -101,7 +102,7 @@ class _Kit:
     def shapes(self) -> Iterator[Shape]:
         raise NotImplementedError
 
-    def depths(self) -> list[int]:
+    def depths(self, shape: Shape) -> list[int]:
         raise NotImplementedError
 
     def tile(self, shape: Shape, block: Block) -> Tile:
@@ -113,6 +114,9 @@ class _Kit:
 
     def forced(self, tile: Tile) -> dict[str, object]:
         return {}
+
+    def occupancy(self, tile: Tile) -> int:
+        return 0
 
     def _source(self, side: int, dtype: DType | None = None, axis: int | None = None) -> Source:
         """The operand as it is, if the reader can take it so and it has this type and contiguous axis."""
@@ -152,9 +156,14 @@ class _Kit:
         return self._slab(side, block, source, dtype, axis, "swizzled", (8, width) if axis == DEPTH else (width, 8))
 
     def _cluster(self, block: Block) -> int:
-        """Two workgroups share B once the operands no longer fit in the L2."""
+        """Two workgroups share B once the operands are far larger than the L2."""
         _, m, n, k = self.request.sizes
-        large = m % (2 * block.m) == 0 and block.n >= 128 and block.m >= 128 and (m + n) * k >= 2**22
+        large = (
+            m % (2 * block.m) == 0
+            and block.n >= 128
+            and block.m >= 128
+            and (m + n) * k * self.request.a.dtype.itemsize >= _SHARING_BYTES
+        )
         inferred = self.strategy.loop == "specialized" and self.request.target.has(Feature.WGMMA) and large
         return self.strategy.cluster or (2 if inferred else 1)
 
@@ -173,6 +182,7 @@ class _Kit:
         stages = strategy.stages or stages
         a_stages = 1 if strategy.reader == "ordered" else stages
         algorithm = replace(algorithm, a=replace(a_slab, stages=a_stages), b=replace(b_slab, stages=stages))
+        algorithm = replace(algorithm, occupancy=self.occupancy(tile))
         self._check(algorithm)
         inferred = {
             "block": tuple(block), "order": schedule.order, "splits": shape.splits, "stages": stages,
@@ -198,7 +208,8 @@ class _Kit:
         return replace(
             algorithm,
             schedule=replace(algorithm.schedule, cluster=cluster, resident=resident),
-            loaders=algorithm.loaders or (WARPGROUP_SIZE if registers else target.subgroup_size),
+            loaders=algorithm.loaders
+            or (WARPGROUP_SIZE if registers or strategy.tile == "wgmma" else target.subgroup_size),
             registers=registers,
         )
 
@@ -211,6 +222,7 @@ class _Kit:
                 f"it needs {algorithm.shared_bytes:,} bytes of shared memory, "
                 f"and {target.name} allows {target.max_shared_bytes:,}"
             )
+        _require(self.strategy.tile != "wgmma" or threads % WARPGROUP_SIZE == 0, "with wgmma, loaders come in fours")
         crew = Crew(0, algorithm.loaders or algorithm.tile.threads, target.subgroup_size)
         for pattern, slab in zip(self.reader.patterns, (algorithm.a, algorithm.b), strict=False):
             next(pattern(slab, crew))  # which raises if the threads cannot share this slab
@@ -220,7 +232,7 @@ class _UnitKit(_Kit):
     def shapes(self) -> Iterator[Shape]:
         return sizing.register_shapes(self.request)
 
-    def depths(self) -> list[int]:
+    def depths(self, shape: Shape) -> list[int]:
         return [8, 4] if self.request.target.software or self.request.target.serial else [16, 8, 4]
 
     def tile(self, shape: Shape, block: Block) -> Tile:
@@ -229,6 +241,11 @@ class _UnitKit(_Kit):
     def forced(self, tile: Tile) -> dict[str, object]:
         assert isinstance(tile, Registers)
         return {"register_tile": tile.share}
+
+    def occupancy(self, tile: Tile) -> int:
+        """Left alone, the compiler takes a few registers more than the 128 that let a second workgroup in."""
+        assert isinstance(tile, Registers)
+        return 512 // tile.threads if math.prod(tile.share) * tile.dtype.itemsize == 256 and tile.threads >= 128 else 0
 
     def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
         source, block = self._source(side), tile.block
@@ -241,7 +258,7 @@ class _VectorKit(_Kit):
     def shapes(self) -> Iterator[Shape]:
         return sizing.vector_shapes(self.request)
 
-    def depths(self) -> list[int]:
+    def depths(self, shape: Shape) -> list[int]:
         return [lanes * self.request.target.subgroup_size for lanes in (8, 4, 2, 1)]
 
     def tile(self, shape: Shape, block: Block) -> Tile:
@@ -292,7 +309,7 @@ class _FragmentKit(_MatrixKit):
     def shapes(self) -> Iterator[Shape]:
         return sizing.fragment_shapes(self.request, self.mma)
 
-    def depths(self) -> list[int]:
+    def depths(self, shape: Shape) -> list[int]:
         if self.mma.emulated or self.request.target.software:
             return [2 * self.mma.k, self.mma.k]
         # A reader that holds a slab in registers beside two stages has room for less.
@@ -331,8 +348,9 @@ class _WarpgroupKit(_MatrixKit):
     def shapes(self) -> Iterator[Shape]:
         return sizing.warpgroup_shapes(self.request, self.mma)
 
-    def depths(self) -> list[int]:
-        return self._depths(64, 32) if self.converts else self._depths(128, 64, 32)
+    def depths(self, shape: Shape) -> list[int]:
+        deep = [256] * (sizing.is_thin(shape.block) and self.request.sizes.k >= 1024 and not self.promotes)
+        return self._depths(64, 32) if self.converts else self._depths(*deep, 128, 64, 32)
 
     def _config(self, n: int) -> MmaConfig:
         mma = self.mma

@@ -9,11 +9,15 @@ from coopmat.dtypes import DType
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
+from coopmat.lang.values import Index
 from coopmat.matmul.algorithm import Algorithm
 from coopmat.matmul.batches import matrix_of
 from coopmat.matmul.epilogue import Epilogue, Output
 from coopmat.matmul.formulas import Size, divide_up
 from coopmat.matmul.schedule import Schedule, Work, workgroup_number
+
+# A thread adds up this many neighbours, from this many splits at a time.
+_RUN, _AT_ONCE = 4, 8
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,8 @@ class Summation:
     by_columns: bool
 
     def grid(self, batch: Size, m: Size, n: Size) -> tuple[Size, Size, Size]:
-        return divide_up(m * n, self.threads), batch, 1
+        rows, columns = (n, m) if self.by_columns else (m, n)
+        return divide_up(rows * divide_up(columns, _RUN), self.threads), batch, 1
 
 
 def add_splits(summation: Summation, sums: View, out: View, alpha: Value, beta: Value, *extra: View | Value) -> None:
@@ -61,9 +66,19 @@ def add_splits(summation: Summation, sums: View, out: View, alpha: Value, beta: 
     output = Output(out, alpha, beta, extra, summation.epilogue).select(cm.workgroup_id(1))
     if summation.by_columns:
         sums, output = sums.mT, output.mT
-    row, column = divmod(workgroup_number(out) * summation.threads + cm.local_id(), output.view.shape[1])
+    row, run = divmod(workgroup_number(out) * summation.threads + cm.local_id(), cm.cdiv(output.view.shape[1], _RUN))
     if row < output.view.shape[0]:
-        total = cm.cast(0, working_type(sums.dtype))
-        for split in range(sums.shape[0]):
-            total += matrix_of(sums[split], cm.workgroup_id(1))[row, column]
-        output.store(total, row, column)
+        total = cm.vector([0] * _RUN, working_type(sums.dtype))
+        for first in range(0, sums.shape[0], _AT_ONCE):
+            # The loads do not wait for each other, though the additions do.
+            parts = [_part(sums, first + later, row, run * _RUN) for later in cm.unroll(_AT_ONCE)]
+            total = sum(parts, total)
+        output.store(total, row, run * _RUN)
+
+
+def _part(sums: View, split: Index, row: Value, column: Value) -> Value:
+    last = sums.shape[0] - 1
+    part: Value = cm.where(
+        split <= last, matrix_of(sums[min(split, last)], cm.workgroup_id(1)).load((row, column), _RUN), 0
+    )
+    return part

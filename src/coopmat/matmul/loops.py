@@ -261,6 +261,7 @@ class Specialized(Staged):
                 memory.full[turn.slot].wait(turn.parity)
                 sums = tile.multiply(sums, *self._stages(memory, turn.slot))
                 if not isinstance(tile, Warpgroups):
+                    cm.proxy_fence()  # an arrival can overtake loads that are still on their way
                     cm.barrier("subgroup")
                 self._release(empty[turn.slot])
                 turn = turn.next(self.stages)

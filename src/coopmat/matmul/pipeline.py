@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from coopmat.dtypes import DType, int64
 from coopmat.errors import OperandValueError
@@ -23,7 +24,7 @@ from coopmat.matmul.request import Design, Source
 from coopmat.matmul.sizing import SPLIT_BYTES
 from coopmat.matmul.stages import DEPTH
 from coopmat.matmul.strategy import Strategy
-from coopmat.runtime import Argument, Device, Memory, Tensor
+from coopmat.runtime import Argument, Device, Memory, Program, Tensor
 from coopmat.runtime.tensor import NARROW_LIMIT
 from coopmat.targets import Target
 
@@ -143,12 +144,15 @@ class Pipeline:
         if self.sums is None:
             yield Launch(next(kernels), [*factors.values(), *ending], algorithm.grid(batch, *sides, 1))
             return
-        padding = self.sums.pitch_multiple - 1
-        rows, columns = (m, n + padding) if self.sums.type.unit_axis == self.sums.type.rank - 1 else (m + padding, n)
+        padding, by_rows = self.sums.pitch_multiple - 1, self.sums.type.unit_axis == self.sums.type.rank - 1
+        rows, columns = (m, n + padding) if by_rows else (m + padding, n)
         room = maximum(1, divide(SPLIT_BYTES // self.sums.type.dtype.itemsize, batch * rows * columns))
         splits = minimum(minimum(self.strategy.splits, room), divide_up(k, algorithm.step))
         sums = self.sums.place((splits, *operands.out.shape), allocate)
-        yield Launch(next(kernels), [*factors.values(), sums], algorithm.grid(batch, *sides, splits))
+        # With their padding, the rows end where a TMA store does.
+        unit = self.sums.type.unit_axis or 0
+        padded = sums._replace(shape=(*sums.shape[:unit], sums.strides[-2 if by_rows else -1], *sums.shape[unit + 1 :]))
+        yield Launch(next(kernels), [*factors.values(), padded], algorithm.grid(batch, *sides, splits))
         adder = next(kernels)
         yield Launch(adder, [sums, *ending], adder.constant.grid(batch, m, n))
 
@@ -167,14 +171,41 @@ class Pipeline:
             specialization.load(device)
 
     def run(self, operands: Operands, device: Device, stream: int = 0) -> None:
-        # All of the scratch and code first, so that nothing is written if any is missing.
-        launches = list(
-            self.launches(operands, lambda _, count, dtype: device._reserve(count * dtype.itemsize, stream))
+        Routine(self, operands, device).run([each.memory for each in operands.arrays], stream)
+
+
+class Routine:
+    """A pipeline's launches at fixed sizes and scalars, compiled and checked. Only the memory is left open."""
+
+    def __init__(self, pipeline: Pipeline, operands: Operands, device: Device) -> None:
+        self._device = device
+        self._scratch_bytes: list[int] = []
+        # Each stands for the memory at the position that its `owner` gives: the operands' first, then scratch.
+        stand_ins = (Memory(None, 0, 0, position) for position in itertools.count())
+
+        def allocate(name: str, count: int, dtype: DType) -> Memory:
+            self._scratch_bytes.append(count * dtype.itemsize)
+            return next(stand_ins)
+
+        a, b, out, *extras = (
+            each._replace(memory=next(stand_ins)) if isinstance(each, Tensor) else each
+            for each in (*operands[:3], *operands.extras)
         )
-        programs = [launch.specialization.load(device) for launch in launches]
-        for specialization, arguments, _ in launches if len(launches) > 1 else ():
+        self._steps: list[tuple[Program, list[Argument], list[Any]]] = []
+        opened = operands._replace(a=a, b=b, out=out, extras=tuple(extras))  # type: ignore[arg-type]
+        for specialization, arguments, grid in pipeline.launches(opened, allocate):
             for type, argument in zip(specialization.types, arguments, strict=True):
                 if isinstance(type, ViewType) and isinstance(argument, Tensor) and (reason := argument.mismatch(type)):
                     raise OperandValueError(f"this plan cannot run here: its scratch {reason}; make another plan")
-        for program, (_, arguments, grid) in zip(programs, launches, strict=True):
-            program.launch(arguments, grid, stream)
+            program = specialization.load(device)
+            self._steps.append((program, arguments, program.prepare(arguments, grid)))
+
+    def run(self, memories: Sequence[Memory], stream: int) -> None:
+        """`memories` are those of `Operands.arrays`."""
+        memories = [*memories, *[self._device._reserve(nbytes, stream) for nbytes in self._scratch_bytes]]
+        for program, opened, pieces in self._steps:
+            arguments = [
+                Tensor(memories[each[0].owner], *each[1:]) if isinstance(each, Tensor) else each for each in opened
+            ]
+            for scalars, grid in pieces:
+                program.dispatch(arguments, scalars, grid, stream)

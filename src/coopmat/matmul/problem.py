@@ -12,6 +12,7 @@ import numpy as np
 from coopmat.dtypes import DType, Number
 from coopmat.errors import OperandValueError
 from coopmat.ir import ViewType
+from coopmat.lang.storage import CHUNK_BYTES
 from coopmat.matmul.batches import merge_axes
 from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.precision import Precision
@@ -48,6 +49,10 @@ class Operands(NamedTuple):
     def sizes(self) -> Sizes:
         *batch, m, n = self.out.shape
         return Sizes(math.prod(batch), m, n, self.a.shape[-1])
+
+    @property
+    def arrays(self) -> list[Tensor]:
+        return [each for each in (*self[:3], *self.extras) if isinstance(each, Tensor)]
 
 
 def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
@@ -113,6 +118,8 @@ class Problem:
     precision: Precision
     # Whether an operand repeats one row or column, so that a copy would be far larger than it is.
     repeats: bool = False
+    # Whether the result's rows end part of the way through 16 bytes, which a TMA store would overrun.
+    ragged: bool = False
 
     @staticmethod
     def of(
@@ -126,8 +133,9 @@ class Problem:
             for each in operands.extras
         )
         a, b, out = (each.view_type(target) for each in operands[:3])
+        ragged = operands.out.shape[out.unit_axis or 0] * out.dtype.itemsize % CHUNK_BYTES != 0
         repeats = any(each.stored().shape[-2:] != each.shape[-2:] for each in (operands.a, operands.b))
-        return Problem(a, b, out, tuple(extras), replace(epilogue, broadcasts=broadcasts), precision, repeats)
+        return Problem(a, b, out, tuple(extras), replace(epilogue, broadcasts=broadcasts), precision, repeats, ragged)
 
     def check(self, operands: Operands) -> None:
         """Raises unless its kernels can run on these."""

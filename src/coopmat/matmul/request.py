@@ -58,6 +58,7 @@ class Request:
         swapped, precision = bool(strategy.swapped), problem.precision
         a, b = Source.of(problem.a, transposed=False), Source.of(problem.b, transposed=True)
         out = Source.of(problem.out, transposed=swapped)
+        out = out._replace(alignment=out.dtype.itemsize) if problem.ragged else out
         if swapped:
             factors = tuple((second, first) for first, second in precision.factors)
             return Request(strategy, b, a, out, sizes.swapped, precision, factors, mappable, target)

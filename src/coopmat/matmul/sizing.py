@@ -18,11 +18,14 @@ SPLIT_BYTES = 64 << 20
 _MAX_SPLITS = 128
 
 # Fitted on an H100, in clocks and bytes per clock. Other GPUs rank the candidates much the same.
-_LINK_RATE = 56  # from the L2 to one multiprocessor
-_L2_RATE = 42  # for each multiprocessor, when all are reading
-_MEMORY_RATE = 12.5  # likewise, from DRAM
+_LINK_RATE = 75  # from the L2 to one multiprocessor
+_L2_RATE = 54  # for each multiprocessor, when all are reading
+_MEMORY_RATE = 13  # likewise, from DRAM
+_STORE_RATE = 30
 _BLOCK_CLOCKS = 500  # between one block's last product and the next's first, besides its stores
-_SPLIT_CLOCKS = 3500  # a second kernel
+_SPLIT_CLOCKS = 4000  # a second kernel
+_STEP_CLOCKS = 250  # the least in which a warpgroup turns a stage over
+_EMPTY_ROW_CLOCKS = 10  # for TMA to fill one row of a box that lies past the edge with zeros
 
 
 class Shape(NamedTuple):
@@ -64,21 +67,28 @@ def _shapes(request: Request, block: Pair, share: Pair, clocks: float, least_dep
         rate = min(_LINK_RATE, _L2_RATE * processors / min(items, processors))
         depth = max(clocks, (min(block[0], m) + min(block[1], n)) * size / rate) * cdiv(k, splits)
         stored = math.prod(block) * (request.precision.sum if splits > 1 else request.out.dtype).itemsize
-        main = cdiv(items, processors) * (depth + _BLOCK_CLOCKS + stored / _LINK_RATE)
+        main = cdiv(items, processors) * (depth + _BLOCK_CLOCKS + stored / _STORE_RATE)
         memory = batch * (m + n) * k * size / (_MEMORY_RATE * processors)
-        adding = _SPLIT_CLOCKS + splits * (20 + batch * m * n * 4 / (_L2_RATE * processors)) if splits > 1 else 0
+        adding = _SPLIT_CLOCKS + splits * (20 + batch * m * n * 8 / (_STORE_RATE * processors)) if splits > 1 else 0
         yield Shape(block, share, splits, max(main, memory) + min(main, memory) / 8 + adding)
 
 
+def is_thin(block: Pair) -> bool:
+    """Such a block has so little to do for each step that its steps should be twice as deep."""
+    return sum(block) <= 80
+
+
 def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
-    widths = (256, 192, 128, 96, 64, 32, 16, 8)
+    widths = (256, 192, 128, 64, 32, 16, 8)
     shares = [(64, width) for width in widths] + [(128, 128)] * bool(request.strategy.block)
     for block, share in _pairs(request, request.strategy.subgroup_tile, shares, [(2, 1), (1, 1)]):
         products = math.prod(block) / (128 * unit.k)
         # Each product reads its A and B from shared memory, 128 bytes a clock.
         reads = math.prod(block) / math.prod(share) * sum(share) / (4 * unit.k)
         crowded = math.prod(block) > 2 * math.prod(share)
-        yield from _shapes(request, block, share, max(products, reads) * (1 + crowded), 256)
+        empty = max(0, block[0] - request.sizes.m) + max(0, block[1] - request.sizes.n)
+        turnover = max(_STEP_CLOCKS / (1 + is_thin(block)), empty * _EMPTY_ROW_CLOCKS) / (4 * unit.k)
+        yield from _shapes(request, block, share, max(products, reads, turnover) * (1 + crowded), 256)
 
 
 def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:
@@ -86,10 +96,24 @@ def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:
     # Software drivers take minutes to compile long kernels, and emulated fragments fill the registers.
     most = math.prod(mma.shape[:2]) * (1 if mma.emulated and mma.m > 8 else 4)
     if not (target.software or mma.emulated):
-        most = (target.registers + 1) * 2 * target.subgroup_size // max(4, mma.acc_dtype.itemsize)
+        most = (
+            (target.registers + 1)
+            * 2
+            * target.subgroup_size
+            // max(4, mma.acc_dtype.itemsize)
+            // (2 if mma.acc_dtype.bits == 64 else 1)
+        )
     shares = [(64, 64), (32, 128), (64, 32), (32, 32), (16, 32), (16, 16), mma.shape[:2]]
     shares = [each for each in shares if each[0] % mma.m == each[1] % mma.n == 0 and math.prod(each) <= most]
-    teams = [(2, 2), (1, 4), (4, 1), (2, 1), (1, 1), *[(2, 4)] * (not target.software)]
+    # A ring of background copies runs best as two small workgroups on each processor.
+    teams = [
+        (2, 2),
+        (1, 4),
+        (4, 1),
+        (2, 1),
+        (1, 1),
+        *[(2, 4)] * (not target.software and request.strategy.loop != "multistage"),
+    ]
     if request.strategy.reader == "ordered":
         teams = [(4, 1), (2, 1), (1, 1)]
     for block, share in _pairs(request, request.strategy.subgroup_tile, shares, teams):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -223,6 +225,6 @@ class VectorMatrix(Tile):
         return tuple(totals)
 
     def write(self, sums: Any, work: Work, prepared: Any) -> None:
-        totals = [cm.subgroup_sum(sum(total[1:], total[0]) if len(total) > 1 else total) for total in sums]
+        totals = [cm.subgroup_sum(functools.reduce(operator.add, total)) for total in sums]
         if cm.lane_id() == 0:
             work.output.store(cm.vector(totals), work.top, work.left)

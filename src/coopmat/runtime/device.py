@@ -16,6 +16,7 @@ from coopmat import ir
 from coopmat.dtypes import DType, Number
 from coopmat.errors import DeviceError, InvalidConfigError, OperandValueError, UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.lang.storage import CHUNK_BYTES
 from coopmat.lang.workgroup import MAX_GRID
 from coopmat.runtime.tensor import Memory, Tensor, dense_strides
 from coopmat.targets import Target
@@ -63,12 +64,17 @@ class Device(ABC):
         """The `device` of the memory that its kernels use."""
         return self
 
+    @property
+    def _stream(self) -> int:
+        """Where work goes that no framework has a stream for."""
+        return 0
+
     def _is_capturing(self, stream: int) -> bool:
         """Whether launches on this stream are being recorded for later, rather than run."""
         return False
 
     def _time(self, work: Callable[[int], object]) -> float:
-        """The seconds that the device spends on the launches that `work` makes on the stream that it is given."""
+        """The device's time in seconds for the launches that `work` makes on the stream that it is given."""
         self.synchronize()
         start = time.perf_counter()
         work(0)
@@ -142,21 +148,37 @@ class Program(ABC):
         # Its buffers and parameters are the ones that the device's code takes.
         self.kernel = kernel
         self._written = sorted(buffer.argument for buffer in kernel.written)
+        self._stored_maps = {each.map for each in kernel.operations if isinstance(each, ir.ops.TensorStore)}
 
     def launch(self, arguments: Sequence[Argument], grid: Grid, stream: int = 0) -> None:
         """Runs it on arguments of the types that it was traced for."""
-        for number in self._written:
-            if not self.tensor(arguments, number).writable:
-                raise OperandValueError(f"`{self.kernel.arguments[number][0]}` is read-only, and the kernel writes it")
+        for scalars, piece in self.prepare(arguments, grid):
+            self.dispatch(arguments, scalars, piece, stream)
+
+    def prepare(self, arguments: Sequence[Argument], grid: Grid) -> list[tuple[list[Number], Grid]]:
+        """Checks a launch, and gives the scalars and grid of each piece of it. Addresses play no part."""
+        self._check(arguments)
         if min(grid) < 0 or max(grid) > MAX_GRID or grid[0] % self.kernel.geometry.cluster:
             raise InvalidConfigError(
                 f"grid {grid} must have sizes from 0 to {MAX_GRID:,}, the first a multiple of the cluster's"
             )
-        limits = self.kernel.target.max_grid
+        limits, pieces = self.kernel.target.max_grid, []
         for first in itertools.product(*(range(0, size, limit) for size, limit in zip(grid, limits, strict=True))):
             x, y, z = (min(limit, size - start) for size, limit, start in zip(grid, limits, first, strict=True))
-            scalars = [_scalar(parameter, arguments, grid, first) for parameter in self.kernel.parameters]
-            self.dispatch(arguments, scalars, (x, y, z), stream)
+            pieces.append(([_scalar(each, arguments, grid, first) for each in self.kernel.parameters], (x, y, z)))
+        return pieces
+
+    def _check(self, arguments: Sequence[Argument]) -> None:
+        for number in self._written:
+            if not self.tensor(arguments, number).writable:
+                raise OperandValueError(f"`{self.kernel.arguments[number][0]}` is read-only, and the kernel writes it")
+        for each in self._stored_maps:
+            tensor = self.tensor(arguments, each.buffer.argument)
+            if tensor.shape[each.axes[0]] * tensor.dtype.itemsize % CHUNK_BYTES:
+                raise OperandValueError(
+                    f"TMA stores {CHUNK_BYTES} bytes at a time, so it would write past the rows of "
+                    f"`{each.buffer.name}`, which are {tensor.shape[each.axes[0]]} elements of {tensor.dtype} long"
+                )
 
     @staticmethod
     def tensor(arguments: Sequence[Argument], number: int) -> Tensor:

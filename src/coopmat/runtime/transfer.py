@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,11 +17,15 @@ from coopmat.runtime.tensor import Memory, Tensor
 _SPARSE_RATIO, _SPARSE_BYTES = 4, 1 << 20
 
 
+# `as_dtype` for a framework's own type objects, which are few, and slow to name.
+element_type = functools.lru_cache(maxsize=256)(as_dtype)
+
+
 def host_tensor(array: NDArray[Any]) -> Tensor:
     """A NumPy array in place. Its elements must be aligned, and in this machine's byte order."""
     strides = tuple([stride // array.itemsize for stride in array.strides])
-    address = array.__array_interface__["data"][0]
-    return Tensor.at(None, address, array.shape, strides, as_dtype(array.dtype), array, array.flags.writeable)
+    address = array.ctypes.data
+    return Tensor.at(None, address, array.shape, strides, element_type(array.dtype), array, array.flags.writeable)
 
 
 def raw_elements(tensor: Tensor, data: NDArray[np.uint8] | None = None, start: int = 0) -> NDArray[Any]:

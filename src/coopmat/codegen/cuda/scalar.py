@@ -8,7 +8,7 @@ from coopmat import ir
 from coopmat.codegen import c_family
 from coopmat.codegen.c_family import string_literal, word_type
 from coopmat.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, int64, tfloat32, uint32, uint64
-from coopmat.ir import Buffer, Mbarriers, TensorMap, ops
+from coopmat.ir import Buffer, Mbarriers, TensorMap, Type, ops
 from coopmat.targets import nvidia
 
 # A constraint letter, and the C expression that it applies to.
@@ -46,14 +46,7 @@ class ScalarWriter(c_family.Writer):
             self.prelude["struct alignas(128) TensorMap { unsigned long long opaque[16]; };"] = None
             self.maps[tensor_map] = name = self.names.fresh(f"{tensor_map.buffer.name}_map")
             parameters.append(f"const __grid_constant__ TensorMap {name}")
-        for buffer in kernel.buffers("global"):
-            self.arrays[buffer] = name = self.names.fresh(buffer.name)
-            parameters.append(
-                f"{'' if buffer in kernel.written else 'const '}{self.element_name(buffer.dtype)}* {name}"
-            )
-        for parameter in kernel.parameters:
-            self.known[parameter] = [name := self.names.fresh(parameter.name)]
-            parameters.append(f"{self.type_name(parameter.type.dtype)} {name}")
+        parameters += [*self.buffer_parameters(), *self.scalar_parameters()]
         # setmaxnreg is ignored unless the number of registers at entry is bounded.
         reallocates = any(isinstance(each, ops.SetRegisters) for each in kernel.operations)
         occupancy = geometry.occupancy or int(reallocates)
@@ -120,8 +113,7 @@ class ScalarWriter(c_family.Writer):
 
     def narrow_floats(self, dtype: DType, lanes: Sequence[str]) -> list[str]:
         def to_half_word(instruction: str, *inputs: str) -> str:
-            text = f"{{.reg .b16 t; {instruction}; cvt.u32.u16 %0, t;}}"
-            return self.instruction(text, uint32, *(("f", each) for each in inputs))
+            return self._half_word(instruction, *(("f", each) for each in inputs))
 
         if dtype is tfloat32:
             # The instruction leaves the low bits unspecified, and may turn a NaN's payload into an infinity's.
@@ -143,18 +135,34 @@ class ScalarWriter(c_family.Writer):
     def count_bits(self, operator: str, word: str) -> str:
         return f"{'__popc' if operator == 'popcount' else '__clz'}({word})"
 
+    def _narrow(self, name: str, type: Type, *words: str) -> str:
+        if type.lanes > 1:
+            listed = ", ".join(f"%{number}" for number in range(len(words) + 1))
+            return self.instruction(f"{name}.{type.dtype}x2 {listed};", uint32, *(("r", word) for word in words))
+        # ptxas 13.0 drops the zero extension of a lone lane that feeds a paired instruction, so none may.
+        listed = ", ".join(f"%{number + 1}" for number in range(len(words)))
+        return self._half_word(
+            f"{name}.{type.dtype} t, {listed}", *(("h", f"(unsigned short){word}") for word in words)
+        )
+
+    def _half_word(self, instruction: str, *inputs: Operand) -> str:
+        """An instruction with a 16-bit result, `t`."""
+        return self.instruction(f"{{.reg .b16 t; {instruction}; cvt.u32.u16 %0, t;}}", uint32, *inputs)
+
     def binary(self, operation: ops.Binary, left: str, right: str) -> str:
         name, dtype = operation.operator[:3], operation.type.dtype
-        if dtype.is_narrow:  # a lone lane's spare half is zero, and stays so
-            return self.instruction(f"{name}.{dtype}x2 %0, %1, %2;", uint32, ("r", left), ("r", right))
+        if dtype.is_narrow:
+            return self._narrow(name, operation.type, left, right)
         if name in ("min", "max") and dtype is float32 and self.version >= 80:
             return self.instruction(f"{name}.NaN.f32 %0, %1, %2;", float32, ("f", left), ("f", right))
         return super().binary(operation, left, right)
 
-    def math(self, name: str, dtype: DType, *arguments: str) -> str:
-        if dtype.is_narrow:
-            return self.instruction(f"fma.rn.{dtype}x2 %0, %1, %2, %3;", uint32, *(("r", each) for each in arguments))
-        return super().math(name, dtype, *arguments)
+    def write_fma(self, operation: ops.Fma) -> None:
+        if not operation.type.dtype.is_narrow:
+            super().write_fma(operation)
+            return
+        triples = zip(*map(self.words, ops.operands(operation)), strict=True)
+        self.known[operation] = [self._narrow("fma.rn", operation.type, *words) for words in triples]
 
     def write_packed_dot(self, operation: ops.PackedDot) -> None:
         types = ".".join("s32" if signed else "u32" for signed in (operation.left_signed, operation.right_signed))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable
 from functools import cached_property
@@ -44,6 +45,7 @@ class CudaDevice(Device):
         )
         self.context = Context(self._handle)
         self._held_by_graphs: set[object] = set()
+        self._timing = threading.local()
 
     def synchronize(self) -> None:
         with self.context:
@@ -79,6 +81,10 @@ class CudaDevice(Device):
                 # A result that outlives its capture belongs to the graph, which may be replayed at any time.
                 if not allocation.captured or self._is_capturing(allocation.stream):
                     api.cuMemFreeAsync(allocation.address, allocation.stream)
+
+    @property
+    def _stream(self) -> int:
+        return getattr(self._timing, "stream", 0)
 
     def _is_capturing(self, stream: int) -> bool:
         return bool(stream) and bool(api.cuStreamIsCapturing(stream)[1])
@@ -127,8 +133,10 @@ class CudaDevice(Device):
             held = set(self._held_by_graphs)
             check(api.cuStreamBeginCapture(stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
+                self._timing.stream = int(stream)
                 work(int(stream))
             finally:
+                self._timing.stream = 0
                 graph = check(api.cuStreamEndCapture(stream))
             executable = check(api.cuGraphInstantiate(graph, 0))
             check(api.cuGraphLaunch(executable, stream))  # the first replay also uploads the graph

@@ -1,0 +1,3 @@
+from coopmat.cli import main
+
+main()

@@ -1,0 +1,188 @@
+"""The libraries that we race, which also make the data and the float64 reference."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from coopmat.api.array import Array
+from coopmat.bench.suites import Case
+from coopmat.dtypes import DType, bfloat16, float32, float64
+from coopmat.errors import UnavailableError
+from coopmat.runtime import Device
+
+Call = Callable[[], object]
+# Runs some calls once, and gives the seconds for each.
+Timer = Callable[[], float]
+
+
+class Peer(ABC):
+    name: str
+    # Operands take turns until they total this much, so that no call finds its own in a cache.
+    rotated_bytes: int
+
+    @abstractmethod
+    def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """Normally distributed; integers have a deviation of 30."""
+
+    @abstractmethod
+    def poisoned(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """Filled with set bits: NaN, or -1."""
+
+    @abstractmethod
+    def exact(self, array: Any) -> Any:
+        """As float64."""
+
+    @abstractmethod
+    def gelu(self, array: Any) -> Any: ...
+
+    @abstractmethod
+    def product(self, case: Case, a: Any, b: Any, out: Any) -> Call: ...
+
+    @abstractmethod
+    def timer(self, calls: Sequence[Call]) -> Timer: ...
+
+    def result_dtype(self, case: Case) -> DType | None:
+        """Where the peer cannot give our usual one."""
+        return None
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+
+class NumPy(Peer):
+    """In f32 where it has no fast path of the case's own type, on as many threads as we use."""
+
+    name = "NumPy"
+    rotated_bytes = 64 << 20
+    # Each side's threads spin for a while after a call, and would take cores from the other's.
+    _SETTLING_SECONDS = 0.15
+
+    def __init__(self, threads: int | None) -> None:
+        if handicaps := sorted({"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"} & os.environ.keys()):
+            raise UnavailableError(f"unset {' and '.join(handicaps)}, which may slow NumPy down")
+        self._threads = threads
+        self._generator = np.random.default_rng(0)
+
+    def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        values = self._generator.standard_normal(shape, np.float32)
+        return (values if dtype.is_float else np.clip(values * 30, *dtype.bounds)).astype(dtype.numpy)
+
+    def poisoned(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        return np.full((*shape[:-1], shape[-1] * dtype.itemsize), 255, np.uint8).view(dtype.numpy)
+
+    def exact(self, array: Any) -> Any:
+        return np.asarray(array).astype(np.float64)
+
+    def gelu(self, array: Any) -> Any:
+        return array * np.vectorize(math.erfc)(-array / math.sqrt(2)) / 2
+
+    def product(self, case: Case, a: Any, b: Any, out: Any) -> Call:
+        dtype = np.float64 if case.dtype is float64 else np.float32
+        a, b, out = (each.astype(dtype, copy=False) for each in (a, b, out))
+        return functools.partial(np.matmul, a, b, out=out)
+
+    def timer(self, calls: Sequence[Call]) -> Timer:
+        def run() -> float:
+            time.sleep(self._SETTLING_SECONDS)
+            calls[-1]()
+            start = time.perf_counter()
+            for call in calls:
+                call()
+            return (time.perf_counter() - start) / len(calls)
+
+        return run
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        limits: contextlib.AbstractContextManager[object] = threadpool_limits(self._threads)
+        return limits
+
+
+class Cublas(Peer):
+    """Through PyTorch, replayed as a CUDA graph."""
+
+    name = "cuBLAS"
+    rotated_bytes = 200_000_000
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        torch.manual_seed(0)
+
+    def _dtype(self, dtype: DType) -> Any:
+        return getattr(self._torch, dtype.name + "fn" * (dtype.short_name == "e4m3"))
+
+    def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        values = self._torch.randn(shape, device="cuda")
+        return (values if dtype.is_float else (values * 30).clamp(*dtype.bounds)).to(self._dtype(dtype))
+
+    def poisoned(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        data = self._torch.full((*shape[:-1], shape[-1] * dtype.itemsize), 255, dtype=self._torch.uint8, device="cuda")
+        return data.view(self._dtype(dtype))
+
+    def exact(self, array: Any) -> Any:
+        if isinstance(array, Array):
+            array = self._torch.from_numpy(array.numpy().view(np.uint8)).view(self._dtype(array.dtype))
+        return array.cuda().double()
+
+    def gelu(self, array: Any) -> Any:
+        return self._torch.nn.functional.gelu(array)
+
+    def result_dtype(self, case: Case) -> DType | None:
+        return bfloat16 if case.dtype.is_float and case.dtype.bits == 8 else None
+
+    def product(self, case: Case, a: Any, b: Any, out: Any) -> Call:
+        torch, fast = self._torch, case.precision == "fast"
+        if case.dtype.is_integer:
+            return functools.partial(torch._int_mm, a, b, out=out)
+        if case.dtype.bits == 8:
+            one = torch.ones((), device="cuda")
+            return functools.partial(
+                torch._scaled_mm, a, b, one, one, out_dtype=out.dtype, use_fast_accum=fast, out=out
+            )
+
+        def call() -> None:
+            torch.backends.cuda.matmul.allow_tf32 = fast and case.dtype is float32
+            (torch.bmm if case.batch > 1 else torch.mm)(a, b, out=out)
+
+        return call
+
+    def timer(self, calls: Sequence[Call]) -> Timer:
+        cuda = self._torch.cuda
+        with cuda.stream(cuda.Stream()):
+            calls[0]()
+        cuda.synchronize()
+        with cuda.graph(graph := cuda.CUDAGraph()):
+            for call in calls:
+                call()
+
+        def run() -> float:
+            start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1000 / len(calls)
+
+        return run
+
+
+def peer_for(device: Device) -> Peer:
+    """cuBLAS for an NVIDIA GPU, by whichever interface we reach it; otherwise NumPy."""
+    if device.target.language == "cuda" or "nvidia" in device.description.lower():
+        try:
+            import torch
+        except ImportError:
+            raise UnavailableError("racing cuBLAS needs PyTorch; `pip install torch`") from None
+        if device._home is not None and torch.cuda.is_available():
+            torch.cuda.set_device(getattr(device, "ordinal", 0))
+            return Cublas(torch)
+    return NumPy(device.target.processors if device.target.serial else None)

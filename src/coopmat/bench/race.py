@@ -1,0 +1,123 @@
+"""Runs one case."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from coopmat.api.creation import asarray
+from coopmat.api.products import matmul, plan
+from coopmat.bench.accuracy import worst_error
+from coopmat.bench.peers import Call, Cublas, Peer, Timer
+from coopmat.bench.suites import Case
+from coopmat.errors import DeviceError
+from coopmat.lang import gelu
+from coopmat.matmul import precision as precisions
+from coopmat.matmul.strategy import Strategy
+from coopmat.runtime import Device
+
+ROUNDS = 9
+# A turn makes this many calls, unless they are so slow that fewer fill `_TURN_SECONDS`.
+_CALLS, _TURN_SECONDS = 20, 0.1
+_MAX_SETS = 256
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    strategy: Strategy
+    peer: str
+    # Medians, for one call.
+    seconds: float
+    peer_seconds: float
+
+    @property
+    def ratio(self) -> float:
+        return self.peer_seconds / self.seconds
+
+
+def race(*timers: Timer, rounds: int = ROUNDS) -> list[float]:
+    """Each one's median. Turns alternate, and so does who goes first, since clocks sag under load."""
+    times: list[list[float]] = [[] for _ in timers]
+    for turn in range(rounds):
+        for timer, own in list(zip(timers, times, strict=True))[:: 1 if turn % 2 else -1]:
+            own.append(timer())
+    return [statistics.median(own) for own in times]
+
+
+class Contest:
+    """A case's operands, for both sides."""
+
+    def __init__(self, case: Case, device: Device, peer: Peer) -> None:
+        self.case, self.device, self.peer = case, device, peer
+        self.precision = precisions.resolve(case.dtype, case.dtype, peer.result_dtype(case), None, case.precision)
+        # Whether our kernels can use the peer's arrays, and be timed as its calls are.
+        self._in_place = device.target.language == "cuda" if isinstance(peer, Cublas) else device._home is None
+        stack = (case.batch,) * (case.batch > 1)
+        self._shape = (*stack, case.m, case.n)
+        stored = [
+            (*stack, *(shape if order == "N" else shape[::-1]))
+            for shape, order in zip(((case.m, case.k), (case.k, case.n)), case.layout, strict=True)
+        ]
+        count = min(max(2, -(-peer.rotated_bytes // (sum(map(math.prod, stored)) * case.dtype.itemsize))), _MAX_SETS)
+        sets = [
+            [*(peer.random(shape, case.dtype) for shape in stored), peer.poisoned(self._shape, self.precision.result)]
+            for _ in range(count)
+        ]
+        self._theirs = [self._oriented(each) for each in sets]
+        self._ours = [self._oriented([self._move(array) for array in each]) for each in sets]
+        self._bias = peer.random((case.n,), self.precision.result)
+
+    def _move(self, array: Any) -> Any:
+        return array if self._in_place else asarray(array, device=self.device)
+
+    def _oriented(self, arrays: Sequence[Any]) -> list[Any]:
+        return [
+            array.mT if order == "T" else array for array, order in zip(arrays, self.case.layout + "N", strict=True)
+        ]
+
+    def ours(self, strategy: str | Strategy, *, fused: bool = False) -> tuple[Strategy, Timer]:
+        """Checks our result under this strategy, then readies it for timing."""
+        options: dict[str, Any] = {"precision": self.case.precision, "strategy": strategy, "device": self.device}
+        options |= {"c": self._move(self._bias), "epilogue": gelu} if fused else {}
+        a, b, _ = self._ours[0]
+        out = self._move(self.peer.poisoned(self._shape, self.precision.result))
+        chosen = plan(a, b, out=out, **options).strategy
+        self._check(matmul(a, b, out=out, **options), chosen, fused)
+        calls: list[Call] = [functools.partial(matmul, a, b, out=out, **options) for a, b, out in self._ours]
+        return chosen, self._timer(calls, self._in_place)
+
+    def theirs(self) -> Timer:
+        return self._timer([self.peer.product(self.case, *each) for each in self._theirs], True)
+
+    def _check(self, result: Any, strategy: Strategy, fused: bool) -> None:
+        peer = self.peer
+        a, b = map(peer.exact, self._theirs[0][:2])
+        exact = peer.gelu(a @ b + peer.exact(self._bias)) if fused else a @ b
+        error = worst_error(peer.exact(result), exact, ((a * a) @ (b * b)) ** 0.5, self.case.k, self.precision)
+        if not error <= 1:
+            raise DeviceError(f"{self.case} is wrong under {strategy!r}: {error:.3g} times the allowed error")
+
+    def _timer(self, calls: Sequence[Call], by_peer: bool) -> Timer:
+        def timer(turn: Sequence[Call]) -> Timer:
+            if by_peer:
+                return self.peer.timer(turn)
+            return lambda: self.device._time(lambda _: [call() for call in turn]) / len(turn)
+
+        count = max(len(calls), min(_CALLS, int(_TURN_SECONDS / timer(calls[:1])())))
+        return timer(list(itertools.islice(itertools.cycle(calls), -(-count // len(calls)) * len(calls))))
+
+
+def measure(case: Case, device: Device, peer: Peer, against: str | None = None) -> Result:
+    """`against` names a strategy of our own to race in place of the peer."""
+    with peer.scope():
+        contest = Contest(case, device, peer)
+        strategy, ours = contest.ours(case.strategy, fused=case.fused)
+        rival = against or (case.strategy if case.fused else None)
+        seconds, peer_seconds = race(ours, contest.ours(rival)[1] if rival else contest.theirs())
+    return Result(case, strategy, against or ("plain" if case.fused else peer.name), seconds, peer_seconds)

@@ -1,0 +1,58 @@
+"""`coopmat bench`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from coopmat import runtime
+from coopmat.api.creation import as_array_dtype
+from coopmat.bench.suites import SUITES
+from coopmat.cli import files
+from coopmat.cli.options import DeviceOption
+from coopmat.errors import InvalidConfigError, UnavailableError
+
+
+def bench(
+    suite: Annotated[str, typer.Argument(help=f"One of {', '.join(SUITES)}.")],
+    device: DeviceOption = None,
+    json: Annotated[Path | None, typer.Option(help="Write the results to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw them in this .png, .svg or .pdf file.")] = None,
+    only: Annotated[str, typer.Option(help="Only cases whose names contain all these words.")] = "",
+    dtype: Annotated[str | None, typer.Option(help="Run the suite's shapes in this element type.")] = None,
+    against: Annotated[str | None, typer.Option(help="Race a strategy of our own, such as tuned.")] = None,
+) -> None:
+    """Check each case's result, then race it against cuBLAS or NumPy. A ratio above 1 means that we are faster."""
+    from coopmat.bench import peers, race, report
+
+    if suite not in SUITES:
+        raise InvalidConfigError(f"there is no suite named {suite!r}; choose from {', '.join(SUITES)}")
+    for path in filter(None, (json, plot)):
+        files.check_destination(path)
+    if plot is not None:
+        report.require_plotting()
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise InvalidConfigError(f"{plot}: a plot is a .png, .svg or .pdf file")
+    cases = dict.fromkeys(replace(case, dtype=as_array_dtype(dtype or case.dtype)) for case in SUITES[suite]())
+    chosen = [case for case in cases if all(word in str(case) for word in only.split())]
+    if not chosen:
+        raise InvalidConfigError(f"no case of {suite} matches {only!r}; they read like {str(next(iter(cases)))!r}")
+    runner = runtime.device(device or ("cpu" if suite == "cpu" else None))
+    peer, results, width = peers.peer_for(runner), [], max(len(str(case)) for case in chosen)
+    print(report.heading(width))
+    for case in chosen:
+        try:
+            results.append(race.measure(case, runner, peer, against))
+            print(report.row(results[-1], width), flush=True)
+        except UnavailableError as error:
+            print(f"{case!s:{width}} not run: {error}", flush=True)
+    if not results:
+        raise UnavailableError(f"{runner} could run none of these cases")
+    print(report.summary(results, runner))
+    if json is not None:
+        files.write_file(json, lambda file: file.write(report.as_json(results, runner)))
+    if plot is not None:
+        files.write_file(plot, lambda file: file.write(report.as_picture(results, runner, plot.suffix.lower()[1:])))

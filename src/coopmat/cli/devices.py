@@ -1,0 +1,44 @@
+"""`coopmat devices`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from coopmat import runtime
+from coopmat.targets import MmaConfig, Target
+
+
+def _shapes(configs: list[MmaConfig]) -> str:
+    if len(configs) > 4:  # a range of widths
+        widths = [config.n for config in configs]
+        return f"{configs[0].m}×({min(widths)}…{max(widths)})×{configs[0].k}"
+    return ", ".join("×".join(map(str, config.shape)) for config in configs)
+
+
+def describe_configurations(target: Target, emulated: bool) -> list[str]:
+    """One line for each kind and set of types."""
+    groups: dict[tuple[str, str], list[MmaConfig]] = {}
+    for config in target.mma if emulated else target.hardware_mma:
+        groups.setdefault((config.kind, config.describe_types()), []).append(config)
+    width = max((len(types) for _, types in groups), default=0)
+    return [f"{kind:6}{types:{width}}  {_shapes(configs)}" for (kind, types), configs in groups.items()]
+
+
+def devices(
+    name: Annotated[str | None, typer.Argument(help="Only this one, such as vulkan or sim:gfx942.")] = None,
+    emulated: Annotated[
+        bool, typer.Option("--emulated", help="List emulated configurations beside hardware's.")
+    ] = False,
+) -> None:
+    """List the devices, fastest first, with their matrix configurations."""
+    for device in [runtime.device(name)] if name else runtime.devices():
+        target = device.target
+        print(f"{device.name}: {device.description}{' (a software driver)' * target.software}")
+        print(
+            f"  {target.name}; {target.processors} processors; subgroups of {target.subgroup_size}; "
+            f"{target.max_shared_bytes // 1024:,} KiB of shared memory"
+        )
+        for line in describe_configurations(target, emulated or not target.hardware_mma):
+            print(f"    {line}")
