@@ -21,6 +21,7 @@ from coopmat.ir.types import INT32
 from coopmat.targets import Feature, Target
 
 if TYPE_CHECKING:
+    from coopmat.lang.containers import Contents
     from coopmat.lang.jumps import Exit
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -54,6 +55,8 @@ class Trace:
         self.shared_bytes = 0
         self.scratch: dict[tuple[DType, int, int], Buffer] = {}
         self.exits: list[Exit] = []
+        # Lists and dicts that must stay as they are, by id, and the line that made it so.
+        self.sealed: dict[int, tuple[Contents, Location]] = {}
         # Why a name lost its value, for the error if it is used.
         self.unbound: dict[str, str] = {}
         self._leaves: dict[object, ops.Value] = {}

@@ -14,10 +14,11 @@ from coopmat.errors import CompileError
 from coopmat.ir import ops
 from coopmat.ir.facts import Facts
 from coopmat.lang import jumps
+from coopmat.lang.containers import cannot_change
 from coopmat.lang.context import builder, current, locate
 from coopmat.lang.jumps import Exit
 from coopmat.lang.merging import RESULT, Carried, end_path, join
-from coopmat.lang.state import State, Watch, common_type, is_number, same
+from coopmat.lang.state import State, Watch, common_type, is_number, restore, same
 from coopmat.lang.values import Index, Traced, Value, as_condition, as_index, as_node, simplify, unify
 
 MAX_UNROLL = 4096
@@ -69,15 +70,13 @@ class Branch:
         self._operation.then = builder().enter().block
 
     def end_arm(self, frame: FrameType, alive: bool) -> None:
-        state = self.watch.capture(frame)
-        self.watch.check_shapes([self.entry, state])
         if alive:
-            self._exits.append(end_path(state))
+            self._exits.append(end_path(self.watch.capture(frame)))
         builder().leave()
 
     def begin_otherwise(self) -> State:
         self._operation.otherwise = builder().enter().block
-        self.watch.restore(self.entry)
+        restore(self.entry)
         return self.entry
 
     def finish(self) -> State | None:
@@ -88,9 +87,8 @@ def _meet(watch: Watch, exits: Sequence[Exit]) -> State | None:
     """The state where these paths meet; None if there are none."""
     if not exits:
         return None
-    watch.check_shapes([exit.state for exit in exits])
-    state = join(exits)
-    watch.restore(state)
+    state = join(exits, watch.outer)
+    restore(state)
     return state
 
 
@@ -103,8 +101,8 @@ class Scope:
         self._exits: list[Exit] = []
         builder().enter()
 
-    def leave(self, frame: FrameType, extra: State | None = None) -> None:
-        self._exits.append(end_path(self._watch.capture(frame) | (extra or {}), self._loop))
+    def leave(self, frame: FrameType, extra: dict[str, object] | None = None) -> None:
+        self._exits.append(end_path(self._watch.capture(frame, extra), self._loop))
 
     def finish(self) -> State | None:
         build = builder()
@@ -139,7 +137,7 @@ class Range(Traced):
 
     def begin(self) -> tuple[ops.For, Callable[[], Value]]:
         """The loop, with no body yet, and a function that computes Python's loop variable inside it."""
-        start, stop = unify(Value(as_index(self.start)), Value(as_index(self.stop)))
+        start, stop, _ = unify(*(Value(as_index(each)) for each in (self.start, self.stop, self.step)))
         dtype, step = start.type.dtype, simplify(self.step)
         if isinstance(step, int) and step > 0 and stop.facts.high - 1 + step <= dtype.bounds[1]:
             low, divisor = start.facts.low, min(start.facts.divisor, step & -step)
@@ -169,8 +167,7 @@ class RunTimeLoop:
 
     def __init__(self, iterable: Range | None, frame: FrameType, names: Sequence[str]) -> None:
         self._watch = Watch(frame, names)
-        self._entry = self._watch.capture(frame)
-        self._carried = Carried(self._entry)
+        self._carried = Carried(self._watch.capture(frame))
         self._operation, self._variable = iterable.begin() if iterable is not None else (ops.Loop([]), None)
         self._location = locate()
         self._settled = False
@@ -180,13 +177,16 @@ class RunTimeLoop:
         if self._settled:
             return None
         trace = current()
-        self._before = len(trace.exits), trace.shared_bytes, dict(trace.scratch)
+        self._before = len(trace.exits), trace.shared_bytes, dict(trace.scratch), dict(trace.sealed)
         self._repeats: list[Exit] = []
         self._breaks: list[Exit] = []
         trace.builder.enter(*([self._operation.index] if isinstance(self._operation, ops.For) else []))
         self.item = self._variable() if self._variable else None
+        return self._read()
+
+    def _read(self) -> State:
         state = self._carried.read()
-        self._watch.restore(state)
+        restore(state)
         return state
 
     def jump(self, frame: FrameType, repeats: bool) -> None:
@@ -199,11 +199,9 @@ class RunTimeLoop:
         if alive:
             self._repeats.append(end_path(self._watch.capture(frame)))
         self._operation.body = trace.builder.leave()
-        repeats = [exit for exit in self._repeats if not exit.abandoned]
-        self._watch.check_shapes([self._entry, *(exit.state for exit in repeats)])
-        self._settled = self._carried.write_back(repeats)
+        self._settled = self._carried.write_back([exit for exit in self._repeats if not exit.abandoned])
         if not self._settled:
-            first_exit, trace.shared_bytes, trace.scratch = self._before
+            first_exit, trace.shared_bytes, trace.scratch, trace.sealed = self._before
             for exit in trace.exits[first_exit:]:
                 exit.abandoned = True
 
@@ -212,9 +210,7 @@ class RunTimeLoop:
         builder().emit(self._operation).location = self._location
         if self._variable is None:
             return _meet(self._watch, [exit for exit in self._breaks if not exit.abandoned])
-        state = self._carried.read()
-        self._watch.restore(state)
-        return state
+        return self._read()
 
 
 class UnrolledLoop:
@@ -290,12 +286,12 @@ def unchanged(watch: Watch, frame: FrameType) -> Iterator[None]:
     before = watch.capture(frame)
     yield
     after = watch.capture(frame)
-    watch.check_shapes([before, after])
     for place, item in before.items():
-        usable = builder().visible(item.node) if isinstance(item, Value) else True
-        if usable and not same(item, after.get(place)):
-            name = f"`{place}`" if isinstance(place, str) else "a Python container"
-            raise CompileError(f"{name} cannot change here; use an `if` or `for` statement, or `coopmat.private`")
+        if isinstance(place, int):
+            if not item.is_current():
+                raise cannot_change(item.container)
+        elif not same(item, after.get(place)) and (not isinstance(item, Value) or builder().visible(item.node)):
+            raise CompileError(f"`{place}` cannot change here; use an `if` or `for` statement, or `coopmat.private`")
 
 
 def _names_unchanged() -> AbstractContextManager[None]:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import sys
 from collections import deque
 from collections.abc import Hashable, Mapping
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from coopmat.dtypes import DType
-from coopmat.lang.source import attribute_names, closure_values, global_names, imported_names
+from coopmat.lang.source import attribute_names, attributes_of, closure_values, global_names, imported_names
 from coopmat.targets import MmaConfig, Target
 
-_PLAIN = (bool, int, str, bytes, type(None), DType, MmaConfig, Target, range)
+_PLAIN = frozenset({bool, int, str, bytes, type(None), DType, MmaConfig, Target})
 # Their code and constants do not change while a program runs.
 _STABLE_PACKAGES = sys.stdlib_module_names | {"coopmat", "cupy", "jax", "ml_dtypes", "numpy", "torch"}
 
@@ -27,72 +28,103 @@ def _is_stable(module: str | None) -> bool:
 
 def fingerprint(item: object) -> Hashable:
     """Equal for objects that trace alike: two lambdas from one line with equal captures, say."""
-    return _Walk().key(item, ())
+    walk = _Walk()
+    return walk.key(item), *walk.module_keys()
 
 
 class _Walk:
     def __init__(self) -> None:
         # Holding each object keeps its id from being reused.
-        self._seen: dict[tuple[int, tuple[str, ...]], tuple[int, object]] = {}
+        self._seen: dict[int, tuple[int, object]] = {}
+        self._modules: list[ModuleType] = []
+        # Any code that was met may be handed any of the modules, and look up these names in it.
+        self._names: dict[str, None] = {}
 
-    def key(self, item: Any, attributes: tuple[str, ...]) -> Hashable:
-        """`attributes` are the names that the code in hand might look up in a module."""
+    def key(self, item: Any) -> Hashable:
         kind = type(item)
         if kind in _PLAIN or isinstance(item, enum.Enum):
+            if kind is str:
+                self._names[item] = None
             return kind, item
-        if isinstance(item, float | complex | np.generic):
-            return kind, repr(item)  # since 0.0 == -0.0, and NaN != NaN
-        identity = id(item), attributes if isinstance(item, ModuleType) else ()
-        if identity in self._seen:
-            return self._seen[identity][0]
+        if kind is float or isinstance(item, complex | range | np.generic):
+            return kind, repr(item)  # since 0.0 == -0.0, NaN != NaN, and all empty ranges are equal
         if kind is not tuple:
-            self._seen[identity] = len(self._seen), item
-        head, parts = self._take_apart(item, attributes)
-        if isinstance(item, FunctionType):
-            attributes = attribute_names(item.__code__)
-        return head, *[self.key(part, attributes) for part in parts]
+            if id(item) in self._seen:
+                return self._seen[id(item)][0]
+            self._seen[id(item)] = len(self._seen), item
+        head, parts = self._take_apart(item)
+        return head, *map(self.key, parts)
 
-    def _take_apart(self, item: Any, attributes: tuple[str, ...]) -> tuple[Hashable, list[Any]]:
+    def module_keys(self) -> list[Hashable]:
+        keys: dict[tuple[ModuleType, str], Hashable] = {}
+        while found := [
+            (module, name)
+            for module in self._modules
+            for name in self._names
+            if name in vars(module) and (module, name) not in keys
+        ]:
+            keys.update({(module, name): self.key(vars(module)[name]) for module, name in found})
+        return list(keys.items())
+
+    def _take_apart(self, item: Any) -> tuple[Hashable, list[Any]]:
+        """Something to compare as it is, and the objects to walk."""
         kind = type(item)
+        if kind in (tuple, list):
+            return kind, item  # type: ignore[return-value]
         if isinstance(item, FunctionType):
-            code = item.__code__
-            parts = [*closure_values(item), item.__defaults__, item.__kwdefaults__, *vars(item).values()]
-            if not _is_stable(item.__globals__.get("__name__")):
-                parts += [*map(item.__globals__.get, global_names(code)), *map(sys.modules.get, imported_names(code))]
-            return (code, code.co_filename), parts
+            return (item.__code__, item.__code__.co_filename), self._referents(item)
         if isinstance(item, ModuleType):
-            if _is_stable(item.__name__):
-                return item, []
-            found = vars(item).items()
-            return item, [value for name, value in found if name in attributes or isinstance(value, int | float)]
+            self._modules += [] if _is_stable(item.__name__) else [item]
+            return item, []
         if isinstance(item, type):
-            if _is_stable(item.__module__):
-                return item, []
-            members = [
-                value
-                for name, value in vars(item).items()
-                if not name.startswith(("__", "_abc")) or isinstance(value, FunctionType)
-            ]
-            return item, [*members, *item.__bases__]
+            return item, [] if _is_stable(item.__module__) else [*_members(item), *item.__bases__]
         if isinstance(item, MethodType):
             return kind, [item.__func__, item.__self__]
+        if isinstance(item, BuiltinMethodType):
+            return (kind, item.__qualname__), [item.__self__]
         if isinstance(item, functools.partial):
             return kind, [item.func, item.args, item.keywords]
         if isinstance(item, property | staticmethod | classmethod):
             return kind, [item.fget if isinstance(item, property) else item.__func__]
         if isinstance(item, np.ndarray):
-            return (item.dtype, item.shape, item.tobytes()), []
-        if isinstance(item, Mapping):
-            return kind, [*item.keys(), *item.values()]
-        if isinstance(item, tuple | list | set | frozenset | deque | bytearray):
-            return None, [kind, *item]
-        slots = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ()) if name[:2] != "__"]
-        state = {name: getattr(item, name, None) for name in slots} | getattr(item, "__dict__", {})
-        state = {name: value for name, value in state.items() if not _is_cached(kind, name)}
-        if not state and _is_stable(kind.__module__) and isinstance(item, Hashable):
+            return (item.dtype, item.shape), [item.tolist() if item.dtype.hasobject else item.tobytes()]
+        attributes = attributes_of(item)
+        hidden = _hidden_state(item)
+        if not attributes and hidden is None and _is_stable(kind.__module__) and isinstance(item, Hashable):
             return item, []
-        return tuple(state), [kind, *state.values()]
+        return tuple(attributes), [kind, hidden, *attributes.values()]
+
+    def _referents(self, function: FunctionType) -> list[object]:
+        code, scope = function.__code__, function.__globals__
+        found = [*closure_values(function), function.__defaults__, function.__kwdefaults__, *vars(function).values()]
+        if _is_stable(scope.get("__name__")):
+            return found
+        self._names.update(dict.fromkeys(attribute_names(code)))
+        found += map(scope.get, global_names(code))
+        for name in imported_names(code):
+            # The name does not say how many levels up a relative import starts.
+            package = (scope.get("__package__") or "").split(".")
+            paths = (".".join(filter(None, [*package[:depth], name])) for depth in range(len(package) + 1))
+            found += map(sys.modules.get, paths)
+        return found
 
 
-def _is_cached(kind: type, name: str) -> bool:
-    return isinstance(getattr(kind, name, None), functools.cached_property)
+def _members(kind: type) -> list[object]:
+    own = vars(kind).items()
+    return [value for name, value in own if not name.startswith(("__", "_abc")) or isinstance(value, FunctionType)]
+
+
+def _hidden_state(item: Any) -> object:
+    """What an instance of a built-in type, or of its subclass, holds apart from attributes."""
+    if isinstance(item, Mapping):
+        return *item.keys(), *item.values()
+    if isinstance(item, tuple | list | set | frozenset | deque):
+        return tuple(item)
+    if isinstance(item, slice):
+        return item.start, item.stop, item.step
+    for base in (int, float, str):
+        if isinstance(item, base):
+            return base.__repr__(item)  # type: ignore[arg-type]
+    with contextlib.suppress(TypeError, ValueError, BufferError):
+        return memoryview(item).tobytes()
+    return None

@@ -179,7 +179,6 @@ class Fragment(Collective):
     """A matrix held across a subgroup. Operators and math functions work on each element."""
 
     _type: FragmentType = field(metadata=STATIC)
-    # If so there is one register, which the driver lays out.
     _is_opaque: bool = field(metadata=STATIC)
     _registers: Registers
 
@@ -255,13 +254,11 @@ class Fragment(Collective):
         return result.astype(dtype)._of([total.astype(dtype) for total in totals])
 
     def _spread(self) -> Fragment:
-        """The same fragment in registers of known layout."""
         if not self._is_opaque:
             return self
         return Fragment(self._type, False, opaque.scatter(self._registers[0], self._type._layout))
 
     def _settled(self) -> Fragment:
-        """The same fragment in the form that the matrix unit takes."""
         type = self._type._opaque
         if self._is_opaque or type is None:
             return self

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ast
+import bisect
+import contextlib
 import copy
 import dis
 import linecache
 import os
 import time
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from inspect import ismemberdescriptor
 from types import CodeType, FunctionType
 
 from coopmat.errors import CompileError, Location
@@ -18,34 +21,46 @@ Definition = ast.FunctionDef | ast.Lambda
 
 _IMPORTED_AT = time.time()
 _FUTURE_ANNOTATIONS = annotations.compiler_flag  # type: ignore[name-defined]
-# Every text that each file has had while we watched, oldest first.
-_versions: dict[str, dict[str, None]] = {}
+_MAX_VERSIONS = 16
+# The texts that each file has had while we watched, newest first.
+_versions: dict[str, list[str]] = {}
 
 
 def remember(file: str) -> list[str]:
     """Keeps the file's text as it is now, in case it is edited while its old code is still in use."""
     linecache.checkcache(file)
-    texts = _versions.setdefault(file, {})
-    if text := "".join(linecache.getlines(file)):
-        texts[text] = None
-    return list(texts)
+    text, texts = "".join(linecache.getlines(file)), _versions.get(file, [])
+    if text:
+        texts = _versions[file] = [text, *(each for each in texts if each != text)][:_MAX_VERSIONS]
+    return texts
 
 
 def find_definition(code: CodeType) -> Definition | None:
     """A private copy of the function's tree; None if it has no source, as when typed at a prompt."""
     file = code.co_filename
     texts = remember(file)
-    untouched = len(texts) == 1 and not (os.path.exists(file) and os.path.getmtime(file) > _IMPORTED_AT)
-    for text in reversed(texts):
+    edited = len(texts) > 1 or _changed_at(file) > _IMPORTED_AT
+    for text in texts:
         candidates = [node for node in _definitions(text).get(code.co_firstlineno, ()) if _covers(node, code)]
-        if candidates:
-            node = copy.deepcopy(candidates[-1])
-            if untouched or _outline(compile_definition(node, code)) == _outline(code):
-                return node
-    if texts and not untouched:
+        # An import hook, such as pytest's, makes code differ from its text, so compare them only if in doubt.
+        if len(candidates) == 1 and not edited:
+            return copy.deepcopy(candidates[0])
+        for node in map(copy.deepcopy, reversed(candidates)):
+            with contextlib.suppress(SyntaxError):
+                if _outline(compile_definition(node, code)) == _outline(code):
+                    return node
+    if texts and edited:
         message = f"the file has changed since `{code.co_name}` was imported; reload it"
         raise CompileError(message, Location(file, code.co_firstlineno))
     return None
+
+
+def _changed_at(file: str) -> float:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return 0
+    return max(status.st_mtime, status.st_ctime)  # a file that is moved into place keeps the first
 
 
 @lru_cache(maxsize=64)
@@ -95,19 +110,22 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _outline(code: CodeType) -> list[object]:
     """What the code does, less the details that depend on the module around it."""
-    incidental = ("PUSH_NULL", "EXTENDED_ARG", "NOP")
-    return [
-        _outline(step.argval) if isinstance(step.argval, CodeType)
-        else step.opname if step.opcode in dis.hasjrel or step.arg is None
-        else repr(step.argval)
-        for step in dis.get_instructions(code)
-        if step.opname not in incidental
-    ]  # fmt: skip
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")]
+    offsets = [step.offset for step in steps]
+
+    def argument(step: dis.Instruction) -> object:
+        if isinstance(step.argval, CodeType):
+            return _outline(step.argval)
+        if step.opcode in dis.hasjrel:
+            return bisect.bisect_left(offsets, step.argval)
+        return sorted(map(repr, step.argval)) if isinstance(step.argval, frozenset) else repr(step.argval)
+
+    return [(step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(step)) for step in steps]
 
 
 @lru_cache(maxsize=4096)
 def _names(code: CodeType, opnames: tuple[str, ...]) -> tuple[str, ...]:
-    own = (step.argval for step in dis.get_instructions(code) if step.opname in opnames)
+    own = (step.argval for step in dis.get_instructions(code) if step.opname in opnames and type(step.argval) is str)
     return tuple(dict.fromkeys((*own, *(name for inner in _nested(code) for name in _names(inner, opnames)))))
 
 
@@ -116,11 +134,25 @@ def global_names(code: CodeType) -> tuple[str, ...]:
 
 
 def attribute_names(code: CodeType) -> tuple[str, ...]:
-    return _names(code, ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"))
+    """Strings count too, for `getattr`."""
+    return _names(code, ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "LOAD_CONST"))
 
 
 def imported_names(code: CodeType) -> tuple[str, ...]:
     return _names(code, ("IMPORT_NAME",))
+
+
+@lru_cache(maxsize=1024)
+def _slots(kind: type) -> tuple[str, ...]:
+    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    return tuple(name for name, member in members if ismemberdescriptor(member))
+
+
+def attributes_of(item: object) -> dict[str, object]:
+    """An instance's own, less those that only cache a property."""
+    kind = type(item)
+    found = {name: getattr(item, name) for name in _slots(kind) if hasattr(item, name)} | getattr(item, "__dict__", {})
+    return {name: value for name, value in found.items() if not isinstance(getattr(kind, name, None), cached_property)}
 
 
 def closure_values(function: FunctionType) -> list[object]:

@@ -27,6 +27,7 @@ from coopmat.lang import jumps
 from coopmat.lang.activation import traced
 from coopmat.lang.context import Trace, active, is_kernel_code
 from coopmat.lang.conversions import convert, working_type
+from coopmat.lang.state import check_sealed
 from coopmat.lang.storage import Strided
 from coopmat.lang.values import Index, Value
 from coopmat.lang.views import View
@@ -73,6 +74,7 @@ def trace(
         result = traced(function)(
             *values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True))
         )
+        check_sealed()
         if result is not None:
             raise CompileError("a kernel returns nothing; write results to an array argument")
     except Exception as error:

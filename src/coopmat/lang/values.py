@@ -155,8 +155,19 @@ class Collective(Elementwise, ABC):
 
     __slots__ = ()
 
+    # If so there is one register, which the driver lays out.
+    _is_opaque: bool
+
     @abstractmethod
     def _apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any: ...
+
+    @abstractmethod
+    def _spread(self) -> Collective:
+        """The same values in registers of known layout."""
+
+    @abstractmethod
+    def _settled(self) -> Collective:
+        """The same values in the form that the matrix unit takes."""
 
 
 class Value(Elementwise):
