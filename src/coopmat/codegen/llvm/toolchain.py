@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 import weakref
@@ -82,16 +81,6 @@ def object_code(source: str, instructions: InstructionSet) -> bytes:
     return caches.remembered(build, "object", repr(settings), instructions.model, source)
 
 
-@cache
-def _linker() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-
-
-_library_numbers = itertools.count()
-
-
 class Library:
     """An object file in executable memory, for as long as this lives.
 
@@ -105,14 +94,19 @@ class Library:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         with _lock:
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
             try:
-                tracker = builder.link(_linker(), f"library{next(_library_numbers)}")
+                # A linker of its own, since one keeps something of every library that it has ever loaded.
+                linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+                tracker = builder.link(linker, "kernel")
             except RuntimeError as error:
                 raise DeviceError(f"the generated code could not be loaded: {error}") from None
         self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
-        weakref.finalize(self, _unload, tracker).atexit = False
+        weakref.finalize(self, _unload, tracker, linker).atexit = False
 
 
-def _unload(tracker: Any) -> None:
+def _unload(tracker: Any, linker: Any) -> None:
     with _lock:
         tracker.close()
+        linker.close()
