@@ -32,9 +32,9 @@ def preferred(target):
 
 
 def choose(target):
-    """Any float configuration in hardware beats an emulated one."""
+    """A preferred shape in hardware, or else any for f16. Emulation gains nothing from f16, so it takes f32."""
     candidates = [*preferred(target), *(mma for mma in target.mma if mma.a_dtype is cm.float16)]
-    return min(candidates, key=lambda mma: mma.emulated)
+    return next((mma for mma in candidates if not mma.emulated), preferred(target)[-1])
 
 
 def operands(mma):

@@ -24,7 +24,9 @@ from coopmat.runtime.tensor import Memory
 from coopmat.runtime.vulkan.program import Pipeline, VulkanProgram
 
 # SPIR-V opcodes.
-_TYPE_ARRAY, _DECORATE, _CONTROL_BARRIER = 28, 71, 224
+_CAPABILITY, _TYPE_ARRAY, _DECORATE, _CONTROL_BARRIER = 17, 28, 71, 224
+# f16 in uniforms and in stage inputs: naga declares them for any f16, and our Vulkan device does not enable them.
+_UNUSED_CAPABILITIES = (4434, 4436)
 
 
 class Rejected(Exception):
@@ -50,7 +52,7 @@ def _ask(command, **arguments):
 
 
 def naga_spirv(source):
-    """naga's translation, less three faults of its own that Vulkan's validation objects to."""
+    """naga's translation, less the declarations that Vulkan's validation objects to."""
     words = np.frombuffer(base64.b64decode(_ask("translate", source=source, to="spirv")), np.uint32).tolist()
     header, instructions, at = words[:5], [], 5
     while at < len(words):
@@ -62,6 +64,8 @@ def naga_spirv(source):
         if opcode == _CONTROL_BARRIER:  # `storageBarrier` gets a device's scope, which it does not declare
             each[2] = each[1]
         if opcode == _DECORATE and each[1] in sized:  # workgroup arrays get a stride, which only buffers may have
+            each.clear()
+        if opcode == _CAPABILITY and each[1] in _UNUSED_CAPABILITIES:
             each.clear()
     return np.concatenate([header, *instructions]).astype(np.uint32).tobytes()
 

@@ -96,7 +96,7 @@ class Memory(Arithmetic):
             raise TargetLimitError(
                 f"in WGSL this needs shared memory of its own, which brings the total to {self.shared_bytes:,} "
                 f"bytes, and {target.name} allows {target.max_shared_bytes:,}",
-                user and user.location,
+                user.location if user else None,
             )
 
     def write_read(self, operation: ops.Read) -> None:
@@ -156,7 +156,8 @@ class Memory(Arithmetic):
             return f"{array.name}[min(u32({self.quotient(access.index, unit, plus)}), {array.length - 1})]"
         if not window.start:
             window.start = self.let(f"min(u32({self.quotient(access.index, unit, window.first - first)}), {room})")
-        return f"{array.name}[{window.start} + {first - window.first + plus}]"
+        distance = first - window.first + plus
+        return f"{array.name}[{window.start}{f' + {distance}' if distance else ''}]"
 
     def _places(self, access: Access, type: Type) -> tuple[list[str], int]:
         """The references that cover an access, and the number of scalars in each."""
