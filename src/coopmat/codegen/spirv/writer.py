@@ -28,7 +28,6 @@ from coopmat.ir import Type, ops
 from coopmat.ir.types import INT32, UINT32
 from coopmat.targets import vulkan
 
-_Collective = ops.Shuffle | ops.SubgroupReduce | ops.Ballot | ops.MatrixLoad | ops.MatrixStore | ops.MatrixMulAdd
 _REDUCTIONS = {
     "add": (Op.GroupNonUniformFAdd, Op.GroupNonUniformIAdd, Op.GroupNonUniformIAdd),
     "minimum": (None, Op.GroupNonUniformSMin, Op.GroupNonUniformUMin),
@@ -41,10 +40,7 @@ class Writer:
     def __init__(self, kernel: ir.Kernel, overlapping: Collection[int]) -> None:
         self.kernel, self.module = kernel, Module(kernel.target)
         self.memory = Memory(self.module, kernel, overlapping, self.scalar)
-        self.uses_subgroups = any(
-            isinstance(each, _Collective) or (isinstance(each, ops.Barrier) and each.scope == "subgroup")
-            for each in kernel.operations
-        )
+        self.uses_subgroups = any(map(_is_collective, kernel.operations))
         *self.offsets, self.parameter_bytes = itertools.accumulate(
             (each.type.nbytes for each in kernel.parameters), initial=0
         )
@@ -273,6 +269,13 @@ class Writer:
             self._block(value.body)
             module.do(Op.Store, pointers[0], lanes.native(self.lanes(value.result)[0], element.dtype).id)
         return sources[0].get()
+
+
+def _is_collective(operation: ops.Operation) -> bool:
+    if isinstance(operation, ops.Barrier):
+        return operation.scope == "subgroup"
+    across_lanes = isinstance(operation, ops.Shuffle | ops.SubgroupReduce | ops.Ballot)
+    return across_lanes or (isinstance(operation, ops.Value) and operation.type.fragment is not None)
 
 
 def _flags(operands: Sequence[Term]) -> list[int]:

@@ -14,6 +14,7 @@ def devices() -> list[Device]:
     """Discrete GPUs first, and software drivers last."""
     instance = Instance.shared()
     try:
+        instance.check_process()
         handles = enumerate_all(instance.commands.EnumeratePhysicalDevices, vk.Handle, instance.handle)
         adapters = [Adapter(instance, handle) for handle in handles]
         supported = sorted((each for each in adapters if each.supported), key=lambda each: each.rank)
