@@ -1,5 +1,7 @@
 """Bounds, uninitialized memory and races."""
 
+import contextlib
+import itertools
 import mmap
 import tracemalloc
 
@@ -8,9 +10,11 @@ import pytest
 from simulator.planted import caught, numbers, run
 
 import coopmat as cm
-from coopmat.simulator import shadow
+from coopmat.simulator import shadow, simulation
 
 Bug = cm.Const[object]
+READ, WRITE, ADD = 1, 2, 3
+WORKGROUP = 4
 BOTH = ("bug", "other")
 NARROW = cm.target("vulkan").replace(subgroup_size=4)
 WIDE = cm.target("vulkan").replace(subgroup_size=128, max_shared_bytes=16384)
@@ -166,6 +170,53 @@ def test_a_race_through_two_names_for_one_array_is_caught(dtype):
 
     data = numbers()
     caught(kernel, data.view(dtype), data[5:], at=BOTH, says="race")
+
+
+@cm.kernel
+def follow_script(script, scopes, cells, sink):
+    """In each round, each thread reads or writes the cell that the script names; then a barrier may follow."""
+    total = 0
+    for turn in range(script.shape[0]):
+        action, cell = script[turn, cm.global_id(), 0], script[turn, cm.global_id(), 1]
+        if action == READ:
+            total += cells[cell]
+        elif action == WRITE:
+            cells[cell] = cm.global_id()
+        elif action == ADD:
+            cm.atomic_add(cells, cell, 1)
+        if scopes[turn] == WORKGROUP:
+            cm.barrier()
+        elif scopes[turn] >> cm.subgroup_id() & 1:
+            cm.barrier("subgroup")
+    sink[cm.global_id()] = total
+
+
+def has_race(script, scopes):
+    """By comparing every pair of accesses. There are two workgroups, each of two subgroups of four."""
+    for (early, first), (late, second) in itertools.combinations(np.argwhere(script[..., 0]).tolist(), 2):
+        (action, cell), (other_action, other_cell) = script[early, first], script[late, second]
+        between = scopes[early:late]
+        ordered = first == second or (first // 8 == second // 8 and WORKGROUP in between)
+        ordered |= first // 4 == second // 4 and (between >> first // 4 % 2 & 1).any()
+        if cell == other_cell and (action != other_action or action == WRITE) and not ordered:
+            return True
+    return False
+
+
+@pytest.mark.parametrize("independent", [False, True])
+def test_races_are_found_exactly_when_a_search_of_all_pairs_finds_one(independent, monkeypatch):
+    monkeypatch.setattr(simulation, "_SMALLEST_OBSERVED_SUBGROUP", 4 if independent else 8)
+    generator, outcomes = np.random.default_rng(0), []
+    for _ in range(250):
+        script, scopes = np.zeros((5, 16, 2), np.int32), generator.integers(0, 5, 5).astype(np.int32)
+        reach = generator.choice([4, 8, 10])
+        for _ in range(6):
+            script[generator.integers(5), generator.integers(reach)] = generator.integers((1, 0), (4, 3))
+        outcomes.append(has_race(script, scopes))
+        with pytest.raises(cm.SimulationError, match="race") if outcomes[-1] else contextlib.nullcontext():
+            arrays = script, scopes, np.zeros(3, np.int32), np.zeros(16, np.int32)
+            run(follow_script, *arrays, target=NARROW, seed=100 + independent, grid=2, workgroup=8)
+    assert 50 < sum(outcomes) < 200
 
 
 def test_neighbouring_bytes_do_not_race():

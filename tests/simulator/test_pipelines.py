@@ -149,6 +149,32 @@ def test_a_wrong_byte_count_is_caught(expected, line, says):
     caught(kernel, numbers(TILE), bug=expected, at=[line], says=says)
 
 
+@pytest.mark.parametrize("cure", ["fence", "named barrier"])
+def test_an_arrival_alone_does_not_keep_tma_from_overtaking_ordinary_reads(cure):
+    @cm.kernel
+    def kernel(bug: Bug, x, out):
+        tile, full, empty = cm.shared(TILE, cm.float32), cm.mbarriers(1, arrivals=1)[0], cm.mbarriers(1, arrivals=1)[0]
+        for step in range(2):
+            if cm.local_id() == 32:
+                empty.wait(step ^ 1)
+                full.arrive(expect_bytes=TILE_BYTES)
+                cm.tma_load(tile, x, (step * 8, 0), full)  # bug
+            if cm.subgroup_id() == 0:
+                full.wait(step)
+                out[step, cm.lane_id()] = tile[1, cm.lane_id()]  # other
+                if cure == "fence" and (not bug or cm.lane_id() == 0):
+                    cm.proxy_fence()
+                if cure == "named barrier" and not bug:
+                    cm.named_barrier(0, 32)
+                cm.barrier("subgroup")
+                if cm.lane_id() == 0:
+                    empty.arrive()
+
+    x, out = numbers((16, 32)), numbers((2, 32))
+    caught(kernel, x, out, subgroups=2, at=BOTH, says="missing proxy fence.*An arrival can overtake")
+    np.testing.assert_array_equal(out, x[1::8])
+
+
 def test_too_many_arrivals_are_caught():
     @cm.kernel
     def kernel(bug: Bug):

@@ -243,6 +243,11 @@ class Agent:
             actors = actors[:, lanes]
         return actors, np.minimum(self.cluster.finished[actors], self.launch.advance())
 
+    def drain(self) -> None:
+        """The executing lanes' loads have all returned."""
+        if Kind.DRAINED in self.seat.actors:
+            self.cluster.finished[self.active.pick(self.seat.actors[Kind.DRAINED])] = self.launch.advance()
+
     def release(self, lanes: Array) -> Array:
         """A clock of all that these lanes have done and seen."""
         clock, (actors, stamps) = self.clocks.joined(lanes), self.own_work(lanes)

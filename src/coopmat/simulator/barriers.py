@@ -21,6 +21,7 @@ class Meeting:
         self.clock: Array
 
     def arrive(self, agent: Agent) -> None:
+        agent.drain()
         clock = agent.release(agent.active.indices)
         self.clock = np.maximum(self.clock, clock) if self.arrived else clock
         self.arrived.append(agent)

@@ -106,6 +106,7 @@ def _copy(agent: Agent, operation: ops.CopyAsync) -> None:
 @executes(ops.ProxyFence)
 def _proxy_fence(agent: Agent, _: ops.ProxyFence) -> None:
     table, lanes = agent.launch.actors, agent.active.indices
+    agent.drain()
     if table.has(Kind.FENCED):
         agent.clocks.fence(lanes, table.ordinary)
         actors, stamps = agent.own_work(lanes)

@@ -180,7 +180,11 @@ def _diagnose(agent: Agent, stamp: int, shared: bool, unfenced: bool) -> tuple[s
     writes |= kind is Kind.COPY and shared
     past = "atomically updated" if isinstance(operation, ops.Atomic) else "wrote" if writes else "read"
     if unfenced:
-        advice = "TMA and wgmma see an ordinary write only after `proxy_fence()` in the writer, and then a barrier."
+        advice = (
+            "TMA and wgmma see an ordinary write only after `proxy_fence()` in the writer, and then a barrier."
+            if writes
+            else "An arrival can overtake that thread's loads, so it must call `proxy_fence()` before it releases this."
+        )
         return "missing proxy fence", f"{who} {past}", advice
     if stamp < agent.cluster.start:
         return "race", f"{who} {past}", "Nothing orders two workgroups; give them separate elements, or use atomics."

@@ -37,6 +37,8 @@ class Kind(enum.IntEnum):
     COPY = enum.auto()
     # The kinds above once more, counting only what has passed a proxy fence.
     FENCED = enum.auto()
+    # A thread's reads that TMA can no longer overtake: those before a proxy fence or a barrier between subgroups.
+    DRAINED = enum.auto()
     # A thread's TMA stores, which finish reading before they finish writing.
     STORE_READ = enum.auto()
     STORE_WRITE = enum.auto()
@@ -49,7 +51,7 @@ class Kind(enum.IntEnum):
     PREVIOUS_LAUNCH = enum.auto()
 
 
-PER_THREAD = (Kind.THREAD, Kind.COPY, Kind.STORE_READ, Kind.STORE_WRITE)
+PER_THREAD = (Kind.THREAD, Kind.COPY, Kind.DRAINED, Kind.STORE_READ, Kind.STORE_WRITE)
 PER_SUBGROUP = (Kind.FRAGMENT, Kind.PROGRESS)
 
 
@@ -72,6 +74,7 @@ class Actors:
         self.per_workgroup = {
             **ordinary,
             Kind.FENCED: given(sum(ordinary.values()), ops.TensorLoad, ops.TensorStore, ops.WarpgroupMulAdd),
+            Kind.DRAINED: given(threads, ops.TensorLoad),
             Kind.STORE_READ: given(threads, ops.TensorStore),
             Kind.STORE_WRITE: given(threads, ops.TensorStore),
             Kind.PROGRESS: subgroups if kernel.mbarriers else 0,

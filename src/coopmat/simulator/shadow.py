@@ -74,6 +74,12 @@ def _refuse(wrong: Array | None, stamps: Array, *, unfenced: bool = False) -> No
         raise Conflict(position, int(stamps.flat[position]), unfenced=unfenced)
 
 
+def _drained(access: Access, stamps: Array) -> Array:
+    """What a TMA load must have seen of these reads. An mbarrier's arrival can overtake a thread's own loads."""
+    table = access.agent.launch.actors
+    return np.where(stamps & table.mask < table.of(Kind.THREAD).stop, stamps + table.number(Kind.DRAINED, 0), 0)
+
+
 def _grown(array: Array, size: int) -> Array:
     if len(array) >= size:
         return array
@@ -152,9 +158,11 @@ class Log:
             scratch[flat] = 0
             hits = marks.nonzero()[0]
             positions, stamps = marks[hits] - 1, self._stamps[hits]
-            late = access.unseen(stamps, access.lanes[positions % len(access.lanes)], writing=True)
-            if late is not None:
-                raise Conflict(int(positions[late.argmax()]), int(stamps[late.argmax()]))
+            lanes = access.lanes[positions % len(access.lanes)]
+            for unfenced in (False, True) if access.kind is Kind.MBARRIER and replace else (False,):
+                late = access.unseen(_drained(access, stamps) if unfenced else stamps, lanes, writing=True)
+                if late is not None:
+                    raise Conflict(int(positions[late.argmax()]), int(stamps[late.argmax()]), unfenced=unfenced)
         if replace:
             kept = marks == 0
             self._cells, self._stamps, self._touched[flat] = self._cells[kept], self._stamps[kept], False

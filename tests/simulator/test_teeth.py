@@ -1,0 +1,184 @@
+"""The library's kernels run clean, and none of them does once any barrier, wait, arrival or fence is removed.
+
+Strategies come from `strategies()` and synchronization from the traced IR, so new K loops are covered as they are
+added. A site that only real hardware needs is excused by a comment beside it that says "hardware needs".
+"""
+
+import ast
+import contextlib
+import functools
+import linecache
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import coopmat as cm
+from coopmat.errors import Location
+from coopmat.ir import ops
+from coopmat.matmul import loops
+from coopmat.matmul.strategy import LOOPS
+from coopmat.runtime.simulated import SimulatedDevice, SimulatedProgram
+
+SYNCHRONIZATION = (
+    ops.Barrier, ops.NamedBarrier, ops.MbarrierArrive, ops.MbarrierWait, ops.Commit, ops.Wait, ops.ProxyFence,
+    ops.WarpgroupFence,
+)  # fmt: skip
+CALLS = ("barrier", "_commit", "wait", "_fence", "arrive", "arrive_after_copies")
+# Small blocks trace quickly. Each has two subgroups or warpgroups, so that one can get ahead of the other.
+SMALL = {
+    "cmma": {"block": (32, 32, 32), "subgroup_tile": (16, 32)},
+    "mma": {"block": (32, 32, 32), "subgroup_tile": (16, 32)},
+    "wgmma": {"block": (128, 32, 32), "subgroup_tile": (64, 32)},
+}
+WIDE = {"block": (64, 256, 64), "subgroup_tile": (64, 256)}
+
+
+class Scenario(NamedTuple):
+    options: dict
+    dtype: cm.DType = cm.float16
+    b_order: str = "F"
+    # Columns of padding after each row of the result; an odd number rules out TMA and vectors.
+    padding: int = 0
+    targets: tuple = ("sm_90a", "cpu")
+
+
+def scenarios(name):
+    """Every strategy has the first. One strategy of each loop and tile also has those that bring in other sites."""
+    strategy = cm.Strategy(name)
+    family, small = LOOPS[strategy.loop], SMALL.get(strategy.tile, {})
+    yield Scenario(small)
+    if strategy.reader not in (None, *family.readers[-1:]):
+        return
+    if strategy.tile == "cmma":
+        yield Scenario(small, padding=1, targets=("vulkan",))
+        return
+    for option, value in (("cluster", 2), ("loaders", 4)):
+        if option in family.options:
+            yield Scenario(small | {option: value})
+    if strategy.tile == "wgmma":
+        yield Scenario(WIDE)
+        yield Scenario(WIDE, padding=1)
+        yield Scenario({}, cm.float8_e4m3, b_order="C")
+
+
+def last_resorts(name):
+    """Some sites matter only in certain layouts or sizes."""
+    yield Scenario(SMALL.get(cm.Strategy(name).tile, {}), b_order="C")
+    yield Scenario({"block": (128, 256, 64), "subgroup_tile": (64, 256)})
+
+
+class Recorder(SimulatedDevice):
+    def __init__(self, target):
+        super().__init__(cm.target(target).replace(processors=1), seed=0)
+        self.launches = []
+
+    def _load(self, kernel):
+        program = super()._load(kernel)
+
+        def dispatch(arguments, scalars, grid, stream):
+            self.launches.append((kernel, arguments, grid))
+            SimulatedProgram.dispatch(program, arguments, scalars, grid, stream)
+
+        program.dispatch = dispatch
+        return program
+
+
+recorder = functools.cache(Recorder)
+
+
+def operands(scenario, m, n, k):
+    generator = np.random.default_rng(0)
+    a, b = (generator.integers(-1, 2, shape).astype(np.float32) for shape in ((m, k), (k, n)))
+    out = np.zeros((m, n + scenario.padding), np.float16)[:, :n]
+    return a.astype(scenario.dtype.numpy), b.astype(scenario.dtype.numpy, order=scenario.b_order), out
+
+
+def launches(name, scenario):
+    """Those of a product that goes round every ring of stages, and whose result is right. Empty if it cannot run."""
+    for target in scenario.targets:
+        with contextlib.suppress(cm.UnavailableError, cm.InvalidConfigError):
+            device, forced = recorder(target), cm.Strategy(name, splits=1, swapped=False, **scenario.options)
+            a, b, out = operands(scenario, 256, 256, 256)
+            strategy = cm.plan(a, b, out=out, strategy=forced, device=device).strategy
+            break
+    else:
+        return []
+    m, n, k = strategy.block or (16, 16, 16)
+    # A persistent workgroup takes two blocks.
+    m, n, k = m * (strategy.cluster or 1), n * (1 + bool(strategy.persistent)), k * ((strategy.stages or 2) + 1)
+    a, b, out = operands(scenario, max(m, 2), max(n, 16), k)
+    device.launches = []
+    cm.matmul(a, b, out=out, strategy=strategy, device=device)
+    np.testing.assert_array_equal(out, a.astype(np.float64) @ b.astype(np.float64))
+    assert device.launches
+    return device.launches
+
+
+def site_of(operation):
+    return operation.location, type(operation).__name__
+
+
+def sites(kernel):
+    return {site_of(each) for each in kernel.operations if isinstance(each, SYNCHRONIZATION)}
+
+
+def without(block, site):
+    def prune(operation):
+        if isinstance(operation, ops.If):
+            return replace(operation, then=without(operation.then, site), otherwise=without(operation.otherwise, site))
+        if isinstance(operation, ops.For | ops.Loop):
+            return replace(operation, body=without(operation.body, site))
+        return operation
+
+    return [prune(operation) for operation in block if site_of(operation) != site]
+
+
+def is_caught(site, kernel, arguments, grid):
+    try:
+        SimulatedProgram(replace(kernel, body=without(kernel.body, site)), seed=0).launch(arguments, grid)
+    except cm.SimulationError:
+        return True
+    return False
+
+
+def is_excused(location):
+    return any("hardware needs" in linecache.getline(location.file, location.line - above) for above in (0, 1))
+
+
+@pytest.mark.parametrize("name", cm.strategies())
+def test_every_removal_is_caught(name):
+    found = [launch for scenario in scenarios(name) for launch in launches(name, scenario)]
+    found = found or launches(name, Scenario({}))
+    assert found, "no scenario can run this strategy"
+    survivors = {site for kernel, _, _ in found for site in sites(kernel) if not is_excused(site[0])}
+    others = (launch for scenario in last_resorts(name) if survivors for launch in launches(name, scenario))
+    for group in (found, others):
+        for launch in group:
+            survivors -= {site for site in survivors & sites(launch[0]) if is_caught(site, *launch)}
+    assert not survivors, "nothing notices the removal of\n" + "\n".join(
+        f"{location}: {kind}{location.quote()}" for location, kind in sorted(survivors)
+    )
+
+
+def written_sites():
+    """Each line of the library's source that calls the language to synchronize."""
+    for path in Path(loops.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+            if called.endswith(CALLS) and not called.startswith("self."):
+                yield Location(str(path), node.func.end_lineno)
+
+
+def test_the_scenarios_reach_every_site_in_the_source():
+    unreached = set(written_sites())
+    assert len(unreached) > 20
+    # Later strategies, and their wgmma tiles, have the most sites.
+    names = cm.strategies()[::-1]
+    for name in sorted(names, key=lambda name: not name.endswith("wgmma")):
+        for scenario in scenarios(name):
+            for kernel, _, _ in launches(name, scenario) if unreached else ():
+                unreached -= {location for location, _ in sites(kernel)}
+    assert not unreached, "add a scenario that reaches\n" + "\n".join(map(str, sorted(unreached)))
