@@ -1,7 +1,7 @@
 """LLVM's IR, compiled by llvmlite to an object file.
 
 The entry point is `void (void *arguments, void *scratch, int64_t first, int64_t last)`. It runs the workgroups
-from `first` up to `last`, numbered with x fastest. `docs/cpu.md` describes the two blocks of memory.
+from `first` up to `last`, numbered with x fastest. `docs/export.md` describes the two blocks of memory.
 """
 
 from __future__ import annotations
