@@ -61,7 +61,8 @@ class DType:
         if self in _EXTENSION_NAMES:
             import ml_dtypes  # slow to import, and most programs never need it
 
-            return np.dtype(getattr(ml_dtypes, _EXTENSION_NAMES[self]))
+            extension: type[np.generic] = getattr(ml_dtypes, _EXTENSION_NAMES[self])
+            return np.dtype(extension)
         return np.dtype({tfloat32: "float32", bool_: "bool"}.get(self, self.name))
 
     @cached_property
@@ -96,7 +97,13 @@ class DType:
             if isinstance(value, float):
                 return 0 if math.isnan(value) else int(min(max(value, low), high))
             return (value - low) % (1 << self.bits) + low
-        value = float(value)
+        if isinstance(value, int) and (spare := abs(value).bit_length() - self.mantissa_bits - 3) > 0:
+            # A sticky bit stands for the digits that cannot matter, so that `float` does not round first.
+            value = (value >> spare | bool(value % (1 << spare))) << spare
+        try:
+            value = float(value)
+        except OverflowError:
+            value = math.inf if value > 0 else -math.inf
         if self is float64 or math.isnan(value):
             return value
         magnitude = min(abs(value), 2 * self.largest)

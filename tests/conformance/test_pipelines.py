@@ -142,6 +142,7 @@ def load_boxes(source: cm.View, corners: cm.View, out: cm.View, shape, swizzle: 
             cm.tma_load(tile, source[batch], corner_in(source, corners, number), full)
         full.wait(number)
         copy_tile(out[batch, number], tile)
+        cm.proxy_fence()
         cm.barrier()
 
 
@@ -179,11 +180,10 @@ def test_tma_loads_zeros_past_ragged_edges(device, dtype, swizzle, shape, layout
 
 
 @pytest.mark.parametrize(("dtype", "swizzle", "shape", "layout"), TILES, ids=str)
-@pytest.mark.parametrize("spare", [0, 1], ids=["whole chunks", "ragged"])
-def test_tma_stores_stop_at_the_edges(device, dtype, swizzle, shape, layout, spare):
+def test_tma_stores_stop_at_the_edges(device, dtype, swizzle, shape, layout):
     chunk, corners = 16 // dtype.itemsize, [(0, 0), (3, 1), (5, 2), (shape[0] + 3, 0)]
     data = random(dtype, (len(corners), *shape))
-    expected = poison(dtype, (len(corners), shape[0] + 3, shape[1] + chunk + spare))
+    expected = poison(dtype, (len(corners), shape[0] + 3, shape[1] + chunk))
     for matrix, tile, (row, column) in zip(expected, data, corners, strict=True):
         put_tile(matrix, row, column * chunk, tile)
     with refused_without(device, cm.Feature.TMA):
@@ -191,6 +191,14 @@ def test_tma_stores_stop_at_the_edges(device, dtype, swizzle, shape, layout, spa
         source = given(device, oriented(data, layout))
         store_boxes.launch(source, given(device, np.int32(corners)), out.array, shape, swizzle, grid=1, workgroup=64)
         check(out.result(), oriented(expected, layout))
+
+
+def test_tma_refuses_to_store_rows_that_it_would_overrun(device):
+    """The hardware cuts a row only at a multiple of 16 bytes."""
+    source, out = given(device, random(cm.float16, (1, 5, 24))), output(device, (1, 8, 21), cm.float16)
+    with pytest.raises(ValueError if device.target.has(cm.Feature.TMA) else cm.UnavailableError, match="TMA"):
+        store_boxes.launch(source, given(device, np.int32([[0, 0]])), out.array, (5, 24), 0, grid=1, workgroup=64)
+    check(out.result(), np.nan)
 
 
 @pytest.mark.parametrize("shape", [(1, 9, 16), (3, 1, 16)], ids=["batches", "rows"])
@@ -237,6 +245,7 @@ def share_loads(source: cm.View, out: cm.View, ranks: cm.View):
         full.wait(step)
         for half in range(2):
             copy_tile(out[cm.workgroup_id(0), step, half], tile[half])
+        cm.proxy_fence()
         cm.barrier()
         if cm.local_id(0) < 2:
             empty.arrive(rank=cm.local_id(0))

@@ -124,6 +124,7 @@ def reinterpret(flat: cm.View, matrix: cm.View, scalar: cm.View, empty: cm.View,
     out[1, row, column] = flat[5:].as_strided((3, 4), (0, -1), offset=pitch)[row, column]
     out[2, row, column] = matrix.window((1, pitch - 8), (2, 3)).load((row, column))
     out[3, row, column] = scalar[()] + empty.load((row, column)) + empty.shape[1]
+    cm.prefetch(matrix, (row + 1000, -5))
     out[4].mT[column, row] = matrix[-1, -2]
 
 

@@ -67,7 +67,7 @@ def _rewritten(code: CodeType, file: str) -> CodeType | None:
     if code.co_flags & _SUSPENDS or FACTORY in code.co_freevars:
         return None
     definition = find_definition(code)
-    return definition and compile_definition(rewrite(definition, file), code, [FACTORY])
+    return compile_definition(rewrite(definition, file), code, [FACTORY]) if definition else None
 
 
 class Activation:

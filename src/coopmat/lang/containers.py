@@ -12,7 +12,16 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import BuiltinMethodType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +29,7 @@ import numpy as np
 from coopmat.dtypes import DType
 from coopmat.errors import CompileError
 from coopmat.lang.context import is_kernel_code
-from coopmat.lang.source import attributes_of, closure_values
+from coopmat.lang.source import attributes_of, closure_values, nonlocal_cells
 from coopmat.lang.values import Traced, Value
 from coopmat.targets import LaneLayout, MmaConfig, Target
 
@@ -59,8 +68,9 @@ class Contents(NamedTuple):
 
 
 def cannot_change(container: object) -> CompileError:
+    kind = "nonlocal variable" if isinstance(container, CellType) else type(container).__name__
     return CompileError(
-        f"a Python {type(container).__name__} changed under run-time control in a way that only compile time can: "
+        f"a Python {kind} changed under run-time control in a way that only compile time can: "
         "build it beforehand, loop with `coopmat.unroll`, or use `coopmat.private`"
     )
 
@@ -93,6 +103,8 @@ def _summary(item: Any) -> object:
         return np.asarray(item).tobytes()
     if isinstance(item, type | ModuleType):
         return [(name, id(value)) for name, value in vars(item).items() if type(value) in (bool, int, float, Value)]
+    if isinstance(item, CellType):
+        return repr(item)
     if isinstance(item, GeneratorType):
         frame = item.gi_frame
         return [frame.f_lasti, *map(id, frame.f_locals.values())] if frame else []
@@ -120,7 +132,7 @@ def _members(item: Any) -> Iterable[object]:
     if isinstance(item, tuple):
         return item
     if isinstance(item, FunctionType):
-        return closure_values(item) if is_kernel_code(item.__code__.co_filename) else ()
+        return [*closure_values(item), *nonlocal_cells(item)] if is_kernel_code(item.__code__.co_filename) else ()
     if isinstance(item, functools.partial):
         return item.func, *item.args, *item.keywords.values()
     if is_frozen(item):

@@ -53,6 +53,7 @@ class Trace:
         # The type of a Python float that has no neighbour to take one from.
         self.default_float = default_float
         self.shared_bytes = 0
+        self.unrolled = 0
         self.scratch: dict[tuple[DType, int, int], Buffer] = {}
         self.exits: list[Exit] = []
         # Lists and dicts that must stay as they are, by id, and the line that made it so.

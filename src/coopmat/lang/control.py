@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from coopmat.dtypes import bool_, integer
 from coopmat.errors import CompileError
@@ -15,13 +15,14 @@ from coopmat.ir import ops
 from coopmat.ir.facts import Facts
 from coopmat.lang import jumps
 from coopmat.lang.containers import cannot_change
-from coopmat.lang.context import builder, current, locate
+from coopmat.lang.context import builder, current, is_kernel_code, locate
 from coopmat.lang.jumps import Exit
 from coopmat.lang.merging import RESULT, Carried, end_path, join
+from coopmat.lang.source import leaves_with_early
 from coopmat.lang.state import State, Watch, common_type, is_number, restore, same
 from coopmat.lang.values import Index, Traced, Value, as_condition, as_index, as_node, simplify, unify
 
-MAX_UNROLL = 4096
+MAX_UNROLL, MAX_UNROLLED_IN_ALL = 4096, 250_000
 # Beyond this many early exits, turning them into `else` branches would nest too deep.
 _MAX_NESTED_EXITS = 8
 
@@ -53,10 +54,9 @@ def choose(test: object, then: Callable[[], T], otherwise: Callable[[], T]) -> T
             exit.region.inlined = True
             build.region.block += exit.region.block[:-1]
         type = common_type(results)
-        selected: Any = Value(build.select(condition, *(as_node(result, type) for result in results)))
-        return selected  # type: ignore[no-any-return]
+        return cast(T, Value(build.select(condition, *(as_node(result, type) for result in results))))
     build.emit(ops.If(condition, *arms))
-    return join(exits)[RESULT]  # type: ignore[return-value]
+    return cast(T, join(exits)[RESULT])
 
 
 class Branch:
@@ -168,6 +168,8 @@ class RunTimeLoop:
     def __init__(self, iterable: Range | None, frame: FrameType, names: Sequence[str]) -> None:
         self._watch = Watch(frame, names)
         self._carried = Carried(self._watch.capture(frame))
+        self._operation: ops.For | ops.Loop
+        self._variable: Callable[[], Value] | None
         self._operation, self._variable = iterable.begin() if iterable is not None else (ops.Loop([]), None)
         self._location = locate()
         self._settled = False
@@ -231,6 +233,9 @@ class UnrolledLoop:
             return None
         self._passes += 1
         _check_unroll(self._passes)
+        current().unrolled += 1
+        if current().unrolled > MAX_UNROLLED_IN_ALL:
+            raise CompileError(f"the kernel's loops unroll more than {MAX_UNROLLED_IN_ALL:,} times in all; use `range`")
         self._pass = Scope(frame, self._names) if self._whole else None
         return UNCHANGED
 
@@ -268,7 +273,7 @@ def _check_unroll(count: int) -> None:
 def unroll(*bounds: Any) -> tuple[int, ...]:
     """Takes what `range` does, but the loop runs in Python, so its variable is a constant."""
     values = range(*map(simplify, bounds))
-    _check_unroll(len(values))
+    _check_unroll(len(values[: MAX_UNROLL + 1]))
     return tuple(values)
 
 
@@ -294,15 +299,18 @@ def unchanged(watch: Watch, frame: FrameType) -> Iterator[None]:
             raise CompileError(f"`{place}` cannot change here; use an `if` or `for` statement, or `coopmat.private`")
 
 
-def _names_unchanged() -> AbstractContextManager[None]:
-    frame = sys._getframe(3)  # past the generator and its context manager
-    return unchanged(Watch(frame, tuple(frame.f_locals)), frame)
+@contextmanager
+def _block(frame: FrameType, *arguments: ops.BlockArgument) -> Iterator[ops.Block]:
+    with unchanged(Watch(frame, tuple(frame.f_locals)), frame), builder().nested(*arguments) as block:
+        yield block
+    if is_kernel_code(frame.f_code.co_filename) and leaves_with_early(frame):
+        raise CompileError("leaving a `with` block early is not supported in a kernel")
 
 
 @contextmanager
 def when(condition: object) -> Iterator[None]:
     """`if`, for code with no source file. It cannot change a name that is bound outside it."""
-    with _names_unchanged(), builder().nested() as block:
+    with _block(sys._getframe(2)) as block:  # past the context manager
         yield
     builder().emit(ops.If(as_condition(condition), block, []))
 
@@ -312,7 +320,7 @@ def loop(*bounds: Index) -> Iterator[Value]:
     """`for … in range(…)`, for code with no source file. It cannot change a name that is bound outside it."""
     bounded = make_range(*bounds)
     operation, variable = Range(bounded.start, bounded.stop, bounded.step).begin()
-    with _names_unchanged(), builder().nested(operation.index) as operation.body:
+    with _block(sys._getframe(2), operation.index) as operation.body:
         yield variable()
     builder().emit(operation)
 

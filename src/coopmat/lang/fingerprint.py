@@ -41,7 +41,7 @@ class _Walk:
         self._names: dict[str, None] = {}
 
     def key(self, item: Any) -> Hashable:
-        kind = type(item)
+        kind: Any = type(item)
         if kind in _PLAIN or isinstance(item, enum.Enum):
             if kind is str:
                 self._names[item] = None
@@ -68,9 +68,9 @@ class _Walk:
 
     def _take_apart(self, item: Any) -> tuple[Hashable, list[Any]]:
         """Something to compare as it is, and the objects to walk."""
-        kind = type(item)
+        kind: Any = type(item)
         if kind in (tuple, list):
-            return kind, item  # type: ignore[return-value]
+            return kind, item
         if isinstance(item, FunctionType):
             return (item.__code__, item.__code__.co_filename), self._referents(item)
         if isinstance(item, ModuleType):
@@ -124,7 +124,7 @@ def _hidden_state(item: Any) -> object:
         return item.start, item.stop, item.step
     for base in (int, float, str):
         if isinstance(item, base):
-            return base.__repr__(item)  # type: ignore[arg-type]
+            return base.__repr__(item)
     with contextlib.suppress(TypeError, ValueError, BufferError):
         return memoryview(item).tobytes()
     return None

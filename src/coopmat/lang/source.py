@@ -1,26 +1,31 @@
 """Finds the syntax tree that a function was compiled from, and what its code refers to."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import bisect
 import contextlib
 import copy
 import dis
+import itertools
 import linecache
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from inspect import ismemberdescriptor
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
+from typing import Any
 
 from coopmat.errors import CompileError, Location
 
 Definition = ast.FunctionDef | ast.Lambda
 
 _IMPORTED_AT = time.time()
-_FUTURE_ANNOTATIONS = annotations.compiler_flag  # type: ignore[name-defined]
+_FUTURE_ANNOTATIONS = __future__.annotations.compiler_flag
+_INCIDENTAL = ("EXTENDED_ARG", "NOP", "POP_TOP", "PUSH_NULL")
 _MAX_VERSIONS = 16
 # The texts that each file has had while we watched, newest first.
 _versions: dict[str, list[str]] = {}
@@ -44,8 +49,8 @@ def find_definition(code: CodeType) -> Definition | None:
         candidates = [node for node in _definitions(text).get(code.co_firstlineno, ()) if _covers(node, code)]
         # An import hook, such as pytest's, makes code differ from its text, so compare them only if in doubt.
         if len(candidates) == 1 and not edited:
-            return copy.deepcopy(candidates[0])
-        for node in map(copy.deepcopy, reversed(candidates)):
+            return _copy(candidates[0], code)
+        for node in (_copy(each, code) for each in reversed(candidates)):
             with contextlib.suppress(SyntaxError):
                 if _outline(compile_definition(node, code)) == _outline(code):
                     return node
@@ -53,6 +58,17 @@ def find_definition(code: CodeType) -> Definition | None:
         message = f"the file has changed since `{code.co_name}` was imported; reload it"
         raise CompileError(message, Location(file, code.co_firstlineno))
     return None
+
+
+def _copy(node: Definition, code: CodeType) -> Definition:
+    """With private names spelt as they are inside the function's class, since it is compiled outside."""
+    node = copy.deepcopy(node)
+    owners = re.findall(r"(?:^|\.)_*(\w+)(?=\.(?!<locals>))", code.co_qualname)
+    for each in ast.walk(node) if owners else ():
+        field = {ast.Attribute: "attr", ast.Name: "id", ast.arg: "arg"}.get(type(each))
+        if field and (name := getattr(each, field)).startswith("__") and not name.endswith("__"):
+            setattr(each, field, f"_{owners[-1]}{name}")
+    return node
 
 
 def _changed_at(file: str) -> float:
@@ -110,7 +126,7 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _outline(code: CodeType) -> list[object]:
     """What the code does, less the details that depend on the module around it."""
-    steps = [step for step in dis.get_instructions(code) if step.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _INCIDENTAL]
     offsets = [step.offset for step in steps]
 
     def argument(step: dis.Instruction) -> object:
@@ -138,6 +154,38 @@ def attribute_names(code: CodeType) -> tuple[str, ...]:
     return _names(code, ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "LOAD_CONST"))
 
 
+def nonlocal_cells(function: FunctionType) -> list[CellType]:
+    """The variables of enclosing functions that it may assign."""
+    code = function.__code__
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    return [cell for name, cell in cells if name in _names(code, ("STORE_DEREF",))]
+
+
+def leaves_with_early(frame: FrameType) -> bool:
+    """Whether the `with` block that is ending was left by `break`, `continue` or `return`.
+
+    Its exception handler leads to where the block would otherwise have gone on.
+    """
+    steps = {step.offset: step for step in dis.get_instructions(frame.f_code)}
+    following = dict(itertools.pairwise(steps))
+    lines = {offset: step.positions and step.positions.lineno for offset, step in steps.items()}
+
+    def next_line(offset: int) -> int | None:
+        for _ in steps:
+            name = steps[offset].opname
+            jumps = name.startswith("JUMP") or (name.endswith("IF_TRUE") and lines[offset] == frame.f_lineno)
+            if name.startswith("RETURN") or offset not in following:
+                break
+            if not jumps and name not in _INCIDENTAL and lines[offset] not in (frame.f_lineno, None):
+                return lines[offset]
+            offset = steps[offset].argval if jumps else following[offset]
+        return None
+
+    handlers = (at for at, step in steps.items() if step.opname == "WITH_EXCEPT_START" and lines[at] == frame.f_lineno)
+    here = max(offset for offset in steps if offset <= frame.f_lasti)
+    return next_line(next(handlers, here)) != next_line(here)
+
+
 def imported_names(code: CodeType) -> tuple[str, ...]:
     return _names(code, ("IMPORT_NAME",))
 
@@ -150,7 +198,7 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 def attributes_of(item: object) -> dict[str, object]:
     """An instance's own, less those that only cache a property."""
-    kind = type(item)
+    kind: Any = type(item)
     found = {name: getattr(item, name) for name in _slots(kind) if hasattr(item, name)} | getattr(item, "__dict__", {})
     return {name: value for name, value in found.items() if not isinstance(getattr(kind, name, None), cached_property)}
 

@@ -36,6 +36,8 @@ from coopmat.targets.nvidia import MAX_CLUSTER
 
 # Sizes, strides and offsets stay this far inside their type, which leaves room to round them up.
 HEADROOM_BITS = 2
+# These have no file, so an error in one belongs to its caller.
+_DATACLASS_METHOD = "__create_fn__."
 
 
 @dataclass(frozen=True)
@@ -129,8 +131,15 @@ def _declare(state: Trace, number: int, name: str, type: ViewType | DType, home:
 
 def _locate_error(error: Exception, state: Trace, home: Location) -> CoopmatError:
     """Any failure while tracing is the kernel's, at the innermost line that belongs to it."""
-    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    location = next((Location(*frame) for frame in reversed(frames) if is_kernel_code(frame[0])), home)
+    lines = [
+        Location(frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_kernel_code(frame.f_code.co_filename) and not frame.f_code.co_qualname.startswith(_DATACLASS_METHOD)
+    ] or [home]
+    location = lines[-1]
+    if isinstance(error, RecursionError):
+        message = "this calls itself under run-time control, or too deeply; write it as a loop"
+        return CompileError(message, max(lines, key=lines.count))
     if isinstance(error, LocatedError):
         error.location = error.location or location
         return error

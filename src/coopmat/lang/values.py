@@ -36,7 +36,8 @@ class Traced:
     def __index__(self) -> NoReturn:
         raise CompileError(
             "Python needs a constant here, but this value is known only at run time. Pass it as a "
-            "`coopmat.Const`, loop with `coopmat.unroll`, or use coopmat's own casts and math functions"
+            "`coopmat.Const`, loop with `coopmat.unroll`, or use coopmat's own casts and math functions. "
+            "With no source file, a run-time loop is `with coopmat.loop(...)`"
         )
 
     __int__ = __float__ = __index__
@@ -349,7 +350,7 @@ def as_floats(*operands: object) -> list[ops.Value]:
 
 
 @elementwise
-def _unary(operand: Value, *, function: Callable[[ops.Value], ops.Value]) -> Any:
+def _unary(operand: Any, *, function: Callable[[ops.Value], ops.Value]) -> Any:
     return Value(function(operand.node))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -197,6 +196,7 @@ def _read_modify_write(name: ops.AtomicOperator) -> Callable[[View, Position, Sc
     def function(view: View, index: Position, value: Scalar) -> Value:
         return _atomic(name, view, index, value)
 
+    function.__name__ = function.__qualname__ = f"atomic_{name.removesuffix('imum')}"
     function.__doc__ = f"Atomically applies `{name}` to `view[index]` and `value`; returns the old element."
     return function
 
@@ -315,6 +315,6 @@ def print_(*items: object, sep: str = " ") -> None:
         return [str(item)]
 
     def joined(pieces: Sequence[object], separator: str) -> list[str | ops.Value]:
-        return functools.reduce(operator.iadd, ([separator, *parts(piece)] for piece in pieces), [])[1:]  # type: ignore[no-any-return]
+        return [part for piece in pieces for part in (separator, *parts(piece))][1:]
 
     builder().emit(ops.Print(tuple(joined(items, sep))))

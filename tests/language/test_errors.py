@@ -1,0 +1,302 @@
+"""A mistake in a kernel is reported at compile time, at the user's line."""
+
+import numpy as np
+import pytest
+from language.kit import refused
+
+import coopmat as cm
+
+TARGET = cm.target("sm_90a")
+MMA = TARGET.find_mma(cm.float16, acc=cm.float32)
+TALL = TARGET.find_mma(cm.float16, acc=cm.float32, shape=(32, 8, 16))
+WGMMA = TARGET.find_mma(cm.float16, acc=cm.float32, kind="wgmma")
+FOREIGN = cm.target("vulkan").find_mma(cm.float16)
+
+MISTAKES = []
+
+
+def mistake(message, kind=cm.CompileError):
+    return lambda function: MISTAKES.append(pytest.param(function, message, kind, id=function.__name__)) or function
+
+
+# ---- Roles, shapes and types
+
+
+@mistake("first operand must be a 16×16 f16 A fragment.*not 16×16 f16 B fragment")
+def wrong_role(a, n):
+    cm.mul_add(MMA.b.load(a), MMA.b.load(a), MMA.acc.fill(0))  # here
+
+
+@mistake("first operand must be a 16×16.*not 32×16")
+def wrong_shape(a, n):
+    cm.mul_add(TALL.a.load(a), MMA.b.load(a), MMA.acc.fill(0))  # here
+
+
+@mistake("second operand must be a 16×16 f16.*not 16×16 f32")
+def wrong_type(a, n):
+    cm.mul_add(MMA.a.load(a), MMA.b.load(a).astype(cm.float32), MMA.acc.fill(0))  # here
+
+
+@mistake("accumulator must be a fragment made by `mma.acc`")
+def number_as_accumulator(a, n):
+    cm.mul_add(MMA.a.load(a), MMA.b.load(a), 0)  # here
+
+
+@mistake("roles differ")
+def adding_roles(a, n):
+    MMA.a.load(a) + MMA.b.load(a)  # here
+
+
+@mistake("cannot combine a 32×8")
+def adding_shapes(a, n):
+    MMA.acc.fill(0) + TALL.acc.fill(0)  # here
+
+
+@mistake("not a configuration of sm_90a")
+def another_targets_configuration(a, n):
+    FOREIGN.acc.fill(0)  # here
+
+
+@mistake("layout is opaque")
+def layout_of_a_portable_fragment(a, n):
+    return MMA.acc.fill(0).elements  # here
+
+
+@mistake("view with two axes")
+def fragment_from_a_row(a, n):
+    MMA.a.load(a[0])  # here
+
+
+@mistake("multiple of 128 threads")
+def too_few_threads(a, n):
+    WGMMA.acc.fill(0)  # here
+
+
+@mistake("differ in sign")
+def mixed_signs(a, n):
+    n + n.astype(cm.uint32)  # here
+
+
+@mistake("300 does not fit in u8")
+def literal_too_large(a, n):
+    n.astype(cm.uint8) + 300  # here
+
+
+@mistake("bitwise operators need integers")
+def bits_of_a_float(a, n):
+    a[0, 0] & 1  # here
+
+
+@mistake("vectors of 2 and 4 lanes")
+def mixed_lanes(a, n):
+    a.load((0, 0), 2) + a.load((0, 0), 4)  # here
+
+
+@mistake("expected an integer, not f32")
+def float_index(a, n):
+    a[n / 2, 0]  # here
+
+
+@mistake("takes 2 indices, not 3")
+def too_many_indices(a, n):
+    a[0, 0, 0]  # here
+
+
+@mistake("index 4 is outside axis 0")
+def constant_index_out_of_range(a, n):
+    cm.shared(4, cm.int32)[4] = 1  # here
+
+
+@mistake("condition must be a scalar")
+def vector_condition(a, n):
+    if a.load((0, 0), 2) > 0:  # here
+        pass
+
+
+@mistake("`x` has no value.*different kinds or shapes")
+def name_of_two_kinds(a, n):
+    x = 1
+    if n > 0:
+        x = a
+    a[0, 0] = x  # here
+
+
+@mistake("`x` has no value.*not assigned on every run-time path")
+def name_on_one_path(a, n):
+    for x in range(n):
+        a[x, 0] = 0
+    a[0, 0] = x  # here
+
+
+@mistake("the result has no one type")
+def result_of_two_kinds(a, n):
+    return (1, 2) if n > 0 else 3  # here
+
+
+# ---- Unsupported constructs
+
+
+@mistake("`try` is not supported")
+def exceptions(a, n):
+    try:  # here
+        a[0, 0] = 1
+    finally:
+        pass
+
+
+@mistake("`global` is not supported")
+def assigning_a_global(a, n):
+    global MMA  # here
+
+
+@mistake("`else` on a loop is not supported")
+def loop_with_else(a, n):
+    for i in range(n):  # here
+        if i > 3:
+            break
+    else:
+        pass
+
+
+@mistake("leaving a `with` block early")
+def return_inside_with(a, n):
+    with cm.when(n > 0):  # here
+        return
+
+
+@mistake("cannot be iterated")
+def iterating_a_view(a, n):
+    for _ in a:  # here
+        pass
+
+
+@mistake("cannot be formatted")
+def formatting(a, n):
+    print(f"{n}")  # here
+
+
+@mistake("ZeroDivisionError")
+def failing_helper(a, n):
+    def helper(count):
+        return 1 // count  # here
+
+    helper(0)
+
+
+# ---- Run-time values where Python needs a constant
+
+
+@mistake("needs a constant")
+def run_time_size(a, n):
+    cm.shared((n, 4), cm.float32)  # here
+
+
+@mistake("needs a constant")
+def run_time_unroll(a, n):
+    for _ in cm.unroll(n):  # here
+        pass
+
+
+@mistake("needs a constant")
+def run_time_list_index(a, n):
+    for i in range(2):
+        a[i, 0] = [1, 2][i]  # here
+
+
+@mistake("needs a constant")
+def run_time_key(a, n):
+    return {1: 2}[n]  # here
+
+
+@mistake("needs a constant")
+def python_cast(a, n):
+    float(n)  # here
+
+
+@mistake("needs a constant")
+def run_time_filter(a, n):
+    return [each for each in (1, 2) if each < n]  # here
+
+
+@mistake("only a `for` statement can take it")
+def run_time_comprehension(a, n):
+    return [a[i, 0] for i in range(n)]  # here
+
+
+# ---- Limits. Each would take hours or all memory if it were attempted.
+
+
+@mistake("shared memory to 262,144 bytes, and sm_90a allows 232,448", cm.UnavailableError)
+def too_much_shared_memory(a, n):
+    cm.shared((256, 256), cm.float16)
+    cm.shared((256, 256), cm.float16)  # here
+
+
+@mistake("private array holds at most", cm.UnavailableError)
+def too_much_private_memory(a, n):
+    cm.private(10**12, cm.float32)  # here
+
+
+@mistake("unrolls at most 4,096")
+def long_unroll(a, n):
+    for _ in cm.unroll(10**30):  # here
+        pass
+
+
+@mistake("unrolls at most 4,096")
+def endless_iterator(a, n):
+    for _ in iter(int, 1):  # here
+        pass
+
+
+@mistake("calls itself under run-time control")
+def run_time_recursion(a, n):
+    def count_down(x):
+        return count_down(x - 1) if x > 0 else 0  # here
+
+    count_down(n)
+
+
+@pytest.mark.parametrize(("function", "message", "kind"), MISTAKES)
+def test_a_mistake_is_named_at_its_line(function, message, kind):
+    with refused(message, function, kind):
+        cm.kernel(function).launch(np.zeros((16, 16), np.float16), 3, grid=1, device="sim:sm_90a")
+
+
+def test_a_kernel_that_unrolls_too_far_is_refused(monkeypatch):
+    def function(a):
+        for i in cm.unroll(4000):
+            a[i] += 1  # here
+
+    monkeypatch.setattr("coopmat.ir.builder.MAX_OPERATIONS", 1000)
+    with refused("unrolls to more than 1,000 operations", function):
+        cm.kernel(function).launch(np.zeros(1), grid=1, device="cpu")
+
+
+def test_nested_loops_that_emit_nothing_are_refused_too(monkeypatch):
+    def function():
+        for _ in cm.unroll(4000):
+            for _ in cm.unroll(4000):  # here
+                pass
+
+    monkeypatch.setattr("coopmat.lang.control.MAX_UNROLLED_IN_ALL", 10000)
+    with refused("unroll more than 10,000 times in all", function):
+        cm.kernel(function).launch(grid=1, device="cpu")
+
+
+def test_a_negative_run_time_bound_does_not_count_from_the_end():
+    def function(a, stop):
+        a[0] = a[:stop].shape[0]  # here
+
+    with refused("outside|bounds", function, cm.SimulationError):
+        cm.kernel(function).launch(np.zeros(4), -1, grid=1, workgroup=1, device="sim:sm_90a")
+
+
+def test_the_language_is_refused_outside_a_kernel():
+    with pytest.raises(cm.CompileError, match="only be used inside"):
+        cm.local_id(0)
+
+
+def test_a_kernel_returns_nothing():
+    with pytest.raises(cm.CompileError, match="returns nothing"):
+        cm.kernel(lambda: 1).launch(grid=1, device="cpu")
