@@ -49,8 +49,7 @@ class Writer(ABC):
         float32: "float", float64: "double",
     }  # fmt: skip
     LITERAL_SUFFIXES: ClassVar[dict[DType, str]] = {uint32: "u", int64: "ll", uint64: "ull", float32: "f"}
-    # How to take a word from a `bundle`, and how to make one from a list of words.
-    BUNDLE_WORD: ClassVar[str] = "{}.at[{}]"
+    # How to make a `bundle` from a list of words.
     BUNDLE_VALUE: ClassVar[str] = "{{{{{}}}}}"
 
     def __init__(self, kernel: ir.Kernel) -> None:
@@ -371,6 +370,9 @@ class Writer(ABC):
         self.prelude["template <typename T, int N> struct alignas(sizeof(T) * N) Words { T at[N]; };"] = None
         return f"Words<{self.type_name(dtype)}, {count}>"
 
+    def unbundle(self, value: ops.Value, bundle: str) -> None:
+        self.known[value] = [f"{bundle}.at[{word}]" for word in range(word_count(value.type))]
+
     def write_load(self, operation: ops.Load) -> None:
         kind, place = self.access(operation.buffer, operation.index, operation.type)
         count, guard = word_count(operation.type), operation.guard and self.word(operation.guard)
@@ -381,7 +383,7 @@ class Writer(ABC):
         self.line(
             f"{kind} {name} = {{}}; if ({guard}) {name} = {place};" if guard else f"const {kind} {name} = {place};"
         )
-        self.known[operation] = [self.BUNDLE_WORD.format(name, word) for word in range(count)]
+        self.unbundle(operation, name)
 
     def write_store(self, operation: ops.Store) -> None:
         kind, place = self.access(operation.buffer, operation.index, operation.value.type)
@@ -420,7 +422,6 @@ class Writer(ABC):
 class ClangWriter(Writer):
     """For the dialects that clang compiles, which reorders accesses of different types unless told not to."""
 
-    BUNDLE_WORD = "{}[{}]"
     BUNDLE_VALUE = "{{{}}}"
 
     @abstractmethod
@@ -431,6 +432,10 @@ class ClangWriter(Writer):
         name = f"any_{dtype}x{count}"
         self.prelude[f"typedef {kind} __attribute__((may_alias)) {name};"] = None
         return name
+
+    def unbundle(self, value: ops.Value, bundle: str) -> None:
+        """Into scalars, because clang's bit cast of a vector's element silently reads the first."""
+        self.define(value, [f"{bundle}[{word}]" for word in range(word_count(value.type))])
 
 
 def string_literal(text: str) -> str:

@@ -170,5 +170,4 @@ class HipWriter(c_family.ClangWriter):
             arguments = f"{a}, {b}, {c}, 0, 0, 0"  # no lane broadcasts its operands
         else:
             arguments = f"{a}, {b}, {c}" if dtype is float32 else f"true, {a}, true, {b}, {c}, false"  # signed; wraps
-        total = self.constant(self.vector_name(dtype, lanes), f"__builtin_amdgcn_{name}({arguments})")
-        self.known[operation] = [f"{total}[{lane}]" for lane in range(lanes)]
+        self.unbundle(operation, self.constant(self.vector_name(dtype, lanes), f"__builtin_amdgcn_{name}({arguments})"))
