@@ -3,11 +3,13 @@ import re
 
 import numpy as np
 import pytest
+from conformance.harness import check, small
 from export import hosted
 from export.kernels import AMD, check_gemm, gemm
 from support import require_program
 
 import coopmat as cm
+from coopmat.dtypes import as_dtype
 
 TYPES = ("f16", "bf16", "i8")
 OPCODES = {
@@ -16,6 +18,14 @@ OPCODES = {
     "gfx1100": ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16", "v_wmma_i32_16x16x16_iu8"),
     "gfx1201": ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16", "v_wmma_i32_16x16x16_iu8"),
 }
+
+
+def disassembly(source, name):
+    return hosted.run(require_program("llvm-objdump-19"), "-d", hosted.code_object(source, name))
+
+
+def matrix_opcodes(listing):
+    return set(re.findall(r"v_(?:mfma|wmma)\w+", listing))
 
 
 def operand_place(name, bits, i, k):
@@ -64,10 +74,19 @@ def test_each_instruction_builds_and_multiplies(name, dtype):
     source = gemm.compile(*arrays, portable, target=target).source
     assert gemm.compile(*arrays, manual, target=target).source == source
     assert "#include" not in source
-    listing = hosted.run(require_program("llvm-objdump-19"), "-d", hosted.code_object(source, name))
-    assert set(re.findall(r"v_(?:mfma|wmma)\w+", listing)) == {OPCODES[name][TYPES.index(dtype)]}
+    listing = disassembly(source, name)
+    assert matrix_opcodes(listing) == {OPCODES[name][TYPES.index(dtype)]}
     if dtype == "i8" and target.subgroup_size == 32:
         assert "neg_lo:[1,1,0]" in listing  # both operands are signed
+
+
+@pytest.mark.parametrize(("name", "dtype"), list(zip(AMD, ("i8", "f16", "bf16", "i8"), strict=True)))
+def test_an_exported_matmul_uses_the_matrix_unit(tmp_path, name, dtype):
+    a, b = (small(as_dtype(dtype), shape, seed) for seed, shape in enumerate([(40, 72), (72, 56)]))
+    plan = cm.plan(a, b, out_dtype=cm.float32, device=f"sim:{name}")
+    check(plan(a, b), a.astype(np.float64) @ b.astype(np.float64))
+    source = (plan.export(tmp_path).parent / "matmul_kernel.hip").read_text()
+    assert matrix_opcodes(disassembly(source, name)) == {OPCODES[name][TYPES.index(dtype)]}
 
 
 @cm.kernel

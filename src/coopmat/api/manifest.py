@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from coopmat import ir
 from coopmat.codegen import Code
 from coopmat.dtypes import DType
 from coopmat.ir import ViewType
+from coopmat.lang.storage import CHUNK_BYTES
 from coopmat.lang.tracing import HEADROOM_BITS
 from coopmat.matmul.formulas import Formula, Size, named
 from coopmat.runtime import Memory, Tensor
@@ -99,6 +101,7 @@ class Manifest:
         kernel = code.kernel
         source, binary = (code.entry_point + suffix for suffix in _SUFFIXES[kernel.target.language])
         self.files |= {name: data for name, data in ((source, code.source.encode()), (binary, code.binary)) if data}
+        self._require_whole_chunks(kernel, arguments)
         offsets = itertools.accumulate((each.type.nbytes for each in kernel.parameters), initial=0)
         scalars = [
             {"name": each.name, "dtype": str(each.type.dtype), "offset": offset, "value": _value(each, arguments, grid)}
@@ -124,6 +127,14 @@ class Manifest:
                 "details": copy.deepcopy(code.details),
             }
         )
+
+    def _require_whole_chunks(self, kernel: ir.Kernel, arguments: Sequence[Tensor | Size]) -> None:
+        """TMA writes them even past the end of a row. Scratch is padded to suit, but the host's sizes must fit."""
+        for stored in (each.map for each in kernel.operations if isinstance(each, ir.ops.TensorStore)):
+            length = _formula(arguments[stored.buffer.argument].shape[stored.axes[0]])
+            for size in self.document["sizes"]:
+                if size["name"] == length:
+                    size["multiple"] = math.lcm(size["multiple"], CHUNK_BYTES // stored.buffer.dtype.itemsize)
 
 
 def _value(parameter: ir.ops.Parameter, arguments: Sequence[Tensor | Size], grid: Sequence[Size]) -> Any:
