@@ -224,7 +224,7 @@ class Agent:
 
     def require_uniform(self, operation: ops.Operation, operand: ops.Value, what: str) -> Any:
         """The operand's value, which must be the same throughout each executing subgroup."""
-        value, size = self.values[operand], self.seat.subgroup_size
+        value, size = self.values[operand], min(self.seat.subgroup_size, self.seat.width)
         if value.ndim:
             bits = np.ascontiguousarray(value).view(f"u{value.itemsize}").reshape(-1, self.seat.width // size, size)
             differs = (bits != bits[..., :1]).any(axis=0).ravel() & self.active.mask

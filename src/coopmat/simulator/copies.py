@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from coopmat import ir
 from coopmat.errors import SimulationError
 from coopmat.ir import ops
 from coopmat.simulator import mbarriers, warpgroups
@@ -22,6 +23,11 @@ from coopmat.simulator.steps import Step, executes, prepares
 from coopmat.simulator.swizzling import chunk_length, swizzled
 
 
+@functools.lru_cache(maxsize=8)
+def _most_pending(kernel: ir.Kernel) -> int:
+    return max((each.pending for each in kernel.operations if isinstance(each, ops.Wait)), default=0)
+
+
 class Queue(Part):
     """Each thread's groups of copies, or of TMA stores."""
 
@@ -29,9 +35,8 @@ class Queue(Part):
         self._workgroup, self._name, kernel = workgroup, name, workgroup.launch.kernel
         # The first is the one that uses shared memory.
         self._kinds = [Kind.COPY] if name == "copy" else [Kind.STORE_READ, Kind.STORE_WRITE]
-        waits = (each for each in kernel.operations if isinstance(each, ops.Wait) and each.queue == name)
         # When each thread closed its last groups, the latest first; and the stamp of its last operation.
-        self._commits = np.zeros((1 + max((each.pending for each in waits), default=0), kernel.geometry.threads), int)
+        self._commits = np.zeros((1 + _most_pending(kernel), kernel.geometry.threads), np.int64)
         self._started = np.zeros(kernel.geometry.threads, np.int64)
 
     def start(self, access: Access) -> None:

@@ -42,7 +42,8 @@ class Arrangement:
         return matrices
 
     def registers(self, matrices: Array) -> Array:
-        return matrices.take(self._places)
+        registers: Array = matrices.take(self._places)
+        return registers
 
 
 @lru_cache(maxsize=512)

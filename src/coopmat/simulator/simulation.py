@@ -95,8 +95,10 @@ class Simulation:
         agents = [self._agent(cluster.workgroups[seat.rank], seat, leaves[seat.width]) for seat in self._seats]
         try:
             self._take_turns(cluster, agents)
-        finally:
-            cluster.raise_suspect()  # it came before any other error, and may have caused it
+        except SimulationError:
+            cluster.raise_suspect()  # it came first, and may be the cause
+            raise
+        cluster.raise_suspect()
         for workgroup in cluster.workgroups:
             if workgroup.parts:
                 clock = np.max([agent.release(agent.seat.everyone.indices) for agent in workgroup.agents], axis=0)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,13 +56,12 @@ def _sources(operand: ops.Value | ops.SharedOperand) -> list[ops.Value]:
     return [] if isinstance(operand, ops.SharedOperand | ops.Leaf) else [operand]
 
 
-class RegisterOperands(Part):
-    """The values and variables that hold the kernel's A operands."""
-
-    def __init__(self, workgroup: Workgroup) -> None:
-        products = (each for each in workgroup.launch.kernel.operations if isinstance(each, ops.WarpgroupMulAdd))
-        sources = {source for product in products for source in _sources(product.a)}
-        self.holders = [*sources, *(each.variable for each in sources if isinstance(each, ops.Read))]
+@lru_cache(maxsize=8)
+def _operand_holders(kernel: ir.Kernel) -> list[ops.Value | ir.Variable]:
+    """The values and variables that hold its A operands."""
+    products = (each for each in kernel.operations if isinstance(each, ops.WarpgroupMulAdd))
+    sources = {source for product in products for source in _sources(product.a)}
+    return [*sources, *(each.variable for each in sources if isinstance(each, ops.Read))]
 
 
 class Warpgroup(Part):
@@ -161,7 +161,7 @@ def _fence(agent: Agent, operation: ops.WarpgroupFence) -> None:
     member = _member(agent)
     member.reach(operation)
     member.fenced = True
-    held = map(agent.values.get, agent.workgroup.part(RegisterOperands).holders)
+    held = map(agent.values.get, _operand_holders(agent.launch.kernel))
     member.fenced_values = {id(value): value for value in held}
     member.unfenced.clear()
 
@@ -194,6 +194,7 @@ def wait(agent: Agent, operation: ops.Wait) -> Waits:
     agent.clocks.learn(clock, agent.active.indices)
 
 
+@lru_cache(maxsize=256)
 def _chunks(operand: ops.SharedOperand, index: int, extent: int, depth: int) -> Array:
     """Where each 16 bytes of a tile start, by row of shared memory."""
     width, length = operand.swizzle // operand.buffer.dtype.itemsize, chunk_length(operand.buffer)
