@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from support import open_device
 
 ROOT = Path(__file__).parent.parent
 # The WebGPU tests run their own examples, which need that back end's tools.
@@ -46,4 +47,6 @@ def test_a_pages_code_runs(page, tmp_path):
         lines[first : first + len(code)] = code
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text("\n".join(lines), "utf-8")
+    for name in re.findall(r"""device ?[(=] ?"(cuda|vulkan|webgpu)""", "\n".join(lines)):
+        open_device(name)
     runpy.run_path(str(script), run_name="__main__")
