@@ -217,7 +217,9 @@ def test_an_accumulator_becomes_an_operand(device):
         out = output(device, (mma.m, mma.n), mma.acc_dtype)
         multiply_twice.launch(*(given(device, each) for each in (a, b, c)), out.array, mma, grid=1)
         first = converted(product(a, b, np.array(-1, mma.acc_dtype.numpy)), mma.a_dtype).astype(np.float64)
-        check(out.result(), (first[:, : mma.k] + first[:, mma.n :]) @ wide(c), mma)
+        left, right = np.hstack([first[:, : mma.k], first[:, mma.n :]]), np.vstack([c, c])
+        too_long = mma.acc_dtype is cm.bfloat16  # for its 8 bits; every other accumulator holds these sums exactly
+        check(out.result(), left @ wide(right), mma, too_long * product_tolerance(mma, left, right, np.zeros(1)))
 
 
 @cm.kernel

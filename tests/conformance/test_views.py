@@ -140,6 +140,21 @@ def test_windows_strides_broadcasts_and_arrays_with_no_axes_or_no_elements(devic
 
 
 @cm.kernel
+def read_far(long: cm.View, out: cm.View):
+    far = long[2**32 :: 2]
+    out.store(0, cm.vector([far.shape[0], long.shape[0] >> 16], cm.int32))
+    for row in range(long.shape[0] - 1, long.shape[0] + 1):
+        out.store(2 + (row - long.shape[0] + 1) * 2, long.load((row, 1), 2))
+
+
+def test_an_axis_may_be_longer_than_32_bits_count(device):
+    line, out = random(cm.int32, (3,)), output(device, (6,), cm.int32)
+    with refused_without(device, cm.int64):
+        read_far.launch(np.broadcast_to(line, (2**32 + 5, 3)), out.array, grid=1, workgroup=1)
+        check(out.result(), [3, 2**16, *line[1:], 0, 0])
+
+
+@cm.kernel
 def update_in_place(first: cm.View, second: cm.View):
     i = cm.local_id(0)
     first[i] += second[i]

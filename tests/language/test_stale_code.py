@@ -126,6 +126,13 @@ def test_a_module_is_followed_however_it_is_reached(tmp_path, monkeypatch):
         assert all(map(is_fresh, functions))
 
 
+def test_a_module_that_is_named_like_one_of_pythons_is_followed_too(tmp_path, monkeypatch):
+    module = load_module(tmp_path / "wave.py", "SIZE = 2\ndef scaled(x): return x * SIZE")
+    monkeypatch.setitem(sys.modules, "wave", module)
+    for module.SIZE in (2, 3):
+        assert is_fresh(module.scaled)
+
+
 BRANCHING = """
 def function(x):
     if x > 2:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import (
@@ -28,7 +27,7 @@ import numpy as np
 
 from coopmat.dtypes import DType
 from coopmat.errors import CompileError
-from coopmat.lang.context import is_kernel_code
+from coopmat.lang.context import is_kernel_code, is_standard
 from coopmat.lang.source import attributes_of, closure_values, nonlocal_cells
 from coopmat.lang.values import Traced, Value
 from coopmat.targets import LaneLayout, MmaConfig, Target
@@ -88,7 +87,7 @@ def contents_of(item: Any) -> Contents | None:
     if (summary := _summary(item)) is not None:
         return Contents(item, (summary,), ())
     module = type(item).__module__
-    foreign = module.partition(".")[0] in sys.stdlib_module_names or module.startswith(("coopmat.lang", "coopmat.ir"))
+    foreign = is_standard(module) or module.startswith(("coopmat.lang", "coopmat.ir"))
     if (foreign and type(item) is not SimpleNamespace) or isinstance(item, tuple) or is_frozen(item):
         return None
     attributes = attributes_of(item)

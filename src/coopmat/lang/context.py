@@ -37,6 +37,15 @@ def is_kernel_code(file: str) -> bool:
     return not file.startswith(_STANDARD_LIBRARY + os.sep) or "-packages" in file
 
 
+def is_standard(module: str) -> bool:
+    """Whether a module is Python's own, and not a user's of the same name."""
+    package = module.partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return file is None or not is_kernel_code(file)
+
+
 def locate() -> Location:
     """The line of the kernel that is running now."""
     frame: FrameType | None = sys._getframe(1)

@@ -14,16 +14,17 @@ from typing import Any
 import numpy as np
 
 from coopmat.dtypes import DType
+from coopmat.lang.context import is_standard
 from coopmat.lang.source import attribute_names, attributes_of, closure_values, global_names, imported_names
 from coopmat.targets import MmaConfig, Target
 
 _PLAIN = frozenset({bool, int, str, bytes, type(None), DType, MmaConfig, Target})
-# Their code and constants do not change while a program runs.
-_STABLE_PACKAGES = sys.stdlib_module_names | {"coopmat", "cupy", "jax", "ml_dtypes", "numpy", "torch"}
+# Like Python's own, their code and constants do not change while a program runs.
+_STABLE_PACKAGES = frozenset({"coopmat", "cupy", "jax", "ml_dtypes", "numpy", "torch"})
 
 
 def _is_stable(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _STABLE_PACKAGES
+    return module is not None and (module.partition(".")[0] in _STABLE_PACKAGES or is_standard(module))
 
 
 def fingerprint(item: object) -> Hashable:
