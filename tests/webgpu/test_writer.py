@@ -68,6 +68,39 @@ def test_barriers_work_where_uniformity_cannot_be_proved(host, turns):
 
 
 @cm.kernel
+def rotate_within_subgroups(data: cm.View, limits: cm.View):
+    """Each subgroup takes its own path around barriers that WGSL can only write for the whole workgroup."""
+    group, lane, size = cm.subgroup_id(), cm.lane_id(), cm.subgroup_size()
+    tile, value = cm.shared((4, size), cm.int32)[group], data[group, lane]
+    for outer in range(limits[group]):
+        if outer == group:
+            continue
+        place = (lane + outer + 1) % size
+        for inner in range(3):
+            tile[lane] = value
+            cm.barrier("subgroup")
+            value = tile[place] + inner
+            cm.barrier("subgroup")
+            if inner == group:
+                break
+            value *= 2
+        if outer > 3:
+            break
+    data[group, lane] = value
+
+
+@pytest.mark.parametrize("open_host", [lambda: open_device("webgpu"), hosts.dawn], ids=["wgpu", "dawn"])
+def test_subgroups_pass_their_own_barriers_on_different_paths(open_host):
+    device = open_host()
+    size, limits = device.target.subgroup_size, np.array([3, 0, 9, 4], np.int32)
+    data = random(cm.int32, (4, size))
+    expected = data.copy()
+    rotate_within_subgroups.launch(expected, limits, grid=1, subgroups=4, device=cm.simulator(device.target))
+    rotate_within_subgroups.launch(data, limits, grid=1, subgroups=4, device=device)
+    check(data, expected)
+
+
+@cm.kernel
 def sum_in_stages(data: cm.View, out: cm.View):
     thread, tile = cm.local_id(0), cm.shared((2, 2, THREADS, 4), cm.float32)
     total, stage = data.load((0, 0), 4) * 0, cm.cast(0, cm.int32)
@@ -179,6 +212,7 @@ def awkward_constants(floats: cm.View, integers: cm.View):
         cm.bitcast(cm.cast(0x7F800000, cm.uint32), cm.float32),
         floats[6] - np.inf,
         number(np.finfo(np.float32).max.item()),
+        number(-0.0),
     )
     for at, result in enumerate(results):
         floats[at] = result
@@ -187,9 +221,10 @@ def awkward_constants(floats: cm.View, integers: cm.View):
 
 
 def test_constants_that_overflow_or_are_not_numbers_compile(host):
-    floats, integers = np.ones(8, np.float32), np.array([-1, -23], np.int32)
+    floats, integers = np.ones(9, np.float32), np.array([-1, -23], np.int32)
     awkward_constants.launch(floats, integers, grid=1, workgroup=1, device=host)
-    check(floats, [np.inf, np.nan, -np.inf, np.nan, -np.inf, np.inf, -np.inf, np.finfo(np.float32).max])
+    check(floats, [np.inf, np.nan, -np.inf, np.nan, -np.inf, np.inf, -np.inf, np.finfo(np.float32).max, 0])
+    assert np.signbit(floats[8])
     check(integers, [2**31 - 1, -2])
 
 

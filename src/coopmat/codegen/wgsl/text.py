@@ -98,7 +98,7 @@ class Text:
             return f"{value:#x}u" if value > 255 else f"{value}u"
         if dtype is int32 and value == int32.bounds[0]:
             return f"i32({value})"
-        if not math.isfinite(value):
+        if not math.isfinite(value) or repr(value) == "-0.0":  # Dawn drops the sign of a literal zero
             return reinterpret(self.let(f"{float32.encode(value):#x}u"), uint32, float32)
         text = f"{value!r}{'i' if dtype is int32 else 'f'}"
         return f"({text})" if text.startswith("-") else text
