@@ -162,6 +162,21 @@ def test_batched_launches_keep_their_order_and_their_scalars(device, monkeypatch
     check(data.numpy(), expected)
 
 
+def test_a_batch_keeps_arrays_that_the_program_has_dropped(device, monkeypatch):
+    monkeypatch.setattr("coopmat.runtime.webgpu.queue._BATCH_SECONDS", 1e9)
+    data = cm.asarray(np.arange(32, dtype=np.int32), device=device)
+    for _ in range(5):
+        source, data = data, cm.empty(32, cm.int32, device=device)
+        scale_and_add.launch(source, data, 0, grid=1, workgroup=32)
+    check(data.numpy(), np.arange(32) * 3**5)
+
+
+def test_a_refusal_by_wgpu_is_a_device_error_and_the_device_lives_on(device):
+    with pytest.raises(cm.DeviceError, match="could not allocate"):
+        device._allocate(device._handle.limits["max-buffer-size"] + 16 & -16, 0)
+    check(cm.zeros(4, cm.int32, device=device).numpy(), 0)
+
+
 def test_threads_share_the_device(device):
     def work(number):
         for size in range(2, 20):
