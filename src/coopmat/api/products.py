@@ -93,10 +93,10 @@ def matmul(
 class Plan:
     """A product's kernels, chosen once. Call it with operands of the same types and layouts, of any size."""
 
-    def __init__(self, pipeline: Pipeline, call: Call) -> None:
+    def __init__(self, pipeline: Pipeline, call: Call, alpha: float, beta: float) -> None:
         self._pipeline = pipeline
         self._settings = call.settings._replace(out_dtype=pipeline.problem.out.dtype)
-        self._scalars = call.operands.alpha, call.operands.beta
+        self._scalars = alpha, beta
         self._device = call.device
         self._scratch_bytes = pipeline.scratch_bytes(call.operands) if all(pipeline.sizes) else 0
 
@@ -157,12 +157,11 @@ class Plan:
             "multiply" + " the transposes" * bool(self.strategy.swapped) + f" in {splits} splits of K" * (splits > 1)
         ]
         steps += ["add the splits in order"] * (splits > 1)
-        fused = ["beta * c"] * problem.epilogue.adds + [
-            getattr(self._settings.epilogue, "__name__", "an epilogue")
-        ] * bool(self._settings.epilogue)
+        function, precision = self._settings.epilogue, problem.precision
+        fused = ["beta * c"] * problem.epilogue.adds + [getattr(function, "__name__", "an epilogue")] * bool(function)
         lines = {
             "why": pipeline.reason,
-            "types": f"{problem.a.dtype} × {problem.b.dtype}, summed in {problem.precision.sum}, stored as {problem.out.dtype}",
+            "types": f"{problem.a.dtype} × {problem.b.dtype}, summed in {precision.sum}, stored as {precision.result}",
             "steps": "; ".join(steps),
             **pipeline.design.algorithm.describe(),
             **({"fused": ", ".join(fused)} if fused else {}),
@@ -215,7 +214,7 @@ def plan(
     pipeline = _choose(strategy, call)
     if call.device is not None:
         pipeline.load(call.device)
-    return Plan(pipeline, call)
+    return Plan(pipeline, call, alpha, beta)
 
 
 Array._multiply = matmul

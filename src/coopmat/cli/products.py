@@ -57,9 +57,8 @@ def matmul(
     print(f"device  {chosen.name}: {chosen.description}\nplan    {product}")
     if a is None and result.size:
         seconds = _time(chosen, lambda: product(*operands, out=out))
-        print(
-            f"rate    {2 * result.size * left.shape[1] / seconds / 1e9:,.1f} billion operations a second ({seconds * 1e6:,.1f} µs)"
-        )
+        rate = 2 * result.size * left.shape[1] / seconds
+        print(f"rate    {rate / 1e9:,.1f} billion operations a second ({seconds * 1e6:,.1f} µs)")
         _check(left, right, result, types)
     corner = result[(0,) * (result.ndim - 2) + (slice(4),) * min(result.ndim, 2)] if result.size else result
     text = np.array2string(
@@ -99,8 +98,7 @@ def _check(left: NDArray[Any], right: NDArray[Any], result: NDArray[Any], types:
     if types.result.is_integer:
         exact = exact.astype(np.int64).astype(types.result.numpy).astype(np.float64) if types.sum.is_integer else exact
     worst = worst_error(got, exact, np.sqrt((a * a) @ (b * b)), len(b), types)
-    print(
-        f"error   at most {abs(got - exact).max():.3g} against float64 over {len(rows)} rows: {worst:.2f} of what the types allow"
-    )
+    largest = abs(got - exact).max()
+    print(f"error   at most {largest:.3g} against float64 over {len(rows)} rows: {worst:.2f} of what the types allow")
     if not worst <= 1:
         raise DeviceError("the result is wrong; please report this")

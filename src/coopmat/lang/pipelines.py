@@ -25,6 +25,13 @@ from coopmat.targets.nvidia import (
     WARPGROUP_SIZE,
 )
 
+
+def wait_for(queue: ops.Queue, pending: int, reads_only: bool = False) -> None:
+    if operator.index(pending) < 0:
+        raise CompileError(f"`pending` counts groups, so it cannot be {pending}")
+    builder().emit(ops.Wait(queue, pending, reads_only))
+
+
 # ---- Asynchronous copies
 
 
@@ -80,7 +87,7 @@ def copy_commit() -> None:
 
 def copy_wait(pending: int = 0) -> None:
     """Waits until at most `pending` of this thread's groups of copies are unfinished."""
-    builder().emit(ops.Wait("copy", operator.index(pending)))
+    wait_for("copy", pending)
 
 
 # ---- mbarriers
@@ -239,7 +246,7 @@ def tma_commit() -> None:
 
 def tma_wait(pending: int = 0, *, reads_only: bool = False) -> None:
     """Waits until at most `pending` groups of stores are unfinished, or have yet to read their tiles."""
-    builder().emit(ops.Wait("tma_store", operator.index(pending), reads_only))
+    wait_for("tma_store", pending, reads_only)
 
 
 def proxy_fence() -> None:

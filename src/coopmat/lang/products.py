@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from coopmat.dtypes import float32, tfloat32, uint8, uint32
@@ -12,6 +11,7 @@ from coopmat.lang.context import builder, locate
 from coopmat.lang.conversions import working_type
 from coopmat.lang.fragments import Fragment, FragmentType, check_available
 from coopmat.lang.functions import bitcast, fma
+from coopmat.lang.pipelines import wait_for
 from coopmat.lang.storage import PATTERN_ROWS, Swizzled
 from coopmat.lang.values import Traced, Value, as_condition, as_index, describe, vector
 from coopmat.lang.views import View, divisor_of
@@ -192,4 +192,4 @@ def wgmma_commit() -> None:
 
 def wgmma_wait(pending: int = 0) -> None:
     """Waits until at most `pending` groups of products are unfinished."""
-    builder().emit(ops.Wait("wgmma", operator.index(pending)))
+    wait_for("wgmma", pending)

@@ -312,6 +312,8 @@ class _FragmentKit(_MatrixKit):
     def depths(self, shape: Shape) -> list[int]:
         if self.mma.emulated or self.request.target.software:
             return [2 * self.mma.k, self.mma.k]
+        if self.strategy.loop == "specialized" and self.request.sizes.k >= 1024:
+            return self._depths(256, 128, 64, 32)  # each stage ends in a fence, and begins with a wait for its loads
         # A reader that holds a slab in registers beside two stages has room for less.
         return (
             self._depths(64, 32) if self.converts and self.strategy.loop != "prefetching" else self._depths(128, 64, 32)

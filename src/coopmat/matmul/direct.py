@@ -9,15 +9,14 @@ from coopmat.dtypes import DType
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
-from coopmat.lang.values import Index
 from coopmat.matmul.algorithm import Algorithm
 from coopmat.matmul.batches import matrix_of
 from coopmat.matmul.epilogue import Epilogue, Output
 from coopmat.matmul.formulas import Size, divide_up
 from coopmat.matmul.schedule import Schedule, Work, workgroup_number
 
-# A thread adds up this many neighbours, from this many splits at a time.
-_RUN, _AT_ONCE = 4, 8
+# A thread reads from this many splits at a time.
+_AT_ONCE = 12
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,12 @@ class Summation:
     epilogue: Epilogue
     threads: int
     by_columns: bool
+    # How many neighbours each thread adds up. The sums' rows are padded to a multiple of it.
+    run: int
 
     def grid(self, batch: Size, m: Size, n: Size) -> tuple[Size, Size, Size]:
         rows, columns = (n, m) if self.by_columns else (m, n)
-        return divide_up(rows * divide_up(columns, _RUN), self.threads), batch, 1
+        return divide_up(rows * divide_up(columns, self.run), self.threads), batch, 1
 
 
 def add_splits(summation: Summation, sums: View, out: View, alpha: Value, beta: Value, *extra: View | Value) -> None:
@@ -66,19 +67,15 @@ def add_splits(summation: Summation, sums: View, out: View, alpha: Value, beta: 
     output = Output(out, alpha, beta, extra, summation.epilogue).select(cm.workgroup_id(1))
     if summation.by_columns:
         sums, output = sums.mT, output.mT
-    row, run = divmod(workgroup_number(out) * summation.threads + cm.local_id(), cm.cdiv(output.view.shape[1], _RUN))
-    if row < output.view.shape[0]:
-        total = cm.vector([0] * _RUN, working_type(sums.dtype))
-        for first in range(0, sums.shape[0], _AT_ONCE):
-            # The loads do not wait for each other, though the additions do.
-            parts = [_part(sums, first + later, row, run * _RUN) for later in cm.unroll(_AT_ONCE)]
-            total = sum(parts, total)
-        output.store(total, row, run * _RUN)
-
-
-def _part(sums: View, split: Index, row: Value, column: Value) -> Value:
-    last = sums.shape[0] - 1
-    part: Value = cm.where(
-        split <= last, matrix_of(sums[min(split, last)], cm.workgroup_id(1)).load((row, column), _RUN), 0
+    row, run = divmod(
+        workgroup_number(out) * summation.threads + cm.local_id(), cm.cdiv(output.view.shape[1], summation.run)
     )
-    return part
+    if row < output.view.shape[0]:
+        total, last = cm.vector([0] * summation.run, working_type(sums.dtype)), sums.shape[0] - 1
+        for first in range(0, sums.shape[0], _AT_ONCE):
+            # With no branch between them, the loads do not wait for each other.
+            splits = [first + later for later in cm.unroll(_AT_ONCE)]
+            matrices = [matrix_of(sums[min(split, last)], cm.workgroup_id(1)) for split in splits]
+            parts = [matrix.load((row, run * summation.run), summation.run, checked=False) for matrix in matrices]
+            total = sum([cm.where(split <= last, part, 0) for split, part in zip(splits, parts, strict=True)], total)
+        output.store(total, row, run * summation.run)

@@ -121,8 +121,8 @@ class Pipeline:
         if self.sums is None:
             recipe = Recipe(algorithm, swapped, problem.epilogue)
             return *copies, Specialization(matmul, recipe, (*factors, *ending), algorithm.geometry)
-        sums, threads = self.sums.type, min(128, self.target.max_workgroup_size)
-        summation = Summation(problem.epilogue, threads, sums.unit_axis != sums.rank - 1)
+        sums, threads = self.sums.type, min(64, self.target.max_workgroup_size)
+        summation = Summation(problem.epilogue, threads, sums.unit_axis != sums.rank - 1, sums.alignment)
         return (
             *copies,
             Specialization(partial_sums, Recipe(algorithm, swapped, Epilogue()), (*factors, sums), algorithm.geometry),
@@ -154,7 +154,7 @@ class Pipeline:
         padded = sums._replace(shape=(*sums.shape[:unit], sums.strides[-2 if by_rows else -1], *sums.shape[unit + 1 :]))
         yield Launch(next(kernels), [*factors.values(), padded], algorithm.grid(batch, *sides, splits))
         adder = next(kernels)
-        yield Launch(adder, [sums, *ending], adder.constant.grid(batch, m, n))
+        yield Launch(adder, [padded, *ending], adder.constant.grid(batch, m, n))
 
     def scratch_bytes(self, operands: Operands) -> int:
         sizes = []

@@ -62,26 +62,23 @@ class ThroughRegisters(Reader):
         tasks: list[Task] = []
         for route, pattern in zip(routes, self.patterns, strict=True):
             turns = list(pattern(route.slab, crew))
-            lines = _fetch(route, turns)
-            tasks += [functools.partial(_put, route, *each) for each in zip(turns, lines, strict=True)]
+            tasks += [functools.partial(_put, route, turn, _fetch(route, turn)) for turn in turns]
+            if route.slab.line > 1:
+                tasks.append(functools.partial(_mend, route, turns))
         return tasks
 
 
-def _is_interior(route: Route) -> Any:
-    (outer, depth), (height, width) = route.corner, route.slab.shape
-    return (outer <= route.source.shape[OUTER] - height) & (depth <= route.source.shape[DEPTH] - width)
+def _whole_lines(route: Route) -> View:
+    """The source without the part of a line that may end each slice."""
+    shape, axis, line = list(route.source.shape), route.slab.source_axis, route.slab.line
+    shape[axis] = shape[axis] // line * line
+    return route.source.window((0, 0), shape)
 
 
-def _fetch(route: Route, turns: Sequence[Turn]) -> list[Value]:
-    slab, source, (top, left), _ = route
-
-    def lines(checked: bool) -> list[Value]:
-        return [
-            source.load((top + outer, left + depth), slab.line, axis=slab.source_axis, checked=checked)
-            for (outer, depth), _ in turns
-        ]
-
-    return lines(False) if slab.line > 1 and _is_interior(route) else lines(True)
+def _fetch(route: Route, turn: Turn) -> Value:
+    """One access or none, so that the loop has no branch to wait at."""
+    (top, left), ((outer, depth), _) = route.corner, turn
+    return _whole_lines(route).load((top + outer, left + depth), route.slab.line, axis=route.slab.source_axis)
 
 
 def _put(route: Route, turn: Turn, line: Value) -> None:
@@ -89,6 +86,22 @@ def _put(route: Route, turn: Turn, line: Value) -> None:
     if real:
         matrix, index = route.slab.locate(route.stage, *place)
         matrix.store(index, line, axis=route.slab.source_axis, checked=False)
+
+
+def _mend(route: Route, turns: Sequence[Turn]) -> None:
+    """Fills in the parts of lines that `_fetch` left as zeros."""
+    axis = route.slab.source_axis
+    end = _whole_lines(route).shape[axis]
+    first, rest = end - route.corner[axis], route.source.shape[axis] - end
+    if rest > 0 and first < route.slab.shape[axis]:
+        for lane in range(rest):
+            for (outer, depth), real in turns:
+                if (outer, depth)[axis] == first:
+                    place = (outer + lane, depth) if axis == OUTER else (outer, depth + lane)
+                    element = route.source.load(
+                        (route.corner[OUTER] + place[OUTER], route.corner[DEPTH] + place[DEPTH])
+                    )
+                    _put(route, (place, real), element)
 
 
 @dataclass(frozen=True)
@@ -109,6 +122,11 @@ class Background(Reader):
 
     def wait(self, barrier: cm.Mbarrier | None, parity: Index, later: int) -> None:
         cm.copy_wait(later)
+
+
+def _is_interior(route: Route) -> Any:
+    (outer, depth), (height, width) = route.corner, route.slab.shape
+    return (outer <= route.source.shape[OUTER] - height) & (depth <= route.source.shape[DEPTH] - width)
 
 
 def _copy(route: Route, turns: Sequence[Turn], *, checked: bool) -> None:

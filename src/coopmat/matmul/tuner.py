@@ -13,7 +13,7 @@ import numpy as np
 
 from coopmat import cache
 from coopmat.errors import CoopmatError, DeviceError, InvalidConfigError, UnavailableError
-from coopmat.matmul import planner
+from coopmat.matmul import cores, planner
 from coopmat.matmul.copying import copy
 from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.pipeline import Pipeline
@@ -56,7 +56,7 @@ def _candidates(problem: Problem, sizes: Sizes, device: Device) -> Iterator[Pipe
     yield planner.automatic(problem, sizes, device.target)
     limits = iter(_CANDIDATES)
     for strategy, _ in planner.ladder(problem, sizes, device.target):
-        if strategy.loop == "naive":
+        if strategy.loop == "naive" or (device.target.serial and strategy.loop not in cores.LOOPS):
             return
         with contextlib.suppress(UnavailableError, InvalidConfigError):
             designs = planner.candidates(strategy, problem, sizes, device.target, _CANDIDATES[0])

@@ -121,8 +121,11 @@ class _Exposed:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self.__array_interface__: dict[str, Any] = {
-            "version": 3, "typestr": "|u1", "shape": (memory.nbytes,), "data": (memory.address or BUFFER_ALIGNMENT, False),
-        }  # fmt: skip
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (memory.nbytes,),
+            "data": (memory.address or BUFFER_ALIGNMENT, False),
+        }
 
 
 def host_bytes(memory: Memory) -> Bytes:

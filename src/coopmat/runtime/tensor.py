@@ -11,7 +11,7 @@ from coopmat.errors import OperandValueError
 from coopmat.ir import ViewType
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang.tracing import HEADROOM_BITS
-from coopmat.targets import Target
+from coopmat.targets import Feature, Target
 
 if TYPE_CHECKING:
     from coopmat.runtime.device import Device
@@ -93,7 +93,7 @@ class Tensor(NamedTuple):
             self.dtype,
             len(self.shape),
             unit,
-            alignment if min(others, default=0) >= 0 else 1,
+            1 if min(others, default=0) < 0 or target.has(Feature.UNALIGNED_VECTORS) else alignment,
             int64 if wide or long else target.index_dtype,
             int64 if long else int32,
         )

@@ -1,0 +1,181 @@
+"""Plans, the rules that choose them, and tuning."""
+
+import gc
+import json
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from products import assert_product, random
+
+import coopmat as cm
+from coopmat import cache
+from coopmat.matmul import launches, tuner
+
+
+def hopper(m, n, k, dtype="bf16", **options):
+    return cm.plan(cm.Spec((m, k), dtype), cm.Spec((n, k), dtype).mT, target="sm_90a", **options)
+
+
+def test_a_plan_takes_new_sizes_and_scalars_without_compiling(device, monkeypatch):
+    b, c = random((32, 16), "f16"), random((16,), "f16")
+    plan = cm.plan(random((24, 32), "f16"), b, c, alpha=2, device=device)
+    monkeypatch.setattr(launches.Specialization, "trace", None)
+    for m, options, scale in [(24, {}, 2), (1, {"alpha": -1}, -1), (70, {"alpha": 3.5}, 3.5)]:
+        a = random((m, 32), "f16")
+        assert_product(plan(a, b, c, **options), a, b, finish=lambda exact, scale=scale: scale * exact + c, gain=4)
+
+
+def test_a_new_m_compiles_nothing_once_its_class_is_cached():
+    kernels = {hopper(m, 4096, 4096)._pipeline.specializations for m in range(1, 4097, 7)}
+    assert len(kernels) <= 16
+
+
+def test_a_plan_refuses_other_types_layouts_and_alignments():
+    a = random((16, 16), "f16")
+    plan = cm.plan(a, a, device="sim:sm_80")
+    for kind, message, arguments in [
+        (TypeError, "takes f16 where it was given f32", (a.astype("f4"), a)),
+        (ValueError, "b is not contiguous along axis -1", (a, a.T)),
+        (ValueError, "a has an address or stride that is not a multiple of 16", (a[:, 1:], a[1:])),
+        (ValueError, "takes no `c`", (a, a, a)),
+    ]:
+        with pytest.raises(kind, match=message):
+            plan(*arguments)
+    with pytest.raises(ValueError, match="c was broadcast"):
+        cm.plan(a, a, a[0])(a, a, a)
+
+
+def test_a_plan_holds_no_operand():
+    a = np.ones((8, 8), "f4")
+    plan, watcher = cm.plan(a, a, a), weakref.ref(a)
+    plan(a, a, a)
+    del a
+    gc.collect()
+    assert watcher() is None
+
+
+def test_a_plan_is_safe_across_threads_and_gives_the_same_bits(device):
+    a, b = (cm.asarray(random(shape, "f32"), device=device) for shape in ((9, 64), (64, 8)))
+    plan = cm.plan(a, b, strategy=cm.Strategy("simple_unit", splits=4))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda scale: plan(a, b, alpha=2.0**scale).numpy() / 2.0**scale, range(8)))
+    assert len({result.tobytes() for result in results}) == 1
+    assert_product(results[0], a.numpy(), b.numpy())
+
+
+def test_a_plan_follows_what_its_epilogue_captures():
+    a, offset = np.ones((2, 2), "f4"), 1
+    plan = cm.plan(a, a, epilogue=lambda y: y + offset)
+    assert (plan(a, a) == 3).all()
+    offset = 10
+    assert (plan(a, a) == 12).all()
+
+
+def test_an_inline_lambda_compiles_once(monkeypatch):
+    a = np.ones((2, 2), "f4")
+    for scale in (2.0, 3.0):
+        assert (cm.matmul(a, a, epilogue=lambda y, by: y * by, epilogue_args=(scale,)) == 2 * scale).all()
+        monkeypatch.setattr(launches.Specialization, "trace", None)
+
+
+def test_a_printed_plan_says_what_will_run_and_why():
+    text = str(hopper(4097, 4095, 4093, c=cm.Spec(4095, "bf16"), epilogue=cm.gelu))
+    for expected in ("specialized/tma/wgmma", "why", "copy a", "summed in f32", "of bf16 × bf16", "beta * c, gelu"):
+        assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "name"),
+    [
+        ("sm_90a", "bf16", "specialized/tma/wgmma"),
+        ("sm_90a", "f64", "multistage/async_strided/mma"),
+        ("sm_90a", "f32", "double_unit"),
+        ("sm_80", "i8", "multistage/async_strided/mma"),
+        ("sm_75", "f16", "double_buffering/cyclic/mma"),
+        ("sm_75", "bf16", "double_unit"),
+        ("gfx942", "bf16", "double_buffering/cyclic/mma"),
+        ("vulkan", "f16", "prefetching/strided/cmma"),
+        ("webgpu", "f16", "double_unit"),
+        ("cpu", "f32", "packed"),
+    ],
+)
+def test_auto_uses_a_matrix_unit_where_there_is_one(target, dtype, name):
+    spec = cm.Spec((2048, 2048), dtype)
+    assert cm.plan(spec, spec, target=target).strategy.name == name
+
+
+def test_auto_swaps_a_short_m_and_splits_a_long_k():
+    assert hopper(5, 5120, 3072).strategy.swapped
+    assert hopper(96, 160, 50000).strategy.splits > 4
+    assert hopper(3000, 3000, 3000).strategy.splits == 1
+
+
+def test_scratch_is_bounded_and_reported():
+    assert hopper(4096, 4096, 4096).scratch_bytes == 0
+    assert 0 < hopper(1024, 1024, 65536, strategy=cm.Strategy("specialized", splits=128)).scratch_bytes <= 64 << 20
+    # A misaligned operand that is broadcast over the batch is copied once, not once for each matrix.
+    a, b = np.empty((1001, 1001), "f2"), np.empty((6, 1001, 1000), "f2")
+    assert cm.plan(a, b, target="sm_90a").scratch_bytes == 1001 * 1008 * 2
+    assert cm.plan(np.broadcast_to(a[0, 1:], (9999, 1000)), b[0, :1000], target="sm_90a").scratch_bytes == 0
+
+
+def test_a_plan_for_a_target_cannot_run_or_tune():
+    with pytest.raises(cm.InvalidConfigError, match="only be exported"):
+        hopper(8, 8, 8)(np.ones((8, 8)), np.ones((8, 8)))
+    with pytest.raises(cm.InvalidConfigError, match="real operands"):
+        hopper(8, 8, 8, strategy="tuned")
+
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("COOPMAT_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@pytest.fixture
+def few_candidates(device, monkeypatch):
+    if device.target.software or device.name.startswith("sim"):
+        monkeypatch.setattr(tuner, "_CANDIDATES", (2,))
+        monkeypatch.setattr(tuner, "_ROUNDS", 0)
+        monkeypatch.setattr(tuner, "_MAX_COPIES", 1)
+
+
+def test_tuning_adds_c_once(device, cold_cache, few_candidates):
+    a, c = np.ones((16, 16), "f4"), cm.asarray(np.ones((16, 16), "f4"), device=device)
+    cm.matmul(a, a, c, out=c, strategy="tuned")
+    assert (c.numpy() == 17).all()
+
+
+def test_a_remembered_plan_does_not_serve_another_alignment(device, cold_cache, few_candidates):
+    a, b = random((512, 128), "f16"), random((128, 9), "f16")[:, :8]
+    for right in (b.copy(), b):
+        assert_product(cm.matmul(a, right, strategy="tuned", device=device), a, b)
+
+
+def test_a_second_process_reuses_the_winner(cold_cache):
+    program = "import coopmat as cm, numpy as np; a = np.ones((33, 35), 'f4'); print(cm.plan(a, a.T, strategy='tuned'))"
+    a = np.ones((33, 35), "f4")
+    assert "the fastest of" in str(cm.plan(a, a.T, strategy="tuned"))
+    assert "won an earlier race" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+@pytest.mark.parametrize("stored", [b"not JSON", json.dumps({"loop": "specialized"}).encode(), b'{"new": 1}'])
+def test_an_illegal_remembered_plan_is_ignored(cold_cache, stored):
+    a, device = np.ones((8, 8), "f4"), cm.device("cpu")
+    pipeline = cm.plan(a, a)._pipeline
+    cache.write(stored, *tuner._key(pipeline.problem, pipeline.sizes, device))
+    assert tuner.recall(pipeline.problem, pipeline.sizes, device) is None
+
+
+def test_a_wrong_winner_is_caught(cold_cache, monkeypatch):
+    from coopmat.matmul.packed import Packed
+
+    monkeypatch.setattr(Packed, "run", lambda self, a, b, output: output.select(0).store(cm.cast(1, "f32"), 0, 0))
+    monkeypatch.setattr(launches, "_programs", cache.Recent(8))
+    a = np.ones((150, 151), "f4")
+    with pytest.raises(cm.DeviceError, match="disagrees with the naive kernel"):
+        cm.matmul(a, a.T, strategy="tuned")
