@@ -30,9 +30,6 @@ def in_hardware(device, *kinds):
 def emulated(device):
     """Five sets of types in the best shape, and then the other shape."""
     every = [each for each in device.target.mma if each.emulated]
-    if device.target.software and device.target.hardware_mma:
-        # Such a driver takes seconds for each, and its own configurations cover the narrow types.
-        return [next(each for each in every if each.a_dtype is cm.float32)]
     by_types = {types: each for each in reversed(every) for types in [(each.a_dtype, each.b_dtype, each.acc_dtype)]}
     other = next(each for each in every if each.shape != every[0].shape and each.a_dtype is cm.bfloat16)
     return [*(by_types[types] for types in _EMULATED if types in by_types), other]
