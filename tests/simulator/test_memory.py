@@ -10,7 +10,7 @@ import pytest
 from simulator.planted import caught, numbers, run
 
 import coopmat as cm
-from coopmat.simulator import shadow, simulation
+from coopmat.simulation import shadow, simulation
 
 Bug = cm.Const[object]
 READ, WRITE, ADD = 1, 2, 3

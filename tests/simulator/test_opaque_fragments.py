@@ -10,7 +10,7 @@ import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops
 from coopmat.lang.tracing import RunTime, trace
-from coopmat.simulator import Operand, Simulation
+from coopmat.simulation import Operand, Simulation
 
 Bug = cm.Const[object]
 VULKAN = cm.target("vulkan")

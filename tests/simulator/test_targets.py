@@ -6,7 +6,7 @@ from simulator.planted import numbers
 
 import coopmat as cm
 from coopmat.ir import ops
-from coopmat.simulator import steps
+from coopmat.simulation import steps
 
 
 @pytest.mark.parametrize("subgroup_size", [1, 2, 4, 8, 16, 32, 64, 128])

@@ -8,7 +8,6 @@ import os
 import threading
 from collections.abc import Iterator
 
-import coopmat.simulator  # noqa: F401
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.runtime.device import Device
 from coopmat.targets import Target, as_target

@@ -11,7 +11,7 @@ from coopmat.dtypes import Number
 from coopmat.errors import InvalidConfigError
 from coopmat.runtime.device import Argument, Device, Grid, HostDevice, Program, as_ndarray, host_bytes
 from coopmat.runtime.tensor import Tensor
-from coopmat.simulator import Operand, Simulation
+from coopmat.simulation import Operand, Simulation
 from coopmat.targets import Feature, Target
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from coopmat.errors import SimulationError
 from coopmat.ir import ops
 from coopmat.lang.workgroup import NAMED_BARRIERS as USERS_BARRIERS
-from coopmat.simulator.agents import Agent, Blocked, Part, Workgroup, plural
-from coopmat.simulator.ordering import NAMED_BARRIERS, Array, Kind
-from coopmat.simulator.steps import Step, Waits, executes, prepares
+from coopmat.simulation.agents import Agent, Blocked, Part, Workgroup, plural
+from coopmat.simulation.ordering import NAMED_BARRIERS, Array, Kind
+from coopmat.simulation.steps import Step, Waits, executes, prepares
 
 
 class Meeting:

@@ -14,13 +14,13 @@ import numpy as np
 from coopmat import ir
 from coopmat.errors import SimulationError
 from coopmat.ir import ops
-from coopmat.simulator import mbarriers, warpgroups
-from coopmat.simulator.agents import Agent, Part, Workgroup
-from coopmat.simulator.memory import GlobalMemory, describe_actor, offsets
-from coopmat.simulator.ordering import Array, Kind
-from coopmat.simulator.shadow import Access
-from coopmat.simulator.steps import Step, executes, prepares
-from coopmat.simulator.swizzling import chunk_length, swizzled
+from coopmat.simulation import mbarriers, warpgroups
+from coopmat.simulation.agents import Agent, Part, Workgroup
+from coopmat.simulation.memory import GlobalMemory, describe_actor, offsets
+from coopmat.simulation.ordering import Array, Kind
+from coopmat.simulation.shadow import Access
+from coopmat.simulation.steps import Step, executes, prepares
+from coopmat.simulation.swizzling import chunk_length, swizzled
 
 
 @functools.lru_cache(maxsize=8)

@@ -11,9 +11,9 @@ import numpy as np
 
 from coopmat.dtypes import DType, float64, tfloat32
 from coopmat.ir import ops
-from coopmat.simulator.agents import Agent
-from coopmat.simulator.ordering import Array
-from coopmat.simulator.steps import Step, executes, prepares
+from coopmat.simulation.agents import Agent
+from coopmat.simulation.ordering import Array
+from coopmat.simulation.steps import Step, executes, prepares
 
 
 def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:

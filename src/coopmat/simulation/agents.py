@@ -13,10 +13,10 @@ import numpy as np
 from coopmat import ir
 from coopmat.errors import SimulationError
 from coopmat.ir import ops
-from coopmat.simulator.ordering import PER_SUBGROUP, PER_THREAD, Actors, Array, Clocks, Kind
+from coopmat.simulation.ordering import PER_SUBGROUP, PER_THREAD, Actors, Array, Clocks, Kind
 
 if TYPE_CHECKING:
-    from coopmat.simulator.memory import Memory
+    from coopmat.simulation.memory import Memory
 
 Position = tuple[int, int, int]
 PartT = TypeVar("PartT", bound="Part")

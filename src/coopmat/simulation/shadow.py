@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from coopmat.ir import ops
-from coopmat.simulator.agents import Agent
-from coopmat.simulator.ordering import Array, Kind
+from coopmat.simulation.agents import Agent
+from coopmat.simulation.ordering import Array, Kind
 
 _PAGE_BITS = 10
 _PAGE = 1 << _PAGE_BITS

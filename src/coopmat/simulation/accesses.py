@@ -9,12 +9,12 @@ import numpy as np
 
 from coopmat import ir
 from coopmat.ir import ops
-from coopmat.simulator.agents import Agent, Lanes
-from coopmat.simulator.memory import check_bounds, name_of, offsets
-from coopmat.simulator.ordering import Array, Kind
-from coopmat.simulator.shadow import Access
-from coopmat.simulator.steps import Step, Waits, executes, prepares
-from coopmat.simulator.warpgroups import touch_accumulator
+from coopmat.simulation.agents import Agent, Lanes
+from coopmat.simulation.memory import check_bounds, name_of, offsets
+from coopmat.simulation.ordering import Array, Kind
+from coopmat.simulation.shadow import Access
+from coopmat.simulation.steps import Step, Waits, executes, prepares
+from coopmat.simulation.warpgroups import touch_accumulator
 
 _ATOMICS: dict[str, Callable[[Any, Any], Any]] = {
     "add": np.add,

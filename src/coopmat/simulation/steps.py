@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from coopmat.ir import ops
-from coopmat.simulator.agents import Agent, Blocked
+from coopmat.simulation.agents import Agent, Blocked
 
 # A step that may have to wait is a generator. It yields None merely to let other agents have a turn.
 Waits = Iterator[Blocked | None]

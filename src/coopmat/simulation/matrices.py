@@ -15,11 +15,11 @@ import numpy as np
 from coopmat import dtypes, ir
 from coopmat.dtypes import DType, tfloat32
 from coopmat.ir import ops
-from coopmat.simulator.agents import Agent
-from coopmat.simulator.arithmetic import regrouped, truncated
-from coopmat.simulator.ordering import Array, Kind
-from coopmat.simulator.shadow import Access
-from coopmat.simulator.steps import Step, executes, prepares, step_of
+from coopmat.simulation.agents import Agent
+from coopmat.simulation.arithmetic import regrouped, truncated
+from coopmat.simulation.ordering import Array, Kind
+from coopmat.simulation.shadow import Access
+from coopmat.simulation.steps import Step, executes, prepares, step_of
 from coopmat.targets import MmaConfig, Role, codes
 
 _ROLES: tuple[Role, ...] = ("a", "b", "acc")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from coopmat import ir
 from coopmat.lang.storage import CHUNK_BYTES, PATTERN_ROWS
-from coopmat.simulator.ordering import Array
+from coopmat.simulation.ordering import Array
 
 
 def chunk_length(buffer: ir.Buffer) -> int:

@@ -14,11 +14,11 @@ from coopmat import ir
 from coopmat.dtypes import Number
 from coopmat.errors import SimulationError
 from coopmat.ir import ops
-from coopmat.simulator.agents import Agent, Blocked, Cluster, Launch, Position, Seat, Workgroup
-from coopmat.simulator.control import Block
-from coopmat.simulator.memory import Operand, cell_sizes, global_memories, shared_memory
-from coopmat.simulator.ordering import Actors
-from coopmat.simulator.shadow import GlobalShadow
+from coopmat.simulation.agents import Agent, Blocked, Cluster, Launch, Position, Seat, Workgroup
+from coopmat.simulation.control import Block
+from coopmat.simulation.memory import Operand, cell_sizes, global_memories, shared_memory
+from coopmat.simulation.ordering import Actors
+from coopmat.simulation.shadow import GlobalShadow
 
 _WAITS_FOR_OTHER_SUBGROUPS = (
     ops.MbarrierArrive, ops.MbarrierWait, ops.TensorLoad, ops.NamedBarrier, ops.SetRegisters, ops.WarpgroupFence,

@@ -11,10 +11,10 @@ import numpy as np
 from coopmat import ir
 from coopmat.errors import Location, SimulationError
 from coopmat.ir import ops
-from coopmat.simulator.agents import Agent, Blocked, Part, Workgroup
-from coopmat.simulator.memory import describe_actor
-from coopmat.simulator.ordering import Array, Kind
-from coopmat.simulator.steps import Waits, executes
+from coopmat.simulation.agents import Agent, Blocked, Part, Workgroup
+from coopmat.simulation.memory import describe_actor
+from coopmat.simulation.ordering import Array, Kind
+from coopmat.simulation.steps import Waits, executes
 from coopmat.targets.nvidia import MAX_ARRIVALS
 
 

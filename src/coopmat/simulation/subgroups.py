@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from coopmat.ir import ops
-from coopmat.simulator.agents import Agent
-from coopmat.simulator.arithmetic import regrouped
-from coopmat.simulator.ordering import Array
-from coopmat.simulator.steps import executes
+from coopmat.simulation.agents import Agent
+from coopmat.simulation.arithmetic import regrouped
+from coopmat.simulation.ordering import Array
+from coopmat.simulation.steps import executes
 
 _REDUCTIONS: dict[str, Any] = {"add": np.add, "minimum": np.minimum, "maximum": np.maximum}
 

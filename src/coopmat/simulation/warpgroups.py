@@ -16,14 +16,14 @@ import numpy as np
 from coopmat import ir
 from coopmat.errors import SimulationError
 from coopmat.ir import ops
-from coopmat.simulator.agents import Agent, Blocked, Part, Workgroup, plural
-from coopmat.simulator.arithmetic import truncated
-from coopmat.simulator.matrices import accumulated, arrangement, widened
-from coopmat.simulator.memory import name_of
-from coopmat.simulator.ordering import Array, Kind
-from coopmat.simulator.shadow import Access
-from coopmat.simulator.steps import Waits, executes
-from coopmat.simulator.swizzling import chunk_length, swizzled
+from coopmat.simulation.agents import Agent, Blocked, Part, Workgroup, plural
+from coopmat.simulation.arithmetic import truncated
+from coopmat.simulation.matrices import accumulated, arrangement, widened
+from coopmat.simulation.memory import name_of
+from coopmat.simulation.ordering import Array, Kind
+from coopmat.simulation.shadow import Access
+from coopmat.simulation.steps import Waits, executes
+from coopmat.simulation.swizzling import chunk_length, swizzled
 from coopmat.targets.nvidia import REGISTER_FILE, WARPGROUP_SIZE
 
 # What Hopper keeps of an f32 sum of fp8 products, by DeepSeek's measurements (DeepGEMM issue 37).

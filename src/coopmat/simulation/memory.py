@@ -13,9 +13,9 @@ from coopmat import ir
 from coopmat.errors import SimulationError
 from coopmat.ir import ops
 from coopmat.lang.storage import CHUNK_BYTES
-from coopmat.simulator.agents import Agent, Launch
-from coopmat.simulator.ordering import PER_THREAD, Actors, Array, Kind
-from coopmat.simulator.shadow import Access, Conflict, GlobalShadow, Shadow
+from coopmat.simulation.agents import Agent, Launch
+from coopmat.simulation.ordering import PER_THREAD, Actors, Array, Kind
+from coopmat.simulation.shadow import Access, Conflict, GlobalShadow, Shadow
 from coopmat.targets import Feature
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from coopmat.ir import ops
-from coopmat.simulator.agents import NOBODY, Agent, Blocked, Lanes
-from coopmat.simulator.steps import Step, Waits, executes, prepares, step_of
+from coopmat.simulation.agents import NOBODY, Agent, Blocked, Lanes
+from coopmat.simulation.steps import Step, Waits, executes, prepares, step_of
 
 Call = tuple[Step, ops.Operation]
 

@@ -1,8 +1,0 @@
-"""Runs IR as a chosen target would, and names the line of whatever goes wrong."""
-
-# Each of these registers the operations that it executes.
-from coopmat.simulator import accesses, arithmetic, barriers, copies, matrices, mbarriers, subgroups  # noqa: F401
-from coopmat.simulator.memory import Operand
-from coopmat.simulator.simulation import Simulation
-
-__all__ = ["Operand", "Simulation"]
