@@ -8,7 +8,8 @@ import coopmat as cm
 from coopmat import cache
 
 KEYS = [
-    (1,), (..., -1), (slice(None, None, -1), 2), (None, slice(1, None), ..., slice(5, 0, -2)), (slice(9, 9),), (0, 1, 2),
+    (1,), (..., -1), (slice(None, None, -1), 2), (None, slice(1, None), ..., slice(5, 0, -2)), (slice(9, 9),),
+    (0, 1, 2),
 ]  # fmt: skip
 
 

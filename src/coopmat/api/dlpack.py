@@ -5,8 +5,6 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-import numpy as np
-
 from coopmat import dtypes
 from coopmat.runtime import Tensor
 from coopmat.runtime.transfer import raw_elements
@@ -44,7 +42,7 @@ def export(tensor: Tensor, stream: int | None, max_version: tuple[int, int] | No
             device.claim(stream or 0, [tensor.memory])
     array = raw_elements(tensor)  # never read, so its address may be the GPU's
     array.flags.writeable = tensor.writable
-    capsule = np.ndarray.__dlpack__(array, **({"max_version": max_version} if max_version else {}))
+    capsule = array.__dlpack__(max_version=max_version)
     api = ctypes.pythonapi
     name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", api))

@@ -60,7 +60,7 @@ class Signature:
             return
         self._key = key
 
-    def _describe(self, item: Any) -> Hashable:
+    def _describe(self, item: Any) -> object:
         if item is None or is_number(item):
             return type(item), repr(item)
         framework = framework_of(item)

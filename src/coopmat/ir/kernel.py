@@ -87,9 +87,9 @@ class Kernel:
     def shared_offsets(self) -> dict[Buffer | Mbarriers, int]:
         """Where each shared array starts, in bytes, on targets that have one block of shared memory."""
         offsets: dict[Buffer | Mbarriers, int] = {}
-        arrays = sorted(self.buffers("shared"), key=lambda buffer: -buffer.alignment)
+        items: list[Buffer | Mbarriers] = [*sorted(self.buffers("shared"), key=lambda buffer: -buffer.alignment)]
         end = 0
-        for item in (*arrays, *self.mbarriers):
+        for item in items + list(self.mbarriers):
             offsets[item], end = end, end + item.nbytes
         return offsets
 

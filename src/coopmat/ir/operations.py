@@ -14,7 +14,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from coopmat.dtypes import Number
 from coopmat.errors import Location
@@ -603,7 +603,7 @@ class LaunchOrder(Operation):
 
 
 @cache
-def _field_names(kind: type[Operation]) -> tuple[str, ...]:
+def _field_names(kind: Any) -> tuple[str, ...]:
     return tuple(each.name for each in dataclasses.fields(kind) if not each.kw_only)
 
 

@@ -32,7 +32,7 @@ def design(request: Request) -> Design:
         )
     else:
         algorithm, least_depth, cost = streamed(target, dtype, m, n), 256, m
-        shares = batch * cdiv(n, 1024 if request.b.axis == OUTER else 32)
+        shares = batch * cdiv(n, 4096 if request.b.axis == OUTER else 32)
     room = SPLIT_BYTES // max(1, batch * m * n * dtype.itemsize)
     splits = strategy.splits or max(1, min(target.processors // max(1, shares), k // least_depth, room))
     return Design(algorithm, replace(strategy, splits=splits), request.a, request.b, cost)

@@ -139,5 +139,5 @@ def streamed(target: Target, dtype: DType, m: int, n: int) -> Streamed:
     """For a result of `m` by `n`. Any other size works too, if more slowly."""
     dtype = working_type(dtype)
     rows = max(m, 1) if m <= 2 else MOST_ROWS
-    streams = 1 if n == 1 else 6 if rows == 1 else 4
+    streams = 1 if n == 1 else 8 if rows == 1 else 4
     return Streamed(dtype, lanes_of(target, dtype), rows, streams, target.processors)

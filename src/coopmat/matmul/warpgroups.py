@@ -98,16 +98,17 @@ class Warpgroups(Tile):
         count, acc = len(self._corners()), self.mma.acc
         if self.promotes:  # which leaves no registers to read ahead into
             return Sums((Accumulator(acc),), (acc.fill(0),) * count, ((),) * len(self._pieces(work)))
-        early = [work.output.inputs(self.piece.acc, *corner, only_vectors=True) for _, _, *corner in self._pieces(work)]
+        pieces = self._pieces(work)
+        early = [work.output.inputs(self.piece.acc, row, column, only_vectors=True) for _, _, row, column in pieces]
         accumulators = [Accumulator(acc.fill(0) if zeroed else acc) for _ in range(count)]
         return Sums(tuple(accumulators), (), tuple(map(tuple, early)))
 
     def _issue(self, targets: Sequence[Accumulator], corners: Sequence[Any], a: Stage, b: Stage, keep: Any) -> None:
         m, n, k = self.mma.shape
         steps = [
-            (target, *corner, depth)
+            (target, row, column, depth)
             for depth in range(0, self.block.k, k)
-            for target, corner in zip(targets, corners, strict=True)
+            for target, (row, column) in zip(targets, corners, strict=True)
         ]
         lefts = [
             self.mma.a.load(a.view, row, depth, checked=False)
