@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 
 import numpy as np
 import pytest
@@ -45,6 +47,15 @@ def test_zeros_and_conversions(device):
     data = random((4, 9), "f64")
     np.testing.assert_array_equal(cm.asarray(data, "f16", device=device).numpy(), data.astype("f2"), strict=True)
     assert cm.empty((0, 3), device=device).numpy().shape == (0, 3)
+
+
+def test_copies_and_pickles_own_their_elements(device):
+    array = cm.asarray(np.ones((2, 2), "f4"), device=device)
+    copies = [copy.deepcopy(array), pickle.loads(pickle.dumps(array))]
+    view = array[:1]
+    array @= array
+    assert (view.numpy() == 2).all()
+    assert [(each.device, each.numpy().sum()) for each in copies] == [(device, 4)] * 2
 
 
 def test_dlpack_shares_a_cpu_array_and_keeps_it_alive():

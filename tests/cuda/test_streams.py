@@ -47,6 +47,30 @@ def test_a_gradient_is_never_lost_silently(torch):
         cm.matmul(a, a)
 
 
+def test_autograd_sees_that_a_saved_tensor_was_overwritten(torch):
+    weight, a = torch.ones(2, 2, device="cuda", requires_grad=True), torch.ones(2, 2, device="cuda")
+    for _ in range(2):  # the second time is a repeated call
+        loss = (weight * (saved := a.clone())).sum()
+        cm.matmul(a, a, out=saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(torch):
+    a = torch.ones(4, 4, device="cuda")
+    view = a[1:]
+    a.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory of its own"):
+        cm.matmul(view, view.mT)
+
+
+def test_an_epilogue_follows_a_tensor_that_it_captures(torch):
+    a, scale = torch.ones(2, 2, device="cuda"), torch.tensor(0.0)
+    for value in (2, 5):
+        scale.fill_(value)
+        assert (cm.matmul(a, a, epilogue=lambda y: y * scale.item()) == 2 * value).all()
+
+
 def test_our_arrays_pass_through_dlpack(gpu, torch):
     data = random((5, 8), "bf16")
     shared = torch.from_dlpack(cm.asarray(data, device=gpu)[1:, ::2].mT)

@@ -123,6 +123,26 @@ def test_integer_sums_scale_and_add_exactly(device):
     assert_product(result, a, b, finish=lambda exact: (7 * c.astype("i8") - 3 * exact) >> 2)
 
 
+@pytest.mark.parametrize(
+    ("left", "right", "dtype", "options", "expected"),
+    [
+        (123456789, 1, "i8", {"c": 0.0}, 123456789),
+        (123456789, 1, "i4", {"c": np.float32([1])}, 123456790),
+        (123456789, 1, "i8", {"epilogue": lambda y, s: y * s, "epilogue_args": (0.5,), "out_dtype": "f64"}, 61728394.5),
+        (1, 1, "u1", {"c": np.float32([5]), "beta": -1, "out_dtype": "i32"}, -4),
+        (1, 1, "u1", {"alpha": -1, "out_dtype": "f32"}, -1),
+        (1, 1, "i1", {"c": np.uint32([3 * 10**9]), "out_dtype": "f64"}, 3 * 10**9 + 1),
+        (-5, 1, "i1", {"c": np.uint32([1]), "epilogue": cm.relu}, 0),
+        (127, 127, "i1", {"alpha": 2**20, "out_dtype": "f32"}, 16129 * 2**20),
+        (10**5, 10**5, "i4", {"out_dtype": "f64"}, 10**10),
+    ],
+)
+def test_an_integer_sum_neither_wraps_nor_rounds_on_its_way_to_a_type_that_holds_it(
+    left, right, dtype, options, expected
+):
+    assert cm.matmul(np.array([[left]], dtype), np.array([[right]], dtype), **options).item() == expected
+
+
 def test_an_error_in_an_epilogue_names_its_line():
     with pytest.raises(cm.CompileError, match="needs a constant") as caught:
         cm.matmul(np.ones((2, 2)), np.ones((2, 2)), epilogue=lambda y: math.exp(y))
@@ -162,7 +182,7 @@ BYTES = np.ones((3, 3), "u1")
         (ValueError, "read-only", {"out": np.broadcast_to(SQUARE, (3, 3))}),
         (ValueError, "overlaps itself", {"out": np.lib.stride_tricks.as_strided(np.ones(5, "f4"), (3, 3), (4, 4))}),
         (ValueError, "not a whole number", {"a": BYTES, "b": BYTES, "alpha": 0.5}),
-        (ValueError, "would wrap", {"a": BYTES, "b": BYTES, "alpha": -1}),
+        (ValueError, "would wrap", {"a": BYTES, "b": BYTES, "alpha": -1, "epilogue": abs}),
         (ValueError, "precision must be", {"precision": "high"}),
         (ValueError, "did you mean 'naive'", {"strategy": "nave"}),
         (ValueError, "no device named", {"device": "tpu"}),

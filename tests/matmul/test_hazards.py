@@ -117,6 +117,10 @@ def test_batches_may_lie_2_to_the_31_elements_apart(device):
     else:  # pages that are never touched take no memory; other GPUs are sent only the elements
         a = np.ndarray((2, 8, 8), "u1", mmap.mmap(-1, apart + 64), strides=(apart, 8, 1))
     a[0], a[1] = ones(8, 8, dtype="u1"), 2 * ones(8, 8, dtype="u1")
+    if device.name.startswith("sim") and not device.target.holds(cm.int64):
+        with pytest.raises(cm.UnavailableError, match="64-bit"):
+            cm.matmul(a, ones(8, 8, dtype="u1"), device=device)
+        return
     result = np.asarray(cm.matmul(a, ones(8, 8, dtype="u1"), device=device))
     assert [set(each.flat) for each in result] == [{8}, {16}]
 

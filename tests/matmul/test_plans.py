@@ -75,6 +75,25 @@ def test_a_plan_follows_what_its_epilogue_captures():
     assert (plan(a, a) == 12).all()
 
 
+def test_plans_made_alike_keep_their_own_epilogues():
+    class Scale:
+        by = 1.0
+
+        def __call__(self, y):
+            return y * self.by
+
+    a, first, second = np.ones((1, 1), "f4"), Scale(), Scale()
+    plans = [cm.plan(a, a, epilogue=each) for each in (first, second)]
+    second.by = 3.0
+    assert [plan(a, a).item() for plan in plans] == [1, 3]
+
+
+def test_a_plan_does_not_round_new_scalars_to_the_type_of_the_first():
+    a = np.ones((1, 1), "f4")
+    plan = cm.plan(a, a, 0, epilogue=lambda y, by: y * by, epilogue_args=(np.float16(1),))
+    assert plan(a, a, 0.5, epilogue_args=(70000.0,)).item() == 105000
+
+
 def test_an_inline_lambda_compiles_once(monkeypatch):
     a = np.ones((2, 2), "f4")
     for scale in (2.0, 3.0):
@@ -141,6 +160,7 @@ def few_candidates(device, monkeypatch):
     if device.target.software or device.name.startswith("sim"):
         monkeypatch.setattr(tuner, "_CANDIDATES", (2,))
         monkeypatch.setattr(tuner, "_ROUNDS", 0)
+        monkeypatch.setattr(tuner, "_LEAST_CALLS", 1)
         monkeypatch.setattr(tuner, "_MAX_COPIES", 1)
 
 

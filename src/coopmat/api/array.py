@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,8 @@ class Array:
 
     # `api.creation` and `api.products` set these, since they import this module.
     _assign: Callable[[Array, Any], None]
-    _multiply: Callable[[Any, Any], Any]
+    _multiply: Callable[..., Any]
+    _upload: Callable[..., Array]
 
     def __init__(self, tensor: Tensor, device: Device) -> None:
         self._tensor = tensor
@@ -102,6 +103,16 @@ class Array:
     def __rmatmul__(self, other: Any) -> Any:
         return Array._multiply(other, self)
 
+    def __imatmul__(self, other: Any) -> Any:
+        return Array._multiply(self, other, out=self)
+
+    def __bool__(self) -> NoReturn:
+        raise OperandTypeError("an array has no truth value; look at its `numpy()`")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles carry the elements, and come back on the device of the same name."""
+        return _restore, (self.numpy(), self.device.name)
+
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, made once all work on the array has finished."""
         result = np.empty(self.shape, self.dtype.numpy)
@@ -127,3 +138,7 @@ class Array:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a coopmat array is exported only in place; `numpy()` copies it to the host")
         return dlpack.export(self._tensor, stream, max_version)
+
+
+def _restore(data: NDArray[Any], device: str) -> Array:
+    return Array._upload(data, device=device)

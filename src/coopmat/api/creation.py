@@ -57,11 +57,10 @@ def asarray(data: Any, dtype: object = None, *, device: str | Device | None = No
     data = as_array(data, "data")
     origin = Placement([data], None)
     tensor = origin.tensors[0]
-    chosen = (
-        origin.device
-        if device is None and (isinstance(data, Array) or tensor.memory.device)
-        else runtime.device(device)
-    )
+    stays = device is None and (isinstance(data, Array) or tensor.memory.device is not None)
+    chosen = origin.device if stays else runtime.device(device)
+    if isinstance(data, np.ndarray) and dtype is not None and not chosen.target.holds(tensor.dtype):
+        return asarray(data.astype(as_array_dtype(dtype).numpy), device=chosen)
     if origin.stream:
         origin.device.synchronize()  # from here on it is used on our stream, which knows nothing of the caller's
     if tensor.memory.device is not chosen._home:
@@ -113,13 +112,9 @@ def _assign(array: Array, data: Any) -> None:
     placement.tensors[1].broadcast_to(array.shape, "the value")
     destination, source = placement.bring()
     if source.may_overlap(destination):
-        copy(
-            source,
-            source := array.device._empty(source.shape, source.dtype, placement.stream),
-            array.device,
-            placement.stream,
-        )
+        original, source = source, array.device._empty(source.shape, source.dtype, placement.stream)
+        copy(original, source, array.device, placement.stream)
     copy(source.broadcast_to(array.shape), destination, array.device, placement.stream)
 
 
-Array._assign = _assign
+Array._assign, Array._upload = _assign, asarray

@@ -37,6 +37,8 @@ def export(tensor: Tensor, stream: int | None, max_version: tuple[int, int] | No
     """A capsule that NumPy builds and will free, with the device and element type corrected."""
     device: Any = tensor.memory.device
     device_type, device_id = device_of(tensor)
+    if any(stride < 0 < size - 1 for stride, size in zip(tensor.strides, tensor.shape, strict=True)):
+        raise BufferError("a reversed view ends the process in some consumers; export `coopmat.contiguous` of it")
     if device is not None and stream != -1:
         with device.context:
             device.claim(stream or 0, [tensor.memory])

@@ -29,6 +29,9 @@ class Framework(ABC):
         """What the caller gets for something that `empty` made."""
         return result
 
+    def note_write(self, array: Any) -> None:  # noqa: B027
+        """Tells the framework that a kernel changes the array, which it may have saved for a gradient."""
+
     def stream(self, device: Any) -> int:
         """The CUDA stream on which the framework is queueing its work."""
         return 0
@@ -70,13 +73,27 @@ class _Torch(Framework):
             raise OperandValueError(
                 f"coopmat takes plain strided tensors on the CPU or CUDA, not this one on {array.device}"
             )
+        try:
+            shape, strides, address = tuple(array.shape), array.stride(), array.data_ptr()
+            backed = 0 in shape or (address and array.untyped_storage().nbytes())
+        except RuntimeError:
+            backed = False
+        if not backed:
+            raise OperandValueError("this tensor has no memory of its own (it is a subclass, traced or freed)")
         device = runtime.device(f"cuda:{array.get_device()}") if array.is_cuda else None
-        return Tensor.at(device, array.data_ptr(), tuple(array.shape), array.stride(), element_type(array.dtype), array)
+        return Tensor.at(device, address, shape, strides, element_type(array.dtype), array)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
         torch = sys.modules["torch"]
-        name = {"float8_e4m3": "float8_e4m3fn", "bool_": "bool", "tfloat32": "float32"}.get(dtype.name, dtype.name)
-        return torch.empty(shape, dtype=getattr(torch, name), device=like.device)
+        name = {"float8_e4m3": "float8_e4m3fn", "bool_": "bool"}.get(dtype.name, dtype.name)
+        try:
+            return torch.empty(shape, dtype=getattr(torch, name), device=like.device)
+        except RuntimeError as error:
+            raise DeviceError(f"{like.device} cannot allocate an array of {dtype} with shape {shape}") from error
+
+    def note_write(self, array: Any) -> None:
+        if not array.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(array)
 
     def stream(self, device: Any) -> int:
         return int(sys.modules["torch"].cuda.current_stream(device.ordinal).cuda_stream)

@@ -10,16 +10,15 @@ from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import Annotated, Any, TypeVar, get_args
 
-import numpy as np
-
 from coopmat import dtypes, ir
 from coopmat.api.export import CompiledKernel, compile_kernel
 from coopmat.api.frameworks import NUMPY, framework_of
+from coopmat.api.numbers import as_number, is_number, number_type
 from coopmat.api.placement import Placement
 from coopmat.api.spec import Spec
 from coopmat.cache import Recent
-from coopmat.dtypes import DType, Number, as_dtype, bool_, float32, float64, int32, int64
-from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
+from coopmat.dtypes import DType, float32, float64
+from coopmat.errors import InvalidConfigError, OperandTypeError
 from coopmat.lang import View, context, source
 from coopmat.lang.activation import traced
 from coopmat.lang.fingerprint import fingerprint
@@ -61,27 +60,6 @@ def _geometry(target: Target, workgroup: Shape | None, subgroups: int | None, cl
     if workgroup is None:
         workgroup = _three(1 if subgroups is None else subgroups, "subgroups")[0] * target.subgroup_size
     return ir.Geometry(_three(workgroup, "workgroup"), _three(cluster, "cluster")[0])
-
-
-def number_type(name: str, number: Any, declared: object, default_float: DType) -> DType:
-    if not isinstance(declared, DType):
-        if isinstance(number, np.generic):
-            return as_dtype(number.dtype)
-        if isinstance(number, float | bool):
-            return bool_ if isinstance(number, bool) else default_float
-        declared = int32 if int32.round(number) == number else int64
-    if not declared.is_float and declared.round(as_number(number)) != number:
-        raise OperandValueError(f"`{name}` is {number}, which does not fit in {declared}")
-    return declared
-
-
-def is_number(item: object) -> bool:
-    return isinstance(item, bool | int | float | np.generic) and not isinstance(item, str | bytes)
-
-
-def as_number(item: Any) -> Number:
-    number: Number = item.item() if isinstance(item, np.generic) else item
-    return number
 
 
 class _Call:

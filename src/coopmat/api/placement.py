@@ -37,6 +37,7 @@ class Placement:
                 f"an operand is on {strangers[0]}, but the work is on {self.device}; move it with `coopmat.asarray`"
             )
         self.stream = stream_for(frameworks, self.tensors, self.device)
+        self._owners = list(zip(frameworks, arrays, strict=True))
         self._originals: dict[int, Tensor] = {}
 
     def bring(self, count: int | None = None) -> list[Tensor]:
@@ -51,5 +52,7 @@ class Placement:
 
     def send_back(self, written: Iterable[int]) -> None:
         for number in written:
+            framework, array = self._owners[number]
+            framework.note_write(array)
             if number in self._originals:
                 transfer.download(self.tensors[number], self._originals[number], self.stream)

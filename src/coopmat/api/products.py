@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from coopmat.api import export
+from coopmat.api.arguments import Arguments
 from coopmat.api.array import Array
-from coopmat.api.operands import Call, Settings
+from coopmat.api.call import Call
 from coopmat.api.repeats import Signature
 from coopmat.cache import Recent
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
@@ -31,20 +32,20 @@ def _choose(strategy: str | Strategy, call: Call) -> Pipeline:
         raise InvalidConfigError(f"strategy must be a name or a `coopmat.Strategy`, not {type(strategy).__name__}")
     if strategy == "tuned" and call.is_abstract:
         raise InvalidConfigError('"tuned" times candidates, so it needs real operands on a device')
-    if strategy == "tuned" and device is not None and all(sizes):
-        if device._is_capturing(call.stream):
-            return tuner.recall(problem, sizes, device) or planner.automatic(problem, sizes, target)
-        return _pipelines.get(
-            (strategy, problem, sizes, device),
-            lambda: tuner.recall(problem, sizes, device) or tuner.tune(problem, call.operands, device, call.stream),
-        )
+    tunes = strategy == "tuned" and all(sizes)
 
     def design() -> Pipeline:
+        if tunes and device is not None:
+            return tuner.recall(problem, sizes, device) or tuner.tune(problem, call.operands, device, call.stream)
         if strategy in ("auto", "tuned"):
             return planner.automatic(problem, sizes, target)
         return planner.named(Strategy(strategy) if isinstance(strategy, str) else strategy, problem, sizes, target)
 
-    return _pipelines.get((strategy, problem, sizes, device or target), design)
+    if tunes and device is not None and device._is_capturing(call.stream):
+        return tuner.recall(problem, sizes, device) or planner.automatic(problem, sizes, target)
+    pipeline = _pipelines.get((strategy, problem, sizes, device or target), design)
+    # It may have been made with an equal epilogue, whose captured values have changed since.
+    return pipeline if problem.epilogue.function is None else replace(pipeline, problem=problem)
 
 
 def _run(pipeline: Pipeline, call: Call, signature: Signature) -> Any:
@@ -82,21 +83,22 @@ def matmul(
     short sums. `strategy` is "auto", "tuned", a name from `strategies()` or a `Strategy`. The result is `out`, or
     an array of the kind of the first operand that is not a `coopmat.Array`.
     """
-    given = (a, b, c, alpha, beta, epilogue_args, out, Settings(epilogue, out_dtype, acc_dtype, precision), device)
-    signature = Signature(strategy, *given)
+    given = Arguments(a, b, c, alpha, beta, epilogue, epilogue_args, out, out_dtype, acc_dtype, precision, device)
+    signature = Signature(strategy, given)
     if (result := signature.replay()) is not None:
         return result
-    call = Call(*given)
+    call = Call(given)
     return _run(_choose(strategy, call), call, signature)
 
 
 class Plan:
     """A product's kernels, chosen once. Call it with operands of the same types and layouts, of any size."""
 
-    def __init__(self, pipeline: Pipeline, call: Call, alpha: float, beta: float) -> None:
+    def __init__(self, pipeline: Pipeline, call: Call, given: Arguments) -> None:
         self._pipeline = pipeline
-        self._settings = call.settings._replace(out_dtype=pipeline.problem.out.dtype)
-        self._scalars = alpha, beta
+        self._settings = given._replace(
+            a=None, b=None, c=None, epilogue_args=(), out=None, out_dtype=call.precision.result, device=call.device
+        )
         self._device = call.device
         self._scratch_bytes = pipeline.scratch_bytes(call.operands) if all(pipeline.sizes) else 0
 
@@ -124,16 +126,14 @@ class Plan:
         """As `matmul`. `alpha` and `beta` default to the values that were planned."""
         if self._device is None:
             raise InvalidConfigError("this plan was made for a target, so it can only be exported; pass `device=`")
-        alpha, beta = (
-            planned if given is None else given for given, planned in zip((alpha, beta), self._scalars, strict=True)
-        )
+        alpha, beta = self._settings.alpha if alpha is None else alpha, self._settings.beta if beta is None else beta
         pipeline = self._pipeline
         planned = pipeline.problem
-        given = (a, b, c, alpha, beta, epilogue_args, out, self._settings, self._device)
-        signature = Signature(pipeline, *given)
+        given = self._settings._replace(a=a, b=b, c=c, alpha=alpha, beta=beta, epilogue_args=epilogue_args, out=out)
+        signature = Signature(pipeline, given)
         if (result := signature.replay()) is not None:
             return result
-        call = Call(*given, planned=planned)
+        call = Call(given, planned=planned)
         _check_operands(planned, call)
         if call.epilogue.key != planned.epilogue.key:  # something that the function reads has changed
             epilogue = replace(planned.epilogue, key=call.epilogue.key)
@@ -180,6 +180,8 @@ def _check_operands(planned: Problem, call: Call) -> None:
         expected = type.dtype if isinstance(type, ViewType) else "a number"
         if (given := getattr(value, "dtype", "a number")) != expected:
             raise OperandTypeError(f"this plan takes {expected} where it was given {given}; make another plan")
+    if call.precision != planned.precision:
+        raise OperandTypeError(f"this plan applies `c` in {planned.precision.epilogue}; make another plan")
     planned.check(operands)
 
 
@@ -206,15 +208,12 @@ def plan(
     """
     if target is not None and device is not None:
         raise InvalidConfigError("give `device` or `target`, not both")
-    settings, chosen = (
-        Settings(epilogue, out_dtype, acc_dtype, precision),
-        None if target is None else as_target(target),
-    )
-    call = Call(a, b, c, alpha, beta, epilogue_args, out, settings, device, target=chosen, planning=True)
+    given = Arguments(a, b, c, alpha, beta, epilogue, epilogue_args, out, out_dtype, acc_dtype, precision, device)
+    call = Call(given, planning=True, target=None if target is None else as_target(target))
     pipeline = _choose(strategy, call)
     if call.device is not None:
         pipeline.load(call.device)
-    return Plan(pipeline, call, alpha, beta)
+    return Plan(pipeline, call, given)
 
 
 Array._multiply = matmul

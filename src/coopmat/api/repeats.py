@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+from coopmat.api.arguments import Arguments
+from coopmat.api.call import Call, is_hazard, new_result
 from coopmat.api.frameworks import Framework, framework_of
-from coopmat.api.kernel import is_number
-from coopmat.api.operands import Call, Settings, is_hazard, new_result
+from coopmat.api.numbers import is_number
 from coopmat.api.placement import stream_for
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
@@ -31,19 +32,8 @@ _repeats: Recent[_Repeat] = Recent(1024)
 class Signature:
     """Everything that decides what a call does, except where its arrays are."""
 
-    def __init__(
-        self,
-        choice: Hashable,
-        a: Any,
-        b: Any,
-        c: Any,
-        alpha: Any,
-        beta: Any,
-        epilogue_args: Any,
-        out: Any,
-        settings: Settings,
-        device: object,
-    ) -> None:
+    def __init__(self, choice: Hashable, arguments: Arguments) -> None:
+        a, b, c, alpha, beta, epilogue, epilogue_args, out, *options, device = arguments
         self._out = out
         self._arrays: list[Any] = []
         self._frameworks: list[Framework] = []
@@ -53,8 +43,7 @@ class Signature:
             return
         try:
             layouts = tuple([self._describe(each) for each in (a, b, c, alpha, beta, *epilogue_args, out)])
-            epilogue = settings.epilogue and fingerprint(settings.epilogue)
-            key = (choice, layouts, epilogue, settings[1:], device or chosen_by_environment())
+            key = (choice, layouts, epilogue and fingerprint(epilogue), *options, device or chosen_by_environment())
             self._repeat = _repeats.find(key)
         except (CoopmatError, TypeError):  # the long way round will say what is wrong, or cope
             return
@@ -93,6 +82,7 @@ class Signature:
             *inputs, out = inputs
             if is_hazard(out, inputs):
                 return None
+            self._frameworks[-1].note_write(self._out)
         a, b, *extras = [each.memory for each in inputs]
         routine.run([a, b, out.memory, *extras], stream)
         return framework.finish(result) if self._out is None else self._out

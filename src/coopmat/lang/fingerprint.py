@@ -89,6 +89,8 @@ class _Walk:
             return kind, [item.fget if isinstance(item, property) else item.__func__]
         if isinstance(item, np.ndarray):
             return (item.dtype, item.shape), [item.tolist() if item.dtype.hasobject else item.tobytes()]
+        if isinstance(item, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return (item, None if item.is_inference() else item._version), []  # which counts writes in place
         attributes = attributes_of(item)
         hidden = _hidden_state(item)
         if not attributes and hidden is None and _is_stable(kind.__module__) and isinstance(item, Hashable):

@@ -94,7 +94,8 @@ class Output:
         if self.epilogue.function is None:
             return self._scale(total, inputs)
         # Lane by lane, so that the function may branch.
-        scaled, arguments = self._scale(total, inputs), [_widened(each, total) for each in inputs[self.epilogue.adds :]]
+        scaled = self._scale(total, inputs)
+        arguments = [_widened(each, scaled) for each in inputs[self.epilogue.adds :]]
         function = traced(self.epilogue.function)
         results = [function(scaled[lane], *(each[lane % len(each)] for each in arguments)) for lane in lanes]
         if not isinstance(results[0], Value | int | float) or (isinstance(results[0], Value) and len(results[0]) > 1):
@@ -102,22 +103,17 @@ class Output:
         return cm.vector([each if isinstance(each, Value) else cm.cast(each, self.view.dtype) for each in results])
 
     def _scale(self, total: Value, inputs: Sequence[Value]) -> Value:
-        scaled = total.astype(working_type(total.dtype)) * self.alpha
+        assert self.alpha is not None and self.beta is not None
+        scaled = total.astype(self.alpha.dtype) * self.alpha
         if not self.epilogue.adds:
             return scaled
-        assert self.beta is not None
-        addend = _widened(inputs[0], total)
-        if addend.dtype.is_integer and scaled.dtype.is_integer:
-            addend = addend.astype(scaled.dtype) if addend.dtype.bits <= scaled.dtype.bits else addend
-            scaled = scaled.astype(addend.dtype)
-        beta = self.beta.astype(addend.dtype) if self.beta.dtype.is_integer and addend.dtype.is_integer else self.beta
-        result: Value = cm.where(self.beta == 0, scaled, cm.fma(beta, addend, scaled))
+        addend = _widened(inputs[0], scaled) if inputs[0].dtype.is_float else inputs[0].astype(scaled.dtype)
+        result: Value = cm.where(self.beta == 0, scaled, cm.fma(self.beta, addend, scaled))
         return result
 
 
 def _widened(value: Value, total: Value) -> Value:
     """An argument at no less than the sum's precision, so that nothing is rounded before the end."""
-    wide = working_type(total.dtype)
-    if value.dtype.is_float and wide.is_float and wide.bits > value.dtype.bits:
-        return value.astype(wide)
+    if value.dtype.is_float and total.dtype.is_float and total.dtype.bits > value.dtype.bits:
+        return value.astype(total.dtype)
     return value.astype(working_type(value.dtype))

@@ -20,11 +20,8 @@ class Precision:
     factors: tuple[tuple[DType, DType], ...]
     # Whether sums must leave the matrix unit every `PROMOTION_DEPTH` of K, since fp8's keep too few bits.
     promotes: bool
-
-    @property
-    def epilogue(self) -> DType:
-        """The type of the sum as the epilogue sees it, and of `alpha` and `beta`."""
-        return working_type(self.sum)
+    # The type of `alpha * sum + beta * c`, which the epilogue sees.
+    epilogue: DType
 
 
 PROMOTION_DEPTH = 128
@@ -45,7 +42,16 @@ def common_type(a: DType, b: DType) -> DType:
     return next((each for each in (float16, bfloat16, float32) if _holds(each, a) and _holds(each, b)), float64)
 
 
-def resolve(a: DType, b: DType, out: DType | None, acc: DType | None, precision: str) -> Precision:
+def resolve(
+    a: DType,
+    b: DType,
+    out: DType | None,
+    acc: DType | None,
+    precision: str,
+    c: DType | None = None,
+    fused: bool = False,
+) -> Precision:
+    """`fused` says that an epilogue function will look at the scaled sum."""
     if precision not in ("full", "fast"):
         raise InvalidConfigError(f'precision must be "full" or "fast", not {precision!r}')
     if bool_ in (a, b, out):
@@ -58,12 +64,29 @@ def resolve(a: DType, b: DType, out: DType | None, acc: DType | None, precision:
     total = working_type(result)
     if out is not None and out.is_integer and total.is_integer and out.bits > total.bits:
         total = dtypes.integer(out.bits, signed=total.is_signed)
+    if out is not None and out.is_float and total.is_integer and not bytewise:
+        total = working_type(out)
     if acc is not None:
         total = _check_sum(acc, common)
     factors = [(a, b)] * bytewise + [(common, common)] * common.is_float
     if common is float32 and fast:
         factors.insert(0, (tfloat32, tfloat32))
-    return Precision(out or result, total, tuple(factors), promotes=bytewise and a.is_float and not fast)
+    promotes = bytewise and a.is_float and not fast
+    return Precision(out or result, total, tuple(factors), promotes, _scaled_type(total, out or result, c, fused))
+
+
+def _scaled_type(total: DType, result: DType, c: DType | None, fused: bool) -> DType:
+    """An integer sum stays one wherever wrapping is what its result would do anyway, or an epilogue may want it."""
+    if total.is_float:
+        return working_type(total)
+    if (c is not None and c.is_float) or (result.is_float and not fused):
+        return float64 if 64 in (total.bits, result.bits) or (result.is_integer and result.bits == 32) else float32
+    if c is None or c is bool_ or not fused:
+        return total
+    scaled = common_type(total, c)
+    if scaled.is_float:
+        raise OperandTypeError(f"no integer type holds both a sum of {total} and a `c` of {c}; convert `c`")
+    return scaled
 
 
 def _check_sum(acc: DType, operands: DType) -> DType:

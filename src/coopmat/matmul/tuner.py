@@ -24,6 +24,8 @@ from coopmat.runtime import Device, Tensor, transfer
 # Designs to time from the best strategy, and then from each of the next.
 _CANDIDATES = (8, 2, 1)
 _ROUNDS = 3
+# One launch alone would be timed mostly by its start and end.
+_LEAST_CALLS = 4
 # Copies of the operands take turns, since a real caller's rarely sit in the L2.
 _ROTATED_BYTES, _MAX_COPIES = 128 << 20, 16
 _CHECKED_EDGE = 48
@@ -92,7 +94,7 @@ def _rotation(operands: Operands, device: Device, stream: int) -> list[Operands]
 
 def _seconds(pipeline: Pipeline, sets: list[Operands], device: Device) -> float:
     def work(stream: int) -> None:
-        for operands in sets:
+        for operands in sets * -(-_LEAST_CALLS // len(sets)):
             pipeline.run(operands, device, stream)
 
     return device._time(work)

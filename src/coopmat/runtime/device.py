@@ -40,6 +40,9 @@ class Device(ABC):
     def __str__(self) -> str:
         return self.name
 
+    def __deepcopy__(self, memo: object) -> Device:
+        return self
+
     @abstractmethod
     def synchronize(self) -> None:
         """Waits until all work on the device has finished."""

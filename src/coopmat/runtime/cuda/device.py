@@ -93,7 +93,8 @@ class CudaDevice(Device):
         """Orders `stream` after whatever last used these. A graph under capture keeps them for good instead."""
         allocations = [memory for memory in memories if isinstance(memory.owner, Allocation)]
         if self._is_capturing(stream):
-            self._held_by_graphs.update([program, *(each for each in allocations if not each.owner.captured)])
+            held = self._timing.held if stream == self._stream else self._held_by_graphs
+            held.update([program, *(each for each in allocations if not each.owner.captured)])
             return
         for memory in allocations:
             if memory.owner.stream != stream and not memory.owner.captured:
@@ -130,10 +131,9 @@ class CudaDevice(Device):
         with self.context:
             stream = check(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
             start, stop = (check(api.cuEventCreate(0)) for _ in range(2))
-            held = set(self._held_by_graphs)
             check(api.cuStreamBeginCapture(stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
-                self._timing.stream = int(stream)
+                self._timing.stream, self._timing.held = int(stream), set()
                 work(int(stream))
             finally:
                 self._timing.stream = 0
@@ -147,7 +147,7 @@ class CudaDevice(Device):
             milliseconds: float = check(api.cuEventElapsedTime(start, stop))
             api.cuGraphExecDestroy(executable), api.cuGraphDestroy(graph), api.cuStreamDestroy(stream)
             api.cuEventDestroy(start), api.cuEventDestroy(stop)
-            self._held_by_graphs &= held
+            self._timing.held = set()
         return milliseconds / 1000
 
 

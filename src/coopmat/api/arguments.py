@@ -1,0 +1,105 @@
+"""The arguments of a product, and the checks on them that need no device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from coopmat.api.creation import as_array_dtype, check_writable
+from coopmat.api.frameworks import as_array, framework_of
+from coopmat.api.numbers import as_number, is_number
+from coopmat.api.spec import Spec
+from coopmat.dtypes import DType, Number, as_dtype, float32
+from coopmat.errors import OperandTypeError, OperandValueError
+from coopmat.matmul import precision as precisions
+from coopmat.matmul.precision import Precision
+from coopmat.matmul.problem import result_shape
+from coopmat.runtime import Device, Tensor
+
+
+class Arguments(NamedTuple):
+    """As the caller gave them."""
+
+    a: Any
+    b: Any
+    c: Any
+    alpha: Any
+    beta: Any
+    epilogue: Callable[..., Any] | None
+    epilogue_args: Sequence[Any]
+    out: Any
+    out_dtype: object
+    acc_dtype: object
+    precision: str
+    device: str | Device | None
+
+    def inputs(self, *, reads_c: bool) -> dict[str, Any]:
+        """By name: `a`, `b`, and then the extras. Each is an array or a `Spec`, though an extra may be a number."""
+        if not isinstance(self.epilogue_args, tuple | list):
+            raise OperandTypeError("epilogue_args must be a tuple; write `(bias,)` for one argument")
+        if not callable(self.epilogue) and (self.epilogue is not None or self.epilogue_args):
+            raise OperandTypeError("epilogue must be a function, and epilogue_args need one")
+        if self.out is not None and framework_of(self.out) is None and not isinstance(self.out, Spec):
+            raise OperandTypeError(f"out must be an array, not {type(self.out).__name__}")
+        extras = {"c": self.c} if reads_c else {}
+        extras |= {f"epilogue_args[{number}]": each for number, each in enumerate(self.epilogue_args)}
+        return {
+            name: each if isinstance(each, Spec) or (name in extras and is_number(each)) else as_array(each, name)
+            for name, each in ({"a": self.a, "b": self.b} | extras).items()
+        }
+
+    def resolve_precision(self, tensors: dict[str, Tensor], c: Any) -> Precision:
+        result = None if self.out_dtype is None else as_array_dtype(self.out_dtype)
+        if "out" in tensors:
+            if result not in (None, tensors["out"].dtype):
+                raise OperandTypeError(f"out is {tensors['out'].dtype}, but the result is to be {result}")
+            result = tensors["out"].dtype
+        total = None if self.acc_dtype is None else as_dtype(self.acc_dtype)
+        addend = tensors["c"].dtype if "c" in tensors else None
+        if is_number(c) and not (math.isfinite(as_number(c)) and c == int(c)):
+            addend = float32
+        a, b = tensors["a"].dtype, tensors["b"].dtype
+        return precisions.resolve(a, b, result, total, self.precision, addend, self.epilogue is not None)
+
+    def factors(self, precision: Precision, c: Any) -> tuple[Number, Number]:
+        """`alpha` and `beta`, as numbers of the kind in which they are applied."""
+        alpha, beta = (
+            _factor("alpha", self.alpha, precision.sum),
+            0 if c is None else _factor("beta", self.beta, precision.epilogue),
+        )
+        dtype = precision.epilogue
+        for name, number in {"alpha": alpha, "beta": beta, "c": c}.items():
+            # With no epilogue to look, wrapping here is just what the result would do.
+            if (
+                is_number(number)
+                and self.epilogue is not None
+                and dtype.is_integer
+                and dtype.round(int(number)) != number
+            ):
+                raise OperandValueError(f"{name}={number} would wrap in a sum of {dtype}; pass another acc_dtype")
+        return alpha, beta
+
+
+def _factor(name: str, value: Any, dtype: DType) -> Number:
+    if not is_number(value):
+        raise OperandTypeError(f"{name} must be a real number, not {type(value).__name__}")
+    number = as_number(value)
+    if dtype.is_float:
+        return float(number)
+    if not math.isfinite(number) or number != int(number):
+        raise OperandValueError(f"{name}={value} is not a whole number, and the sum is {dtype}; pass a float acc_dtype")
+    return int(number)
+
+
+def check_shapes(tensors: dict[str, Tensor]) -> tuple[int, ...]:
+    """The result's shape, once every array is known to fit it."""
+    shape = result_shape(tensors["a"].shape, tensors["b"].shape)
+    for name, tensor in list(tensors.items())[2:]:
+        if name != "out":
+            tensor.broadcast_to(shape, name)
+        elif tensor.shape != shape:
+            raise OperandValueError(f"out has shape {tensor.shape}, and the result has {shape}")
+        else:
+            check_writable(tensor, name)
+    return shape

@@ -1,0 +1,141 @@
+"""Puts a product's operands on one device, and hands its result back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from coopmat import runtime
+from coopmat.api.arguments import Arguments, check_shapes
+from coopmat.api.array import Array
+from coopmat.api.frameworks import NUMPY, OURS, Framework, framework_of
+from coopmat.api.numbers import as_number, is_number, number_type
+from coopmat.api.placement import Placement
+from coopmat.api.spec import Spec
+from coopmat.dtypes import DType, float32, float64
+from coopmat.errors import OperandTypeError
+from coopmat.lang.fingerprint import fingerprint
+from coopmat.matmul.copying import copy
+from coopmat.matmul.epilogue import Epilogue
+from coopmat.matmul.problem import Problem, normalize
+from coopmat.runtime import Argument, Device, Tensor, transfer
+from coopmat.targets import Target
+
+
+def is_hazard(out: Tensor, inputs: Sequence[Tensor]) -> bool:
+    """Whether writing `out` could change an input that is still to be read. `a` and `b` come first.
+
+    The others may be `out` itself, since each of their elements is read only by the thread that then writes it.
+    """
+    return any(
+        out.may_overlap(each) and (number < 2 or not each.is_same_view(out)) for number, each in enumerate(inputs)
+    )
+
+
+def new_result(
+    arrays: Iterable[Any], shape: tuple[int, ...], dtype: DType, device: Device, stream: int
+) -> tuple[Framework, Any]:
+    """An array of the kind of the first that is not ours."""
+    for each in arrays:
+        if not isinstance(each, Array):
+            framework = framework_of(each) or NUMPY
+            return framework, framework.empty(shape, dtype, each)
+    return OURS, Array(device._empty(shape, dtype, stream), device)
+
+
+class Call:
+    """One product, ready to be planned. Nothing of the caller's is written until its pipeline runs.
+
+    With `planning` it has no result; with a `target` it has no device either. `planned` is the problem of the
+    plan that is being called.
+    """
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        *,
+        planning: bool = False,
+        target: Target | None = None,
+        planned: Problem | None = None,
+    ) -> None:
+        # A plan that reads `c` keeps reading it, and its kernel honours a `beta` of zero as it runs.
+        ignores_c = is_number(arguments.beta) and arguments.beta == 0 and not planning
+        adds = arguments.c is not None and (not ignores_c or (planned is not None and planned.epilogue.adds))
+        inputs = arguments.inputs(reads_c=adds)
+        arrays = {name: each for name, each in inputs.items() if not is_number(each)}
+        tensors = self._place(arrays | ({} if arguments.out is None else {"out": arguments.out}), arguments, target)
+        if self.is_abstract and not planning:
+            raise OperandTypeError("a Spec holds no data; it stands for an array only in `plan` and `compile`")
+        self.shape, self.precision = check_shapes(tensors), arguments.resolve_precision(tensors, inputs.get("c"))
+        alpha, beta = arguments.factors(self.precision, inputs.get("c"))
+        self.epilogue = Epilogue(arguments.epilogue, arguments.epilogue and fingerprint(arguments.epilogue), adds)
+        if is_number(inputs.get("c")):
+            inputs["c"] = (float if self.precision.epilogue.is_float else int)(inputs["c"])
+        self._scalar_types = self._type_scalars(inputs, planned)
+
+        self._framework: Framework = OURS
+        self._result, self._destination = arguments.out, tensors.pop("out", None)
+        given = list(tensors.values())
+        used = given if self.is_abstract else self._placement.bring(len(given))
+        if self._result is None and self.device is not None and not planning:
+            dtype = self.precision.result
+            self._framework, self._result = new_result(arrays.values(), self.shape, dtype, self.device, self.stream)
+            self._destination = self._framework.adopt(self._result)
+        a, b, *extra_arrays = used[:2] + [each.broadcast_to(self.shape) for each in used[2:]]
+        self._written = self._choose_output([a, b, *extra_arrays])
+        # Whether its kernels use the caller's own memory throughout.
+        self.is_in_place = self._written is self._destination and used == given
+        extras: list[Argument] = [
+            as_number(each) if is_number(each) else extra_arrays.pop(0) for each in list(inputs.values())[2:]
+        ]
+        self.operands = normalize(a, b, self._written, alpha, beta, extras)
+
+    def _place(self, arrays: dict[str, Any], arguments: Arguments, target: Target | None) -> dict[str, Tensor]:
+        real = {name: each for name, each in arrays.items() if not isinstance(each, Spec)}
+        self.is_abstract = target is not None or len(real) < len(arrays)
+        self.device: Device | None = None
+        self.stream = 0
+        if target is None:
+            self._placement = Placement(
+                [*real.values()], arguments.device if real else runtime.device(arguments.device)
+            )
+            self.device, self.stream = self._placement.device, self._placement.stream
+            target, adopted = self.device.target, self._placement.tensors
+        else:
+            adopted = [(framework_of(each) or NUMPY).adopt(each) for each in real.values()]
+        self.target = target
+        tensors = dict(zip(real, adopted, strict=True))
+        return {name: each._tensor if isinstance(each, Spec) else tensors[name] for name, each in arrays.items()}
+
+    def _type_scalars(self, inputs: dict[str, Any], planned: Problem | None) -> list[DType]:
+        """A plan's own where there is one. A float is never narrower than the arithmetic that it will join."""
+        default = float64 if 64 in (self.precision.epilogue.bits, self.precision.result.bits) else float32
+        declared = dict(zip(list(inputs)[2:], planned.extras, strict=False)) if planned else {}
+        types = [
+            self.precision.epilogue if name == "c" else number_type(name, each, declared.get(name), default)
+            for name, each in inputs.items()
+            if is_number(each)
+        ]
+        return [default if each.is_float and each.bits < default.bits else each for each in types]
+
+    def _choose_output(self, inputs: Sequence[Tensor]) -> Tensor:
+        """The destination itself, unless it is elsewhere or would be written while still being read."""
+        out, device = self._destination, self.device
+        if device is None or self.is_abstract:
+            return out or Spec(self.shape, self.precision.result)._tensor
+        if out is not None and out.memory.device is device._home and not is_hazard(out, inputs):
+            return out
+        return device._empty(self.shape, self.precision.result, self.stream)
+
+    def problem(self) -> Problem:
+        return Problem.of(self.operands, self._scalar_types, self.epilogue, self.precision, self.target)
+
+    def finish(self) -> Any:
+        out, written, device = self._destination, self._written, self.device
+        assert out is not None and device is not None
+        if written is not out and out.memory.device is device._home:
+            copy(written, out, device, self.stream)
+        elif written is not out:
+            transfer.download(written, out, self.stream)
+        (framework_of(self._result) or OURS).note_write(self._result)
+        return self._framework.finish(self._result)
