@@ -49,6 +49,17 @@ def test_a_plan_refuses_other_types_layouts_and_alignments():
         cm.plan(a, a, a[0])(a, a, a)
 
 
+@pytest.mark.parametrize("planned", [(3, 8, 8, 8), (1, 8, 8, 8), (3, 0, 8, 8), (3, 1, 1, 1)], ids=str)
+def test_a_plan_takes_one_layout_at_sizes_that_hide_it(planned):
+    def operands(batch, m, n, k):
+        """Heads that lie between the rows, as in attention."""
+        return random((batch, m, 2, k), "f32").swapaxes(1, 2), random((batch, k, 2, n), "f32").swapaxes(1, 2)
+
+    plan = cm.plan(*operands(*planned))
+    for sizes in [(3, 8, 8, 8), (1, 8, 8, 8), (0, 8, 8, 8)]:
+        assert_product(plan(*operands(*sizes)), *operands(*sizes))
+
+
 def test_a_plan_holds_no_operand():
     a = np.ones((8, 8), "f4")
     plan, watcher = cm.plan(a, a, a), weakref.ref(a)
@@ -139,7 +150,10 @@ def test_scratch_is_bounded_and_reported():
     # A misaligned operand that is broadcast over the batch is copied once, not once for each matrix.
     a, b = np.empty((1001, 1001), "f2"), np.empty((6, 1001, 1000), "f2")
     assert cm.plan(a, b, target="sm_90a").scratch_bytes == 1001 * 1008 * 2
-    assert cm.plan(np.broadcast_to(a[0, 1:], (9999, 1000)), b[0, :1000], target="sm_90a").scratch_bytes == 0
+    row = np.broadcast_to(a[0, 1:], (9999, 1000))
+    assert cm.plan(row, b[0, :1000], strategy="specialized", target="sm_90a").scratch_bytes == 2000
+    windows = np.lib.stride_tricks.sliding_window_view(a.ravel(), 1001)
+    assert cm.plan(windows, b[0], target="sm_90a").scratch_bytes == 0
 
 
 def test_a_plan_for_a_target_cannot_run_or_tune():
@@ -174,6 +188,11 @@ def test_a_remembered_plan_does_not_serve_another_alignment(device, cold_cache, 
     a, b = random((512, 128), "f16"), random((128, 9), "f16")[:, :8]
     for right in (b.copy(), b):
         assert_product(cm.matmul(a, right, strategy="tuned", device=device), a, b)
+
+
+def test_the_check_of_a_winner_survives_a_long_sum(cold_cache):
+    x = np.broadcast_to(np.float32(1), 2**25)
+    assert cm.matmul(x, x, strategy="tuned") == 2**25
 
 
 def test_a_second_process_reuses_the_winner(cold_cache):

@@ -181,6 +181,14 @@ def test_auto_fits_a_device_with_16_kib_of_shared_memory():
             assert_product(multiply(cm.simulator(small), a, b, strategy=strategy), a, b)
 
 
+@pytest.mark.parametrize("where", ["sim:sm_90a", "cuda"])
+def test_a_repacked_operand_stays_broadcast(where):
+    device = open_device(where)
+    a, b = np.broadcast_to(random((41,), "f16")[1:], (2, 70, 40)), random((2, 40, 24), "f16")
+    strategy = "specialized" if device.target.has(cm.Feature.TMA) else "auto"
+    assert_product(cm.matmul(a, b, strategy=strategy, device=device), a, b)
+
+
 def test_reversed_and_spread_operands_run_under_a_copying_reader():
     device = cm.device("sim:sm_80")
     a, b = random((20, 24), "f16"), random((24, 12), "f16")

@@ -94,8 +94,8 @@ def matmul(
 class Plan:
     """A product's kernels, chosen once. Call it with operands of the same types and layouts, of any size."""
 
-    def __init__(self, pipeline: Pipeline, call: Call, given: Arguments) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: Pipeline, call: Call, given: Arguments, requested: str | Strategy) -> None:
+        self._pipeline, self._requested = pipeline, requested
         self._settings = given._replace(
             a=None, b=None, c=None, epilogue_args=(), out=None, out_dtype=call.precision.result, device=call.device
         )
@@ -134,8 +134,14 @@ class Plan:
         if (result := signature.replay()) is not None:
             return result
         call = Call(given, planned=planned)
-        _check_operands(planned, call)
-        if call.epilogue.key != planned.epilogue.key:  # something that the function reads has changed
+        _check_types(planned, call)
+        if call.operands.out.size and (mismatch := planned.mismatch(call.operands)):
+            # An axis of size 1 hides its stride, so a layout planned on one was only a guess.
+            guessed = min(pipeline.sizes[1:]) <= 1 or len(call.operands.out.shape) != planned.out.rank
+            if not guessed:
+                raise OperandValueError(f"this plan cannot run here: {mismatch}; make another plan")
+            pipeline = _choose(self._requested, call)
+        elif call.epilogue.key != planned.epilogue.key:  # something that the function reads has changed
             epilogue = replace(planned.epilogue, key=call.epilogue.key)
             pipeline = self._pipeline = replace(pipeline, problem=replace(planned, epilogue=epilogue))
         return _run(pipeline, call, signature)
@@ -171,7 +177,7 @@ class Plan:
         return "\n".join([head, *(f"  {name:8}{text}" for name, text in lines.items())])
 
 
-def _check_operands(planned: Problem, call: Call) -> None:
+def _check_types(planned: Problem, call: Call) -> None:
     operands: Operands = call.operands
     if call.epilogue.adds != planned.epilogue.adds or len(operands.extras) != len(planned.extras):
         wanted = f"{'a' if planned.epilogue.adds else 'no'} `c` and {len(planned.extras) - planned.epilogue.adds}"
@@ -182,7 +188,6 @@ def _check_operands(planned: Problem, call: Call) -> None:
             raise OperandTypeError(f"this plan takes {expected} where it was given {given}; make another plan")
     if call.precision != planned.precision:
         raise OperandTypeError(f"this plan applies `c` in {planned.precision.epilogue}; make another plan")
-    planned.check(operands)
 
 
 def plan(
@@ -213,7 +218,7 @@ def plan(
     pipeline = _choose(strategy, call)
     if call.device is not None:
         pipeline.load(call.device)
-    return Plan(pipeline, call, given)
+    return Plan(pipeline, call, given, strategy)
 
 
 Array._multiply = matmul

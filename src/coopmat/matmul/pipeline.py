@@ -134,7 +134,10 @@ class Pipeline:
         kernels, factors = iter(self.specializations), {"a": operands.a, "b": operands.b}
         for name, (scratch, kernel) in self.copies.items():
             tensor = factors[name]
-            source = tensor._replace(shape=tensor.stored().shape[:-2] + tensor.shape[-2:])
+            # What is broadcast stays so, unless the copy must be contiguous along it.
+            shape, unit = list(tensor.stored().shape), scratch.type.unit_axis or 0
+            shape[unit] = tensor.shape[unit]
+            source = tensor._replace(shape=tuple(shape))
             copy = scratch.place(source.shape, allocate)
             yield Launch(next(kernels), [source, copy], kernel.constant.grid(source.shape))
             factors[name] = copy.broadcast_to(tensor.shape)

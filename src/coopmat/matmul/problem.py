@@ -116,7 +116,7 @@ class Problem:
     extras: tuple[ViewType | DType, ...]
     epilogue: Epilogue
     precision: Precision
-    # Whether an operand repeats one row or column, so that a copy would be far larger than it is.
+    # Whether an operand repeats its elements, so that a copy would be far larger than it is.
     repeats: bool = False
     # Whether the result's rows end part of the way through 16 bytes, which a TMA store would overrun.
     ragged: bool = False
@@ -134,11 +134,14 @@ class Problem:
         )
         a, b, out = (each.view_type(target) for each in operands[:3])
         ragged = operands.out.shape[out.unit_axis or 0] * out.dtype.itemsize % CHUNK_BYTES != 0
-        repeats = any(each.stored().shape[-2:] != each.shape[-2:] for each in (operands.a, operands.b))
+        repeats = any(
+            each._replace(shape=each.shape[-2:], strides=each.strides[-2:]).may_overlap_itself()
+            for each in operands[:2]
+        )
         return Problem(a, b, out, tuple(extras), replace(epilogue, broadcasts=broadcasts), precision, repeats, ragged)
 
-    def check(self, operands: Operands) -> None:
-        """Raises unless its kernels can run on these."""
+    def mismatch(self, operands: Operands) -> str | None:
+        """Why its kernels cannot run on these, if they cannot."""
         names = ["a", "b", "out", *["c"] * self.epilogue.adds, *["an epilogue argument"] * len(self.extras)]
         types, values = (self.a, self.b, self.out, *self.extras), (*operands[:3], *operands.extras)
         broadcasts = [(False, False)] * 3 + list(self.epilogue.broadcasts)
@@ -149,4 +152,5 @@ class Problem:
                     for axis, fixed in zip((-2, -1), broadcast, strict=True)
                 )
                 if reason := "was broadcast, and now is not" if varies else value.mismatch(type):
-                    raise OperandValueError(f"this plan cannot run here: {name} {reason}; make another plan")
+                    return f"{name} {reason}"
+        return None

@@ -13,6 +13,7 @@ import numpy as np
 
 from coopmat import cache
 from coopmat.errors import CoopmatError, DeviceError, InvalidConfigError, UnavailableError
+from coopmat.lang.conversions import working_type
 from coopmat.matmul import cores, planner
 from coopmat.matmul.copying import copy
 from coopmat.matmul.epilogue import Epilogue
@@ -28,7 +29,7 @@ _ROUNDS = 3
 _LEAST_CALLS = 4
 # Copies of the operands take turns, since a real caller's rarely sit in the L2.
 _ROTATED_BYTES, _MAX_COPIES = 128 << 20, 16
-_CHECKED_EDGE = 48
+_CHECKED_EDGE, _CHECKED_DEPTH = 48, 512
 
 
 def _key(problem: Problem, sizes: Sizes, device: Device) -> tuple[str, ...]:
@@ -100,32 +101,32 @@ def _seconds(pipeline: Pipeline, sets: list[Operands], device: Device) -> float:
     return device._time(work)
 
 
+def _corner(tensor: Tensor, *shape: int) -> Tensor:
+    """The last rows and columns of its last matrix."""
+    kept = (*[1] * (len(tensor.shape) - 2), *shape)
+    skipped = sum((size - keep) * stride for size, keep, stride in zip(tensor.shape, kept, tensor.strides, strict=True))
+    return tensor._replace(offset=tensor.offset + skipped, shape=kept)
+
+
 def _check(winner: Pipeline, operands: Operands, device: Device, stream: int) -> None:
     """Holds the far corner of its bare product, where the edges are, to the naive kernel's."""
-    problem, target = winner.problem, device.target
-    precision = replace(problem.precision, result=problem.precision.sum)
-    bare = operands._replace(out=device._empty(operands.out.shape, precision.sum, stream), alpha=1, extras=())
-    rows, columns = (min(size, _CHECKED_EDGE) for size in operands.out.shape[-2:])
-
-    def corner(tensor: Tensor, *shape: int) -> Tensor:
-        kept = (*[1] * (len(tensor.shape) - 2), *shape)
-        skipped = sum(
-            (size - keep) * stride for size, keep, stride in zip(tensor.shape, kept, tensor.strides, strict=True)
-        )
-        return tensor._replace(offset=tensor.offset + skipped, shape=kept)
-
-    k, results = operands.sizes.k, []
-    small = Operands(corner(bare.a, rows, k), corner(bare.b, k, columns), corner(bare.out, rows, columns), 1, 0, ())
-    for strategy, each in ((winner.strategy, bare), (Strategy("naive"), small)):
-        planner.named(strategy, Problem.of(each, (), Epilogue(), precision, target), each.sizes, target).run(
-            each, device, stream
-        )
-        results.append(np.empty(small.out.shape, precision.sum.numpy))
-        transfer.download(small.out, transfer.host_tensor(results[-1]), stream)
+    total, (*batch, m, n), target = winner.problem.precision.sum, operands.out.shape, device.target
+    # The naive kernel's one running sum would lose too much over a long K. Its ragged end is kept.
+    k = min(operands.sizes.k, _CHECKED_DEPTH + operands.sizes.k % _CHECKED_DEPTH)
+    a, b = operands.a._replace(shape=(*batch, m, k)), operands.b._replace(shape=(*batch, k, n))
+    whole = Operands(a, b, device._empty(operands.out.shape, total, stream), 1, 0, ())
+    rows, columns = min(m, _CHECKED_EDGE), min(n, _CHECKED_EDGE)
+    part = Operands(_corner(a, rows, k), _corner(b, k, columns), _corner(whole.out, rows, columns), 1, 0, ())
+    precision, results = replace(winner.problem.precision, result=total, epilogue=working_type(total)), []
+    for strategy, each in ((winner.strategy, whole), (Strategy("naive"), part)):
+        problem = Problem.of(each, (), Epilogue(), precision, target)
+        planner.named(strategy, problem, each.sizes, target).run(each, device, stream)
+        results.append(np.empty(part.out.shape, total.numpy))
+        transfer.download(part.out, transfer.host_tensor(results[-1]), stream)
     got, wanted = (each.astype(np.float64) for each in results)
     finite = np.isfinite(wanted) & np.isfinite(got)
-    # Far above any rounding, and far below a misplaced or missing element.
-    slack = np.abs(wanted[finite]).max(initial=0) * (0 if precision.sum.is_integer else 1 / 16)
+    # Far above any rounding, and far below a misplaced or missing block.
+    slack = np.abs(wanted[finite]).max(initial=0) * (max(1 / 16, k * total.epsilon) if total.is_float else 0)
     if (np.abs(got[finite] - wanted[finite]) > slack).any():
         raise DeviceError(f"{winner.strategy!r} disagrees with the naive kernel on {device}; please report this")
 
