@@ -10,15 +10,14 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from coopmat import ir
-from coopmat.codegen.code import Names, entry_point
+from coopmat.codegen.code import entry_point
+from coopmat.codegen.listing import Listing
 from coopmat.dtypes import DType, Number, bool_, float32, float64, int32, int64, integer, uint32, uint64
-from coopmat.errors import TargetLimitError
-from coopmat.ir import Buffer, Type, Variable, ops
+from coopmat.ir import Buffer, Type, ops
 from coopmat.ir.types import BUFFER_ALIGNMENT
 
 _INFIX = {
@@ -41,9 +40,7 @@ def word_count(type: Type) -> int:
     return -(-type.lanes // lanes_per_word(type.dtype))
 
 
-class Writer(ABC):
-    """Writes one kernel. An operation `FooBar` is written by the method `write_foo_bar`."""
-
+class Writer(Listing, ABC):
     TYPE_NAMES: ClassVar[dict[DType, str]] = {
         bool_: "bool", int32: "int", uint32: "unsigned", int64: "long long", uint64: "unsigned long long",
         float32: "float", float64: "double",
@@ -53,14 +50,10 @@ class Writer(ABC):
     BUNDLE_VALUE: ClassVar[str] = "{{{{{}}}}}"
 
     def __init__(self, kernel: ir.Kernel) -> None:
-        self.kernel = kernel
+        super().__init__(kernel)
         self.entry_point = entry_point(kernel)
-        self.names = Names()
-        self.lines: list[str] = []
-        self.depth = 0
         # Helper definitions that the body turned out to need.
         self.prelude: dict[str, None] = {}
-        self.known: dict[ops.Value | Variable, list[str]] = {}
         self.arrays: dict[Buffer, str] = {}
 
     # ---- What a dialect supplies
@@ -100,7 +93,6 @@ class Writer(ABC):
 
     def source(self) -> str:
         signature = self.signature()
-        self.depth = 1
         self.preamble()
         for builtin in self.kernel.builtins:
             self.define(builtin, [self.builtin(builtin.name)], builtin.name)
@@ -110,25 +102,6 @@ class Writer(ABC):
             self.known[variable] = self.declare(variable.type, variable.name)
         self.block(self.kernel.body)
         return "\n".join([*self.prelude, "", *signature, "{", *self.lines, "}", ""]).lstrip()
-
-    def line(self, text: str) -> None:
-        self.lines.append("  " * self.depth + text)
-
-    @contextmanager
-    def braces(self, head: str) -> Iterator[None]:
-        self.line(f"{head} {{")
-        self.depth += 1
-        yield
-        self.depth -= 1
-        self.line("}")
-
-    def block(self, block: ops.Block) -> None:
-        for operation in block:
-            name = type(operation).__name__
-            write = getattr(self, "write" + re.sub("([A-Z])", r"_\1", name).lower(), None)
-            if write is None:  # a user's own target may claim more than its language has
-                raise TargetLimitError(f"{self.kernel.target.language} code cannot express {name}", operation.location)
-            write(operation)
 
     # ---- Words
 
@@ -394,12 +367,7 @@ class Writer(ABC):
     # ---- Control flow
 
     def write_if(self, operation: ops.If) -> None:
-        with self.braces(f"if ({self.word(operation.condition)})"):
-            self.block(operation.then)
-        if operation.otherwise:
-            self.lines.pop()
-            with self.braces("} else"):
-                self.block(operation.otherwise)
+        self.branch(f"({self.word(operation.condition)})", operation)
 
     def write_for(self, operation: ops.For) -> None:
         index = self.names.fresh("index")
@@ -411,12 +379,6 @@ class Writer(ABC):
     def write_loop(self, operation: ops.Loop) -> None:
         with self.braces("while (true)"):
             self.block(operation.body)
-
-    def write_break(self, operation: ops.Break) -> None:
-        self.line("break;")
-
-    def write_continue(self, operation: ops.Continue) -> None:
-        self.line("continue;")
 
 
 class ClangWriter(Writer):

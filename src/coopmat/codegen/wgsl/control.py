@@ -58,12 +58,7 @@ class Control(Memory):
         self.line("workgroupBarrier();")
 
     def write_if(self, operation: ops.If) -> None:
-        with self.braces(f"if {self.literal(operation.condition)}"):
-            self.block(operation.then)
-        if operation.otherwise:
-            self.lines.pop()
-            with self.braces("} else"):
-                self.block(operation.otherwise)
+        self.branch(self.literal(operation.condition), operation)
 
     def write_for(self, operation: ops.For) -> None:
         index, start, stop = self.names.fresh("index"), self.literal(operation.start), self.literal(operation.stop)
@@ -76,12 +71,6 @@ class Control(Memory):
             if not _breaks(operation.body):  # WGSL rejects a loop that has no way out
                 self.line("if false { break; }")
             self.block(operation.body)
-
-    def write_break(self, operation: ops.Break) -> None:
-        self.line("break;")
-
-    def write_continue(self, operation: ops.Continue) -> None:
-        self.line("continue;")
 
     # ---- In step
 

@@ -7,15 +7,13 @@ as raw bits into u32, with any spare bits zero. WGSL has no name for most of the
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 
 from coopmat import ir
 from coopmat.codegen.c_family import lanes_per_word, word_count, word_type
-from coopmat.codegen.code import Names
+from coopmat.codegen.listing import Listing
 from coopmat.dtypes import DType, bool_, float32, int32, uint32
-from coopmat.ir import Type, Variable, ops
+from coopmat.ir import Type, ops
 
 
 def reinterpret(word: str, source: DType, result: DType) -> str:
@@ -33,32 +31,12 @@ def mask(bits: int) -> str:
     return f"{(1 << bits) - 1:#x}u"
 
 
-class Text:
-    """Writes one kernel. An operation `FooBar` is written by a subclass's `write_foo_bar`."""
-
+class Text(Listing):
     def __init__(self, kernel: ir.Kernel) -> None:
-        self.kernel = kernel
+        super().__init__(kernel)
         self.extensions = kernel.target.extensions
-        self.names = Names()
-        self.lines: list[str] = []
-        self.depth = 1
         # Module-scope declarations that the body turned out to need.
         self.declarations: dict[str, None] = {}
-        self.known: dict[ops.Value | Variable, list[str]] = {}
-
-    def line(self, text: str) -> None:
-        self.lines.append("  " * self.depth + text)
-
-    @contextmanager
-    def braces(self, head: str) -> Iterator[None]:
-        self.line(f"{head} {{")
-        self.depth += 1
-        yield
-        self.depth -= 1
-        self.line("}")
-
-    def write(self, operation: ops.Operation) -> None:
-        getattr(self, "write" + re.sub("([A-Z])", r"_\1", type(operation).__name__).lower())(operation)
 
     def require(self, declaration: str) -> None:
         self.declarations[declaration.strip()] = None
