@@ -23,6 +23,7 @@ DESKTOP = vulkan.with_features(
     GENERIC.replace(max_shared_bytes=49152, registers=255, hardware_mma=GENERIC.hardware_mma + CONFIGURATIONS),
     GENERIC.extensions
     | {"shaderBFloat16Type", "shaderBFloat16CooperativeMatrix", "workgroupMemoryExplicitLayout"}
+    | {"workgroupMemoryExplicitLayout8BitAccess", "workgroupMemoryExplicitLayout16BitAccess"}
     | {"shaderSubgroupUniformControlFlow", "shaderDenormPreserveFloat16"},
 )
 
@@ -99,7 +100,7 @@ def test_the_librarys_kernel_keeps_its_stages_as_uvec4_and_its_loads_in_flight(d
     pointers = dict(re.findall(r"(%\d+) = OpAccessChain %_ptr_(\w+)", text))
     loaded = {pointers[each] for each in re.findall(r"OpCooperativeMatrixLoadKHR \S+ (%\d+)", text)}
     assert loaded == {"Workgroup_v4uint"}
-    assert "ExplicitLayout" not in text
+    assert "DontUnroll" in text
     shared_only = 0x108
     assert set(re.findall(r"OpControlBarrier %uint_2 %uint_2 %uint_(\d+)", text)) == {str(shared_only)}
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from coopmat import dtypes, ir
 from coopmat.codegen.code import Names
 from coopmat.codegen.spirv import lanes
+from coopmat.codegen.spirv.induction import Progressions
 from coopmat.codegen.spirv.lanes import Lane
 from coopmat.codegen.spirv.module import Module
 from coopmat.codegen.spirv.ordering import Access, global_ordering, places
@@ -56,6 +57,15 @@ class _Array(NamedTuple):
     wrapped: bool
 
 
+def _without_offset(index: ops.Value, ratio: int) -> tuple[ops.Value, int]:
+    """An index as a base and a constant number of units. Unrolled accesses then share one address."""
+    match index:
+        case ops.Binary(operator="add", right=ops.Constant(value=int(offset))):
+            if offset % ratio == 0 and (not index.wraps or abs(offset) < 1 << 24):
+                return index.left, offset // ratio
+    return index, 0
+
+
 class Memory:
     def __init__(
         self, module: Module, kernel: ir.Kernel, overlapping: Collection[int], scalar: Callable[[ops.Value], Term]
@@ -76,6 +86,8 @@ class Memory:
             and each.type.dtype is float32
             and not module.offers(_FLOAT_ADD[each.buffer.space])
         }
+        # Indices that a loop keeps up to date.
+        self._cursors: dict[ops.Value, Local] = {}
         self._explicit, self._shared_units = self._plan_shared()
 
     # ---- Declarations
@@ -171,15 +183,24 @@ class Memory:
         ratio = array.unit // array.buffer.dtype.itemsize
         if isinstance(count, ops.Constant):
             return Term.constant(self._module, int(count.value) // ratio + extra, Type(int32))
-        # The constant is added last, so that unrolled accesses share one address and differ in an immediate.
-        match count:
-            case ops.Binary(operator="add", right=ops.Constant(value=int(offset))):
-                if offset % ratio == 0 and (not count.wraps or abs(offset) < 1 << 24):
-                    count, extra = count.left, extra + offset // ratio
-        result = self._scalar(count) >> ratio.bit_length() - 1
+        count, offset = _without_offset(count, ratio)
+        cursor, extra = self._cursors.get(count), extra + offset
+        result = (cursor.get() if cursor else self._scalar(count)) >> ratio.bit_length() - 1
         # Indices are signed, and a buffer is below 4 GiB, so only a count of bytes can need more than 32 bits.
         result = result.cast(int32) if array.unit > 1 else result
         return result + extra if extra else result
+
+    def follow(self, loop: ops.For) -> list[tuple[Local, Term]]:
+        """Starts a cursor for each global load whose index advances evenly. Gives each with what a round adds."""
+        progressions, cursors = Progressions(loop, self._scalar), []
+        for load in loop.body:
+            if isinstance(load, ops.Load) and load.buffer.space == "global":
+                base, _ = _without_offset(load.index, load.type.lanes)
+                first, step = progressions.of(base) or (None, None)
+                if first and step and base not in self._cursors:
+                    self._cursors[base] = Local.holding(first)
+                    cursors.append((self._cursors[base], step))
+        return cursors
 
     def _pointer(self, array: _Array, index: ops.Value, extra: int = 0) -> int:
         member = [self._module.constant(0, Type(int32))] if array.wrapped else []

@@ -262,11 +262,11 @@ class Module:
         self._begin(merge)
 
     @contextmanager
-    def loop(self, step: Callable[[], object] | None = None, *, unroll: bool = False) -> Iterator[LoopLabels]:
+    def loop(self, step: Callable[[], object] | None = None, control: int = 0) -> Iterator[LoopLabels]:
         header, body, labels = self.fresh(), self.fresh(), LoopLabels(self.fresh(), self.fresh())
         self.branch(header)
         with self._region(header, body):
-            self.do(Op.LoopMerge, labels.exit, labels.next, int(unroll))
+            self.do(Op.LoopMerge, labels.exit, labels.next, control)
         with self._region(body, labels.next):
             yield labels
         with self._region(labels.next, header):

@@ -193,6 +193,11 @@ class Scope(IntEnum):
     QueueFamily = 5
 
 
+class LoopControl(IntFlag):
+    Unroll = 0x1
+    DontUnroll = 0x2
+
+
 class MemorySemantics(IntFlag):
     Relaxed = 0
     AcquireRelease = 0x8

@@ -17,6 +17,7 @@ from coopmat.codegen.spirv.spec import (
     CooperativeMatrixOperands,
     Decoration,
     ExecutionMode,
+    LoopControl,
     Op,
     Scope,
     StorageClass,
@@ -34,6 +35,8 @@ _REDUCTIONS = {
     "maximum": (None, Op.GroupNonUniformSMax, Op.GroupNonUniformUMax),
 }
 _REDUCE = 0
+# Left alone, NVIDIA's driver unrolls even a loop of this many operations eight times, and then spills registers.
+_LONG_LOOP = 64
 
 
 class Writer:
@@ -172,9 +175,7 @@ class Writer:
                 otherwise = (lambda: self._block(operation.otherwise)) if operation.otherwise else None
                 module.choose(self.scalar(operation.condition).id, lambda: self._block(operation.then), otherwise)
             case ops.For():
-                with self._count(self.scalar(operation.start), self.scalar(operation.stop), operation.step) as index:
-                    self._known[operation.index] = [Lane(index)]
-                    self._block(operation.body)
+                self._for(operation)
             case ops.Loop():
                 with module.loop() as labels:
                     self._loops.append(labels)
@@ -192,10 +193,24 @@ class Writer:
             case _:
                 raise TargetLimitError(f"SPIR-V has no {type(operation).__name__}")
 
+    def _for(self, loop: ops.For) -> None:
+        is_long = sum(1 for _ in ops.walk(loop.body)) >= _LONG_LOOP
+        control, cursors = (LoopControl.DontUnroll, self.memory.follow(loop)) if is_long else (0, [])
+        with self._count(self.scalar(loop.start), self.scalar(loop.stop), loop.step, control, cursors) as index:
+            self._known[loop.index] = [Lane(index)]
+            self._block(loop.body)
+
     @contextmanager
-    def _count(self, start: Term, stop: Term, step: int, *, unroll: bool = False) -> Iterator[Term]:
+    def _count(
+        self, start: Term, stop: Term, step: int, control: int, cursors: Sequence[tuple[Local, Term]] = ()
+    ) -> Iterator[Term]:
         counter = Local.holding(start)
-        with self.module.loop(lambda: counter.set(counter.get() + step), unroll=unroll) as labels:
+
+        def advance() -> None:
+            for variable, distance in ((counter, start.like(step)), *cursors):
+                variable.set(variable.get() + distance)
+
+        with self.module.loop(advance, control) as labels:
             index = counter.get()
             self.module.leave_unless((index < stop).id, labels)
             self._loops.append(labels)
@@ -262,7 +277,7 @@ class Writer:
         module, element = self.module, Type(value.type.dtype)
         sources = [Local.holding(self.scalar(each)) for each in value.matrices]
         length = Term.emit(module, Op.CooperativeMatrixLengthKHR, UINT32, module.type(value.type))
-        with self._count(length.like(0), length, 1, unroll=True) as index:
+        with self._count(length.like(0), length, 1, LoopControl.Unroll) as index:
             pointers = [module.access(StorageClass.Function, element, each.id, index.id) for each in sources]
             for argument, pointer in zip(value.elements, pointers, strict=True):
                 self._known[argument] = [lanes.from_native(Term.emit(module, Op.Load, element, pointer))]
