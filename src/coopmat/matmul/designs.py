@@ -36,6 +36,8 @@ _LOOPS: dict[str, tuple[type[loops.Staged], int]] = {
     "multistage": (loops.Ring, 3),
     "specialized": (loops.Specialized, 8),
 }
+# What a compiler holds of each row of A and B while it multiplies, and the registers that it needs for addresses.
+_FACTOR_BYTES, _SPARE_REGISTERS = 64, 12
 _SHARING_BYTES = 96 << 20
 _WIDEST_SWIZZLE, _NARROWEST_SWIZZLE = 128, 32
 # By the number of multiplying warpgroups: registers for each loading thread, and for each multiplying one.
@@ -47,15 +49,13 @@ def designs(request: Request) -> Iterator[Design]:
     if request.strategy.loop == "naive":
         yield _naive(request)
         return
-    loop = request.strategy.loop
-    kit = _UnitKit(request) if loop.endswith("unit") else _VectorKit(request) if loop.endswith("vecmat") else None
-    kit = kit or (_WarpgroupKit(request) if request.strategy.tile == "wgmma" else _FragmentKit(request))
+    kit = _kit(request)
     failure: CoopmatError | None = None
     found = False
     for shape in sorted(kit.shapes(), key=lambda shape: shape.cost):
         for depth in [request.strategy.block[2]] if request.strategy.block else kit.depths(shape):
             try:
-                design = kit.assemble(shape, Block(*shape.block, depth))
+                design = kit.assemble(shape, Block(shape.block[0], shape.block[1], depth))
             except (UnavailableError, InvalidConfigError) as error:
                 failure = failure or error
             else:
@@ -64,6 +64,14 @@ def designs(request: Request) -> Iterator[Design]:
                 break
     if not found:
         raise failure or InvalidConfigError("no sizes fit together")
+
+
+def _kit(request: Request) -> _Kit:
+    if request.strategy.loop.endswith("unit"):
+        return _UnitKit(request)
+    if request.strategy.loop.endswith("vecmat"):
+        return _VectorKit(request)
+    return _WarpgroupKit(request) if request.strategy.tile == "wgmma" else _FragmentKit(request)
 
 
 def _naive(request: Request) -> Design:
@@ -179,6 +187,8 @@ class _Kit:
             algorithm = self._specialize(algorithm)
             room = (target.max_shared_bytes - tile.shared_bytes) // (a_slab.nbytes + b_slab.nbytes + 16)
             stages = max(2, min(stages, room))
+        if isinstance(algorithm, loops.Prefetching):
+            algorithm = replace(algorithm, ahead=self._lookahead(algorithm, shape))
         stages = strategy.stages or stages
         a_stages = 1 if strategy.reader == "ordered" else stages
         algorithm = replace(algorithm, a=replace(a_slab, stages=a_stages), b=replace(b_slab, stages=stages))
@@ -190,6 +200,14 @@ class _Kit:
             "persistent": bool(algorithm.schedule.resident), **self.forced(tile),
         }  # fmt: skip
         return Design(algorithm, strategy._with(inferred), a, b, shape.cost)
+
+    def _lookahead(self, algorithm: loops.Prefetching, shape: Shape) -> int:
+        """One step is shorter than a trip to DRAM, so two slabs are kept in flight where the registers allow."""
+        target, block, size = self.request.target, algorithm.tile.block, self.request.a.dtype.itemsize
+        slab = (block.m + block.n) * block.k * size // algorithm.tile.threads
+        sums = math.prod(shape.share) * self.request.precision.sum.itemsize // target.subgroup_size
+        factors = sum(shape.share) * _FACTOR_BYTES // target.subgroup_size
+        return 1 if target.software or (sums + factors + 2 * slab) // 4 + _SPARE_REGISTERS > target.registers else 2
 
     def _specialize(self, algorithm: loops.Specialized) -> loops.Specialized:
         strategy, target, threads = self.strategy, self.request.target, algorithm.tile.threads

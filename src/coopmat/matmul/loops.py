@@ -17,10 +17,10 @@ from coopmat.matmul.algorithm import Algorithm
 from coopmat.matmul.epilogue import Output
 from coopmat.matmul.formulas import Size
 from coopmat.matmul.patterns import Crew
-from coopmat.matmul.readers import Reader, Route, Task, Tma
+from coopmat.matmul.readers import Lines, Reader, Route, Task, ThroughRegisters, Tma
 from coopmat.matmul.schedule import Schedule, Work
-from coopmat.matmul.stages import Slab
-from coopmat.matmul.tiles import Stage, Tile
+from coopmat.matmul.stages import DEPTH, OUTER, Slab
+from coopmat.matmul.tiles import Fragments, Stage, Tile
 from coopmat.matmul.warpgroups import Warpgroups
 from coopmat.targets.nvidia import WARPGROUP_SIZE
 
@@ -120,11 +120,14 @@ class Lockstep(Staged):
     @abstractmethod
     def _accumulate(self, memory: Memory, work: Work, sums: Any) -> Any: ...
 
-    def _start(self, memory: Memory, work: Work, step: Index, slot: Index) -> list[Task]:
+    def _crew(self) -> Crew:
         size = self.loaders or self.tile.threads
         thread = (cm.local_id() - self.tile.threads) % size if self.loaders else cm.local_id()
-        crew, barrier = Crew(thread, size, cm.subgroup_size()), None if memory.full is None else memory.full[slot]
-        return self.reader.start(self._routes(memory, work, step, slot), crew, step < work.last, barrier)
+        return Crew(thread, size, cm.subgroup_size())
+
+    def _start(self, memory: Memory, work: Work, step: Index, slot: Index) -> list[Task]:
+        barrier = None if memory.full is None else memory.full[slot]
+        return self.reader.start(self._routes(memory, work, step, slot), self._crew(), step < work.last, barrier)
 
     def _fill(self, memory: Memory, work: Work, step: Index, slot: Index) -> None:
         _run(self._start(memory, work, step, slot))
@@ -158,18 +161,56 @@ class Simple(Lockstep):
 
 @dataclass(frozen=True)
 class Prefetching(Lockstep):
-    """One stage, with the next slab waiting in registers. It suits devices with little shared memory."""
+    """One stage, with the next slabs waiting in registers. It suits devices with little shared memory."""
+
+    tile: Fragments
+    reader: ThroughRegisters
+    # How many steps a slab is fetched before it is multiplied. A round of the loop takes as many.
+    ahead: int = 1
 
     def _accumulate(self, memory: Memory, work: Work, sums: Any) -> Any:
+        if self.ahead > 1:  # a last round may run past this block's steps, and must find zeros there
+            depth = cm.minimum(work.a.shape[DEPTH], work.last * self.step)
+            a, b = (each.window((0, 0), (each.shape[OUTER], depth)) for each in (work.a, work.b))
+            work = work._replace(a=a, b=b)
         self._fill(memory, work, work.first, 0)
-        for step in range(work.first, work.last):
+        waiting = tuple([self._fetch(memory, work, work.first + step, True) for step in range(1, self.ahead)])
+        middle = work.first
+        if not cm.current_target().software:  # where a second loop would only add to the time spent compiling
+            middle = self._first_near_an_edge(work)
+            for step in range(work.first, middle, self.ahead):
+                sums, waiting = self._round(memory, work, step, sums, waiting, checked=False)
+        for step in range(middle, work.last, self.ahead):
+            sums, waiting = self._round(memory, work, step, sums, waiting, checked=True)
+        return sums
+
+    def _first_near_an_edge(self, work: Work) -> Index:
+        """The rounds before this step fetch only slabs that lie wholly inside A and B."""
+        block, whole = self.tile.block, cm.minimum(work.a.shape[DEPTH] // self.step, work.last)
+        inside = (work.top <= work.a.shape[OUTER] - block.m) & (work.left <= work.b.shape[OUTER] - block.n)
+        rounds = cm.where(inside, cm.maximum((whole - work.first) // self.ahead - 1, 0), 0)
+        step: Index = work.first + rounds * self.ahead
+        return step
+
+    def _fetch(self, memory: Memory, work: Work, step: Index, checked: bool) -> Lines:
+        return self.reader.fetch(self._routes(memory, work, step, 0), self._crew(), checked=checked)
+
+    def _round(
+        self, memory: Memory, work: Work, first: Index, sums: Any, waiting: tuple[Lines, ...], *, checked: bool
+    ) -> tuple[Any, tuple[Lines, ...]]:
+        for step in [first + each for each in range(self.ahead)]:
             self._arrive(memory, Turn.first())
             cm.barrier()
-            tasks = self._start(memory, work, step + 1, 0)
-            sums = self.tile.multiply(sums, *self._stages(memory, 0))
-            cm.barrier()
-            _run(tasks)
-        return sums
+            lines, *rest = *waiting, self._fetch(memory, work, step + self.ahead, checked)
+            routes, crew, waiting = self._routes(memory, work, step + 1, 0), self._crew(), tuple(rest)
+            refill = [cm.barrier, *self.reader.put(routes, crew, lines)]
+            if self.ahead > 1:  # those lines landed long ago, so they can be stored behind the last products
+                sums = self.tile.multiply(sums, *self._stages(memory, 0), refill, soon=True)
+            else:
+                sums = self.tile.multiply(sums, *self._stages(memory, 0))
+                _run(refill)
+            _run(self.reader.mend(routes, crew) if checked else ())
+        return sums, waiting
 
 
 @dataclass(frozen=True)
@@ -196,7 +237,7 @@ class Ring(Lockstep):
                 if self.a.stages == 1:
                     tasks = [functools.partial(cm.barrier, "subgroup"), *tasks]
                 sums = self.tile.multiply(sums, *self._stages(memory, turn.slot), tasks)
-            turn, free = turn.next(self.stages), turn.slot  # type: ignore[assignment]
+            turn, free = turn.next(self.stages), turn.slot
         return sums
 
 

@@ -34,8 +34,11 @@ def _at(slab: Slab, slice: Index, line: Index) -> Place:
 
 
 def _along_slices(slab: Slab, number: Index) -> Place:
-    _, lines = _slices(slab, slab.shape)
-    return _at(slab, number // lines, number % lines)
+    slices, lines = _slices(slab, slab.shape)
+    slice = number // lines
+    if slab.has_half_rows and slices % 8 == 0:
+        slice = slice // 8 * 8 + slice % 2 * 4 + slice // 2 % 4
+    return _at(slab, slice, number % lines)
 
 
 def _tile_by_tile(slab: Slab, number: Index) -> Place:

@@ -19,6 +19,8 @@ from coopmat.targets import Feature
 
 # Work that remains before a stage is full, which a tile may weave between its products.
 Task = Callable[[], None]
+# What one thread holds of both slabs.
+Lines = tuple[Value, ...]
 
 
 class Route(NamedTuple):
@@ -59,13 +61,27 @@ class ThroughRegisters(Reader):
     """It can convert and transpose on the way, and takes any strides."""
 
     def start(self, routes: Sequence[Route], crew: Crew, wanted: Any, barrier: cm.Mbarrier | None) -> list[Task]:
-        tasks: list[Task] = []
-        for route, pattern in zip(routes, self.patterns, strict=True):
-            turns = list(pattern(route.slab, crew))
-            tasks += [functools.partial(_put, route, turn, _fetch(route, turn)) for turn in turns]
-            if route.slab.line > 1:
-                tasks.append(functools.partial(_mend, route, turns))
-        return tasks
+        return self.put(routes, crew, self.fetch(routes, crew)) + self.mend(routes, crew)
+
+    def _turns(self, routes: Sequence[Route], crew: Crew) -> list[tuple[Route, Turn]]:
+        pairs = zip(routes, self.patterns, strict=True)
+        return [(route, turn) for route, pattern in pairs for turn in pattern(route.slab, crew)]
+
+    def fetch(self, routes: Sequence[Route], crew: Crew, *, checked: bool = True) -> Lines:
+        """This thread's lines. Unless `checked`, the slabs must lie wholly inside their matrices."""
+        return tuple(_fetch(route, turn, checked) for route, turn in self._turns(routes, crew))
+
+    def put(self, routes: Sequence[Route], crew: Crew, lines: Lines) -> list[Task]:
+        turns = zip(self._turns(routes, crew), lines, strict=True)
+        return [functools.partial(_put, route, turn, line) for (route, turn), line in turns]
+
+    def mend(self, routes: Sequence[Route], crew: Crew) -> list[Task]:
+        """What must follow `put` where a slab crosses an edge."""
+        return [
+            functools.partial(_mend, route, list(pattern(route.slab, crew)))
+            for route, pattern in zip(routes, self.patterns, strict=True)
+            if route.slab.line > 1
+        ]
 
 
 def _whole_lines(route: Route) -> View:
@@ -75,10 +91,11 @@ def _whole_lines(route: Route) -> View:
     return route.source.window((0, 0), shape)
 
 
-def _fetch(route: Route, turn: Turn) -> Value:
+def _fetch(route: Route, turn: Turn, checked: bool) -> Value:
     """One access or none, so that the loop has no branch to wait at."""
     (top, left), ((outer, depth), _) = route.corner, turn
-    return _whole_lines(route).load((top + outer, left + depth), route.slab.line, axis=route.slab.source_axis)
+    source = _whole_lines(route) if checked else route.source
+    return source.load((top + outer, left + depth), route.slab.line, axis=route.slab.source_axis, checked=checked)
 
 
 def _put(route: Route, turn: Turn, line: Value) -> None:

@@ -43,6 +43,12 @@ class Slab:
         return self.shape[OUTER] // self.tile[OUTER], self.shape[DEPTH] // self.tile[DEPTH]
 
     @property
+    def has_half_rows(self) -> bool:
+        """Whether padded rows span half the memory banks. Two such rows share no bank only if they are four apart."""
+        as_loaded = self.layout == "strided" and self.axis == self.source_axis
+        return as_loaded and self.line * self.dtype.itemsize == 16 and self.shape[self.axis] == 4 * self.line
+
+    @property
     def _stored_shape(self) -> tuple[int, ...]:
         if self.layout == "tiled":
             return self.stages, math.prod(self.tiles), self.tile[1 - self.axis], self.tile[self.axis]

@@ -117,8 +117,12 @@ class Fragments(Tile):
             fragments += [self.mma.b.cast(loaded, column=start) for start in starts] if self.wide else [loaded]
         return fragments
 
-    def multiply(self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = ()) -> tuple[Fragment, ...]:
+    def multiply(
+        self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = (), *, soon: bool = False
+    ) -> tuple[Fragment, ...]:
+        """Both slabs have been read before the first task. With `soon`, it follows the next product."""
         (rows, columns), totals = self._corners(), list(sums)
+        products = min(len(tasks), len(totals)) if soon else len(totals)
         for depth in cm.unroll(0, self.block.k, self.mma.k):
             places = [a.slab.locate(a.view, row, depth) for row in rows]
             lefts = [self.mma.a.load(matrix, *corner, checked=False) for matrix, corner in places]
@@ -129,16 +133,28 @@ class Fragments(Tile):
                     totals[number] += cm.mul_add(left, right, self.mma.acc.fill(0))
                 else:
                     totals[number] = cm.mul_add(left, right, totals[number])
-                if depth + self.mma.k == self.block.k:
-                    weave(tasks, number, len(totals))
+                if depth + self.mma.k == self.block.k and number < products:
+                    weave(tasks, number, products)
         return tuple(totals)
 
     def write(self, sums: Any, work: Work, prepared: Any) -> None:
         rows, columns = self._corners()
         # Along rows, so that neighbouring stores fill the same cache lines.
-        for down, row in enumerate(rows):
-            for across, column in enumerate(columns):
-                work.output.store_fragment(sums[across * len(rows) + down], work.top + row, work.left + column)
+        placed = [
+            (sums[across * len(rows) + down], work.top + row, work.left + column)
+            for down, row in enumerate(rows)
+            for across, column in enumerate(columns)
+        ]
+        output, (height, width) = work.output, work.output.view.shape
+        # An opaque fragment's way round the edges is long, and would push the usual one out of the instruction cache.
+        has_short_way = not (self.mma.layouts or cm.current_target().software)
+        if has_short_way and work.top <= height - self.block.m and work.left <= width - self.block.n:
+            for total, row, column in placed:
+                finished = output.finish(total, output.inputs(total.type, row, column))
+                finished.store(output.view, row, column, checked=False)
+        else:
+            for each in placed:
+                output.store_fragment(*each)
 
 
 @dataclass(frozen=True)
