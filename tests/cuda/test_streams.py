@@ -58,10 +58,10 @@ def test_autograd_sees_that_a_saved_tensor_was_overwritten(torch):
 
 def test_a_tensor_whose_storage_was_freed_is_refused(torch):
     a = torch.ones(4, 4, device="cuda")
-    view = a[1:]
+    view = a[1:, :3]
     a.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory of its own"):
-        cm.matmul(view, view.mT)
+        cm.matmul(view, view)
 
 
 def test_an_epilogue_follows_a_tensor_that_it_captures(torch):
