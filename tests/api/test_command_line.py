@@ -104,6 +104,7 @@ def test_a_failure_exits_with_a_status_and_no_traceback(tmp_path):
     [
         ("matmul a.npy", "either two files"),
         ("matmul a.npy b.npy -o missing/c.npy", "folder does not exist"),
+        ("matmul a.npy b.npy -o c.csv", "written as .npy or"),
         ("matmul --shape 3x4", "reads MxNxK"),
         ("matmul --shape 9999999999x9999999999x9999999999", "cannot hold"),
         ("bench tiny", "no suite named"),
@@ -114,7 +115,7 @@ def test_bad_options_are_named(run, line, message):
     assert message in run(line)[0]
 
 
-@pytest.mark.parametrize("dtype", ["f16", "u8"])
+@pytest.mark.parametrize("dtype", ["f16", "u8", "f32 --out-dtype i8"])
 def test_generated_operands_are_timed_and_checked(run, dtype):
     status, output = run(f"matmul --shape 40x24x33 --dtype {dtype} --device cpu")
     assert status == 0

@@ -1,5 +1,7 @@
 """Other libraries' arrays, streams and graphs, on a real GPU."""
 
+import gc
+
 import numpy as np
 import pytest
 from products import assert_product, random
@@ -86,6 +88,15 @@ def test_other_frameworks_get_their_own_arrays_back(gpu, name, monkeypatch):
     result = cm.matmul(left := module.asarray(a), module.asarray(b))
     assert type(result) is type(left)
     assert_product(result.get() if name == "cupy" else np.asarray(result), a, b)
+
+
+def test_our_array_outlives_a_stream_that_used_it(gpu):
+    cupy = pytest.importorskip("cupy")
+    ours = cm.asarray(np.ones((8, 8), "f4"), device=gpu)
+    with cupy.cuda.Stream():
+        assert (cm.matmul(cupy.ones((8, 8), "f4"), ours) == 8).all()
+    gc.collect()
+    assert ((ours @ ours).numpy() == 8).all()
 
 
 def test_an_operand_on_another_device_is_named(gpu):

@@ -101,6 +101,11 @@ def test_the_epilogue_sees_the_whole_sum_and_broadcast_arguments(device, strateg
     assert_product(multiply(device, a, b, strategy=strategy, **options), a, b, finish=finish, gain=16)
 
 
+def test_a_long_strided_dot_product_does_not_stall():
+    ones = np.broadcast_to(np.float32(1), 2**26)
+    assert cm.matmul(ones, ones) == 2**26
+
+
 def test_the_epilogue_is_rounded_once(device):
     """2049 is not an f16, but 2049 - 2048 is."""
     a, b = np.array([[2048, 1]], "f2"), np.ones((2, 1), "f2")
@@ -133,6 +138,7 @@ def test_integer_sums_scale_and_add_exactly(device):
         (1, 1, "u1", {"alpha": -1, "out_dtype": "f32"}, -1),
         (1, 1, "i1", {"c": np.uint32([3 * 10**9]), "out_dtype": "f64"}, 3 * 10**9 + 1),
         (-5, 1, "i1", {"c": np.uint32([1]), "epilogue": cm.relu}, 0),
+        (1, 1, "u1", {"epilogue": lambda y: max(y - 5, 0), "out_dtype": "i32"}, 0),
         (127, 127, "i1", {"alpha": 2**20, "out_dtype": "f32"}, 16129 * 2**20),
         (10**5, 10**5, "i4", {"out_dtype": "f64"}, 10**10),
     ],
@@ -193,6 +199,7 @@ BYTES = np.ones((3, 3), "u1")
         (TypeError, "object", {"a": SQUARE.astype(object)}),
         (TypeError, "must be an array of numbers", {"b": "text"}),
         (TypeError, "mask", {"a": np.ma.masked_array(SQUARE)}),
+        (ValueError, "fit in a float", {"alpha": 10**400}),
         (TypeError, "real number", {"alpha": SQUARE}),
         (TypeError, "must be a tuple", {"epilogue": max, "epilogue_args": SQUARE}),
         (TypeError, "cannot be summed in i32", {"acc_dtype": "i32"}),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +56,7 @@ class Arguments(NamedTuple):
             result = tensors["out"].dtype
         total = None if self.acc_dtype is None else as_dtype(self.acc_dtype)
         addend = tensors["c"].dtype if "c" in tensors else None
-        if is_number(c) and not (math.isfinite(as_number(c)) and c == int(c)):
+        if is_number(c) and isinstance(as_number(c), float) and not as_number(c).is_integer():
             addend = float32
         a, b = tensors["a"].dtype, tensors["b"].dtype
         return precisions.resolve(a, b, result, total, self.precision, addend, self.epilogue is not None)
@@ -86,10 +85,17 @@ def _factor(name: str, value: Any, dtype: DType) -> Number:
         raise OperandTypeError(f"{name} must be a real number, not {type(value).__name__}")
     number = as_number(value)
     if dtype.is_float:
-        return float(number)
-    if not math.isfinite(number) or number != int(number):
+        return _as_float(number)
+    if isinstance(number, float) and not number.is_integer():
         raise OperandValueError(f"{name}={value} is not a whole number, and the sum is {dtype}; pass a float acc_dtype")
     return int(number)
+
+
+def _as_float(number: Number) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        raise OperandValueError("alpha and beta must fit in a float") from None
 
 
 def check_shapes(tensors: dict[str, Tensor]) -> tuple[int, ...]:

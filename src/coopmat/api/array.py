@@ -56,7 +56,7 @@ class Array:
         return self.swapaxes(-1, -2)
 
     def swapaxes(self, first: int, second: int) -> Array:
-        if not all(-self.ndim <= axis < self.ndim for axis in (first, second)):
+        if not all(axis in range(-self.ndim, self.ndim) for axis in (first, second)):
             raise OperandValueError(f"cannot exchange axes {first} and {second} of an array of shape {self.shape}")
         return Array(self._tensor.swapaxes(first, second), self._device)
 

@@ -105,6 +105,8 @@ def check_writable(tensor: Tensor, name: str) -> None:
 
 def _assign(array: Array, data: Any) -> None:
     check_writable(array._tensor, "the array")
+    if isinstance(data, int) and array.dtype.is_integer and array.dtype.round(data) != data:
+        raise OperandValueError(f"{data} does not fit in {array.dtype}")
     data = as_array(data, "the value")
     if isinstance(data, np.ndarray) and not array.device.target.holds(as_dtype(data.dtype)):
         data = data.astype(array.dtype.numpy)  # Python's numbers arrive with 64 bits

@@ -112,7 +112,9 @@ class _CuPy(Framework):
             return sys.modules["cupy"].empty(shape, dtype.numpy)
 
     def stream(self, device: Any) -> int:
-        return int(sys.modules["cupy"].cuda.get_current_stream(device.ordinal).ptr)
+        stream = sys.modules["cupy"].cuda.get_current_stream(device.ordinal)
+        device.streams[stream.ptr] = stream
+        return int(stream.ptr)
 
 
 class _Jax(Framework):

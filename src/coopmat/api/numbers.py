@@ -12,7 +12,9 @@ from coopmat.errors import OperandValueError
 
 def is_number(item: object) -> bool:
     """Whether it is a real scalar, of Python's or of NumPy's."""
-    return isinstance(item.item() if isinstance(item, np.generic) else item, bool | int | float)
+    if isinstance(item, np.generic):
+        return item.dtype.kind not in "mM" and isinstance(item.item(), bool | int | float)
+    return isinstance(item, bool | int | float)
 
 
 def as_number(item: Any) -> Number:

@@ -45,7 +45,7 @@ class Signature:
             layouts = tuple([self._describe(each) for each in (a, b, c, alpha, beta, *epilogue_args, out)])
             key = (choice, layouts, epilogue and fingerprint(epilogue), *options, device or chosen_by_environment())
             self._repeat = _repeats.find(key)
-        except (CoopmatError, TypeError):  # the long way round will say what is wrong, or cope
+        except (CoopmatError, TypeError, ValueError):  # the long way round will say what is wrong, or cope
             return
         self._key = key
 

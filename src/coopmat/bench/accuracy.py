@@ -27,4 +27,6 @@ def worst_error(result: Any, exact: Any, norm: Any, depth: int, precision: Preci
     allowed = (rounding + step * (8 * math.sqrt(depth) + depth / 4)) * norm
     if out.is_float:
         allowed = allowed + out.epsilon * (abs(exact) + 2.0 ** (1 - out.bias))
+    elif precision.epilogue.is_float:
+        allowed = allowed + 1  # for the truncation
     return float((abs(result - exact) / (allowed + 1e-300)).max())

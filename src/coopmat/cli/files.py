@@ -24,10 +24,14 @@ _SAFETENSORS_TYPES = {
 }
 
 
+def _split(argument: str | Path) -> tuple[Path, str]:
+    stem, separator, name = str(argument).partition(f"{_SAFETENSORS}:")
+    return Path(stem + _SAFETENSORS if separator else argument), name
+
+
 def read_array(argument: str) -> NDArray[Any]:
     """`file.npy`, `file.safetensors`, or `file.safetensors:name` where the file holds several."""
-    stem, separator, name = argument.partition(f"{_SAFETENSORS}:")
-    path = Path(stem + _SAFETENSORS if separator else argument)
+    path, name = _split(argument)
     try:
         array = _read_safetensors(path, name) if path.suffix.lower() == _SAFETENSORS else _read_npy(path)
         dtypes.as_dtype(array.dtype)
@@ -48,7 +52,7 @@ def _read_npy(path: Path) -> NDArray[Any]:
         try:
             shape, _, dtype = reader(file)
         except Exception as error:  # the header is Python text, and its parser raises many kinds
-            raise FileError(f"its header is truncated or damaged ({error})") from None
+            raise FileError(f"its header is truncated, or names an unknown element type ({error})") from None
         if dtype.hasobject:
             raise FileError("it holds pickled objects, which are not read; save an array of numbers")
         if dtype.kind == "V" and not dtype.names:
@@ -80,21 +84,31 @@ def _read_safetensors(path: Path, name: str) -> NDArray[Any]:
         return data.view(_SAFETENSORS_TYPES[entry["dtype"]].numpy).reshape(entry["shape"])
 
 
-def check_destination(path: Path, dtype: dtypes.DType | None = None) -> None:
+def check_destination(path: Path) -> None:
     """Finds what it can before any work is done."""
     if not path.absolute().parent.is_dir() or path.is_dir():
         raise FileError(f"{path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
-    if dtype is not None and dtype.numpy.type.__module__ != "numpy" and path.suffix.lower() != _SAFETENSORS:
+
+
+def check_array_destination(argument: Path, dtype: dtypes.DType) -> None:
+    path, _ = _split(argument)
+    check_destination(path)
+    if path.suffix.lower() not in ("", ".npy", _SAFETENSORS):
+        raise FileError(f"{path}: an array is written as .npy or {_SAFETENSORS}")
+    if dtype.numpy.type.__module__ != "numpy" and path.suffix.lower() != _SAFETENSORS:
         raise FileError(f"{path}: .npy cannot name {dtype}; write a {_SAFETENSORS} file, or pass --out-dtype f32")
 
 
-def write_array(path: Path, array: NDArray[Any]) -> None:
-    if path.suffix.lower() == _SAFETENSORS:
-        import safetensors.numpy
-
-        write_file(path, lambda file: file.write(safetensors.numpy.save({"c": np.asarray(array, order="C")})))
-    else:
+def write_array(argument: Path, array: NDArray[Any]) -> None:
+    path, name = _split(argument)
+    if path.suffix.lower() != _SAFETENSORS:
         write_file(path, lambda file: np.save(file, array, allow_pickle=False))
+        return
+    if name and path.exists():  # which may hold other tensors
+        raise FileError(f"{path}: it exists, and would be replaced whole; choose a new file")
+    import safetensors.numpy
+
+    write_file(path, lambda file: file.write(safetensors.numpy.save({name or "c": np.asarray(array, order="C")})))
 
 
 def write_file(path: Path, fill: Callable[[IO[bytes]], object]) -> None:

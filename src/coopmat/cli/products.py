@@ -49,7 +49,7 @@ def matmul(
     wanted = None if out_dtype is None else as_array_dtype(out_dtype)
     types = precisions.resolve(as_dtype(left.dtype), as_dtype(right.dtype), wanted, None, precision)
     if output is not None:
-        files.check_destination(output, types.result)
+        files.check_array_destination(output, types.result)
     out = empty(result_shape(left.shape, right.shape), types.result, device=chosen)
     operands = asarray(left, device=chosen), asarray(right, device=chosen)
     product = plan(*operands, out=out, precision=precision, strategy=strategy)
@@ -95,8 +95,12 @@ def _check(left: NDArray[Any], right: NDArray[Any], result: NDArray[Any], types:
     rows = np.unique(np.linspace(0, len(left) - 1, _CHECKED_ROWS).astype(int))
     a, b, got = (each.astype(np.float64) for each in (left[rows], right, result[rows]))
     exact = a @ b
-    if types.result.is_integer:
-        exact = exact.astype(np.int64).astype(types.result.numpy).astype(np.float64) if types.sum.is_integer else exact
+    out = types.result
+    if types.epilogue.is_integer:
+        exact = exact.astype(np.int64).astype(out.numpy).astype(np.float64)
+    else:  # what lies beyond the type's range has rightly saturated or overflowed
+        limits = out.bounds if out.is_integer else (-out.largest, out.largest)
+        exact, got = np.clip(exact, *limits), np.clip(got, *limits)
     worst = worst_error(got, exact, np.sqrt((a * a) @ (b * b)), len(b), types)
     largest = abs(got - exact).max()
     print(f"error   at most {largest:.3g} against float64 over {len(rows)} rows: {worst:.2f} of what the types allow")

@@ -52,7 +52,7 @@ def resolve(
     fused: bool = False,
 ) -> Precision:
     """`fused` says that an epilogue function will look at the scaled sum."""
-    if precision not in ("full", "fast"):
+    if not isinstance(precision, str) or precision not in ("full", "fast"):
         raise InvalidConfigError(f'precision must be "full" or "fast", not {precision!r}')
     if bool_ in (a, b, out):
         raise OperandTypeError("matmul does not take or give bools; convert them to an integer type")
@@ -64,6 +64,8 @@ def resolve(
     total = working_type(result)
     if out is not None and out.is_integer and total.is_integer and out.bits > total.bits:
         total = dtypes.integer(out.bits, signed=total.is_signed)
+    if out is not None and out.is_signed and fused and total.is_integer:  # so that the epilogue may go below zero
+        total = dtypes.integer(total.bits, signed=True)
     if out is not None and out.is_float and total.is_integer and not bytewise:
         total = working_type(out)
     if acc is not None:
@@ -79,6 +81,8 @@ def _scaled_type(total: DType, result: DType, c: DType | None, fused: bool) -> D
     """An integer sum stays one wherever wrapping is what its result would do anyway, or an epilogue may want it."""
     if total.is_float:
         return working_type(total)
+    if c is not None and c.is_float and total.bits == 64 and result.is_integer:
+        raise OperandTypeError(f"a float `c` would round a sum of {total}; convert `c`, or ask for a float result")
     if (c is not None and c.is_float) or (result.is_float and not fused):
         return float64 if 64 in (total.bits, result.bits) or (result.is_integer and result.bits == 32) else float32
     if c is None or c is bool_ or not fused:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
-
-import numpy as np
 
 from coopmat.dtypes import DType, Number
 from coopmat.errors import OperandValueError
@@ -63,12 +62,10 @@ def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
         raise OperandValueError(
             f"shapes {tuple(a)} and {tuple(b)} do not fit: a has {a[-1]} columns and b has {b[-min(2, len(b))]} rows"
         )
-    try:
-        batch = np.broadcast_shapes(tuple(a[:-2]), tuple(b[:-2])) if a[:-2] and b[:-2] else (*a[:-2], *b[:-2])
-    except ValueError:
-        raise OperandValueError(
-            f"shapes {tuple(a)} and {tuple(b)} do not fit: their batches do not broadcast"
-        ) from None
+    pairs = list(itertools.zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
+    if any(1 not in pair and pair[0] != pair[1] for pair in pairs):
+        raise OperandValueError(f"shapes {tuple(a)} and {tuple(b)} do not fit: their batches do not broadcast")
+    batch = [right if left == 1 else left for left, right in pairs]
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 

@@ -80,7 +80,7 @@ class Streamed(Algorithm):
                 pack(a.window((top, start), (rows, depth)), self.dtype, put, cold=False)
                 fill_with_zeros(packed.window((rows, 0), (self.rows - rows, depth)))
                 strip = b.window((left, start), (columns, depth))
-                if strip.contiguous_axis == 0:
+                if strip.contiguous_axis == 0 and self.streams > 1:
                     self._add_multiples(packed, strip.mT, sums)
                 else:
                     self._add_dot_products(packed, strip, sums)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -25,9 +26,11 @@ _POOL_KEEPS_BYTES = 1 << 30
 class Allocation:
     """Memory of our own. It is freed in the order of the stream that last used it."""
 
-    def __init__(self, address: int, stream: int, captured: bool) -> None:
+    def __init__(self, address: int, stream: int, keeper: object, captured: bool) -> None:
         self.address = address
         self.stream = stream
+        # Whatever keeps that stream from being destroyed.
+        self.keeper = keeper
         # If so, it was allocated within a graph, and the graph frees it.
         self.captured = captured
 
@@ -46,6 +49,10 @@ class CudaDevice(Device):
         self.context = Context(self._handle)
         self._held_by_graphs: set[object] = set()
         self._timing = threading.local()
+        # A framework whose streams die with their objects puts them here, by handle.
+        self.streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Allocations that were dropped while their stream was being captured.
+        self._unfreed: list[Allocation] = []
 
     def synchronize(self) -> None:
         with self.context:
@@ -66,12 +73,17 @@ class CudaDevice(Device):
         return pool
 
     def _allocate(self, nbytes: int, stream: int) -> Memory:
+        for _ in range(len(self._unfreed)):
+            with contextlib.suppress(IndexError):  # another thread took it
+                self._free(self._unfreed.pop(0))
         with self.context:
             try:
                 address = int(check(api.cuMemAllocFromPoolAsync(nbytes, self._pool, stream)))
             except DeviceError as error:
                 raise DeviceError(f"{self} cannot allocate {nbytes:,} bytes: {error}") from None
-            memory = Memory(self, address, nbytes, Allocation(address, stream, self._is_capturing(stream)))
+            memory = Memory(
+                self, address, nbytes, Allocation(address, stream, self.streams.get(stream), self._is_capturing(stream))
+            )
         weakref.finalize(memory, self._free, memory.owner).atexit = False
         return memory
 
@@ -79,8 +91,10 @@ class CudaDevice(Device):
         if self.context.usable:
             with self.context:
                 # A result that outlives its capture belongs to the graph, which may be replayed at any time.
-                if not allocation.captured or self._is_capturing(allocation.stream):
+                if allocation.captured == self._is_capturing(allocation.stream):
                     api.cuMemFreeAsync(allocation.address, allocation.stream)
+                elif not allocation.captured:
+                    self._unfreed.append(allocation)
 
     @property
     def _stream(self) -> int:
@@ -99,7 +113,7 @@ class CudaDevice(Device):
         for memory in allocations:
             if memory.owner.stream != stream and not memory.owner.captured:
                 self.order(memory.owner.stream, stream)
-                memory.owner.stream = stream
+                memory.owner.stream, memory.owner.keeper = stream, self.streams.get(stream)
 
     @staticmethod
     def order(earlier: int, later: int) -> None:
