@@ -55,6 +55,8 @@ def evaluate(value: ops.Pure, operands: Sequence[Sequence[Lane]]) -> list[Lane]:
             return list(operands[0][value.start : value.start + value.type.lanes])
         case ops.Bitcast():
             return lanes.reinterpret(operands[0], value.operand.type, value.type)
+        case ops.Cast() if value.operand.type.dtype is float16 and not _is_loaded(value.operand):
+            return [Lane(_cast(_sealed(lane), float16, float32)) for lane in operands[0]]
         case ops.Cast():
             return [Lane(_cast(lane, value.operand.type.dtype, value.type.dtype)) for lane in operands[0]]
         case ops.Select():
@@ -63,6 +65,21 @@ def evaluate(value: ops.Pure, operands: Sequence[Sequence[Lane]]) -> list[Lane]:
         pairs = zip(*map(lanes.half_pairs, operands), strict=True)
         return lanes.from_half_pairs([_compute(value, *each) for each in pairs])
     return [Lane(_compute(value, *(lane.term for lane in each))) for each in zip(*operands, strict=True)]
+
+
+def _is_loaded(value: ops.Value) -> bool:
+    if isinstance(value, ops.Extract | ops.Concatenate | ops.Bitcast):
+        return all(map(_is_loaded, ops.operands(value)))
+    return isinstance(value, ops.Load) and value.buffer.space != "private"
+
+
+def _sealed(lane: Lane) -> Lane:
+    """The same f16, by way of an integer operation that changes only one NaN into another.
+
+    NVIDIA's driver drops a cast to f16 and back, and with it the rounding, even if both are marked exact.
+    """
+    (word,) = lanes.registers([lane], Type(float16))
+    return Lane((word & 0xFFFF).binary("minimum", 0xFFFE))
 
 
 def _cast(lane: Lane, source: DType, result: DType) -> Term:

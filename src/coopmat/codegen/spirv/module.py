@@ -28,7 +28,7 @@ from coopmat.targets import Target
 _MATRIX_USES = {"a": 0, "b": 1, "acc": 2}
 _FLOAT_CAPABILITIES = {16: Capability.Float16, 64: Capability.Float64}
 _INTEGER_CAPABILITIES = {8: Capability.Int8, 16: Capability.Int16, 64: Capability.Int64}
-# Unless these are marked, a driver may reassociate sums, and skip the rounding of a cast to f16 and back.
+# Unless these are marked, a driver may reassociate sums, and skip the rounding of a narrowing cast.
 _ROUNDED = frozenset({Op.FAdd, Op.FSub, Op.FMul, Op.FDiv, Op.FConvert})
 _LOGICAL_ADDRESSING, _VULKAN_MEMORY_MODEL, _COMPUTE_MODEL, _BFLOAT16_ENCODING = 0, 3, 5, 0
 
