@@ -11,7 +11,7 @@ from coopmat.errors import CoopmatError, InvalidConfigError, UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT, VECTOR_LANES
 from coopmat.matmul import loops, sizing
 from coopmat.matmul.direct import Naive
-from coopmat.matmul.patterns import Crew
+from coopmat.matmul.patterns import Crew, strided_apart
 from coopmat.matmul.precision import PROMOTION_DEPTH
 from coopmat.matmul.readers import READERS, Reader, ThroughRegisters, Tma
 from coopmat.matmul.request import Design, Request, Source
@@ -187,8 +187,9 @@ class _Kit:
             algorithm = self._specialize(algorithm)
             room = (target.max_shared_bytes - tile.shared_bytes) // (a_slab.nbytes + b_slab.nbytes + 16)
             stages = max(2, min(stages, room))
-        if isinstance(algorithm, loops.Prefetching):
-            algorithm = replace(algorithm, ahead=self._lookahead(algorithm, shape))
+        if isinstance(algorithm, loops.Prefetching) and isinstance(tile, Fragments):
+            reader = ThroughRegisters((strided_apart,) * 2)
+            algorithm = replace(algorithm, reader=reader, ahead=self._lookahead(algorithm, shape))
         stages = strategy.stages or stages
         a_stages = 1 if strategy.reader == "ordered" else stages
         algorithm = replace(algorithm, a=replace(a_slab, stages=a_stages), b=replace(b_slab, stages=stages))

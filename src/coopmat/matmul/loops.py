@@ -163,7 +163,6 @@ class Simple(Lockstep):
 class Prefetching(Lockstep):
     """One stage, with the next slabs waiting in registers. It suits devices with little shared memory."""
 
-    tile: Fragments
     reader: ThroughRegisters
     # How many steps a slab is fetched before it is multiplied. A round of the loop takes as many.
     ahead: int = 1
@@ -204,7 +203,8 @@ class Prefetching(Lockstep):
             lines, *rest = *waiting, self._fetch(memory, work, step + self.ahead, checked)
             routes, crew, waiting = self._routes(memory, work, step + 1, 0), self._crew(), tuple(rest)
             refill = [cm.barrier, *self.reader.put(routes, crew, lines)]
-            if self.ahead > 1:  # those lines landed long ago, so they can be stored behind the last products
+            if self.ahead > 1 and isinstance(self.tile, Fragments):
+                # Those lines landed long ago, so they can be stored behind the last products.
                 sums = self.tile.multiply(sums, *self._stages(memory, 0), refill, soon=True)
             else:
                 sums = self.tile.multiply(sums, *self._stages(memory, 0))

@@ -34,11 +34,8 @@ def _at(slab: Slab, slice: Index, line: Index) -> Place:
 
 
 def _along_slices(slab: Slab, number: Index) -> Place:
-    slices, lines = _slices(slab, slab.shape)
-    slice = number // lines
-    if slab.has_half_rows and slices % 8 == 0:
-        slice = slice // 8 * 8 + slice % 2 * 4 + slice // 2 % 4
-    return _at(slab, slice, number % lines)
+    _, lines = _slices(slab, slab.shape)
+    return _at(slab, number // lines, number % lines)
 
 
 def _tile_by_tile(slab: Slab, number: Index) -> Place:
@@ -63,6 +60,16 @@ def strided(slab: Slab, crew: Crew) -> Iterator[Turn]:
     """Threads take lines in turn, along whole slices."""
     for number, real in _in_turn(_total(slab), crew.thread, crew.size):
         yield _along_slices(slab, number), real
+
+
+def strided_apart(slab: Slab, crew: Crew) -> Iterator[Turn]:
+    """Like `strided`, but slices that are stored at the same moment are chosen to share no memory bank."""
+    slices, lines = _slices(slab, slab.shape)
+    for number, real in _in_turn(_total(slab), crew.thread, crew.size):
+        slice = number // lines
+        if slab.has_half_rows and slices % 8 == 0:
+            slice = slice // 8 * 8 + slice % 2 * 4 + slice // 2 % 4
+        yield _at(slab, slice, number % lines), real
 
 
 def cyclic(slab: Slab, crew: Crew) -> Iterator[Turn]:

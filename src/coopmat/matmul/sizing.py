@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from coopmat.lang import cdiv
 from coopmat.matmul.request import Request
+from coopmat.matmul.stages import DEPTH, OUTER
 from coopmat.targets import MmaConfig
 
 Pair = tuple[int, int]
@@ -105,6 +106,8 @@ def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:
         )
     shares = [(64, 64), (32, 128), (64, 32), (32, 32), (16, 32), (16, 16), mma.shape[:2]]
     shares = [each for each in shares if each[0] % mma.m == each[1] % mma.n == 0 and math.prod(each) <= most]
+    # Prefetching is fastest with the block's long side on the operand that is contiguous along K.
+    tall = request.strategy.loop == "prefetching" and (request.a.axis, request.b.axis) == (DEPTH, OUTER)
     # A ring of background copies runs best as two small workgroups on each processor.
     teams = [
         (2, 2),
@@ -112,7 +115,7 @@ def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:
         (4, 1),
         (2, 1),
         (1, 1),
-        *[(2, 4)] * (not target.software and request.strategy.loop != "multistage"),
+        *[(4, 2) if tall else (2, 4)] * (not target.software and request.strategy.loop != "multistage"),
     ]
     if request.strategy.reader == "ordered":
         teams = [(4, 1), (2, 1), (1, 1)]

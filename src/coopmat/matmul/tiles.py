@@ -146,15 +146,18 @@ class Fragments(Tile):
             for across, column in enumerate(columns)
         ]
         output, (height, width) = work.output, work.output.view.shape
+
+        def store(checked: bool) -> None:
+            for total, row, column in placed:
+                finished = output.finish(total, output.inputs(total.type, row, column))
+                finished.store(output.view, row, column, checked=checked)
+
         # An opaque fragment's way round the edges is long, and would push the usual one out of the instruction cache.
         has_short_way = not (self.mma.layouts or cm.current_target().software)
         if has_short_way and work.top <= height - self.block.m and work.left <= width - self.block.n:
-            for total, row, column in placed:
-                finished = output.finish(total, output.inputs(total.type, row, column))
-                finished.store(output.view, row, column, checked=False)
+            store(checked=False)
         else:
-            for each in placed:
-                output.store_fragment(*each)
+            store(checked=True)
 
 
 @dataclass(frozen=True)
