@@ -56,7 +56,7 @@ class Arguments(NamedTuple):
             result = tensors["out"].dtype
         total = None if self.acc_dtype is None else as_dtype(self.acc_dtype)
         addend = tensors["c"].dtype if "c" in tensors else None
-        if is_number(c) and isinstance(as_number(c), float) and not as_number(c).is_integer():
+        if is_number(c) and isinstance(number := as_number(c), float) and not number.is_integer():
             addend = float32
         a, b = tensors["a"].dtype, tensors["b"].dtype
         return precisions.resolve(a, b, result, total, self.precision, addend, self.epilogue is not None)

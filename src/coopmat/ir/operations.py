@@ -603,13 +603,14 @@ class LaunchOrder(Operation):
 
 
 @cache
-def _field_names(kind: Any) -> tuple[str, ...]:
+def _field_names(kind: type[Operation]) -> tuple[str, ...]:
     return tuple(each.name for each in dataclasses.fields(kind) if not each.kw_only)
 
 
 def attributes(operation: Operation) -> tuple[object, ...]:
     """Its fields, in order, apart from `location` and `facts`."""
-    return tuple([getattr(operation, name) for name in _field_names(type(operation))])
+    kind: Any = type(operation)
+    return tuple([getattr(operation, name) for name in _field_names(kind)])
 
 
 def operands(operation: Operation) -> Iterator[Value]:

@@ -90,7 +90,8 @@ class _Walk:
         if isinstance(item, np.ndarray):
             return (item.dtype, item.shape), [item.tolist() if item.dtype.hasobject else item.tobytes()]
         if isinstance(item, getattr(sys.modules.get("torch"), "Tensor", ())):
-            return (item, None if item.is_inference() else item._version), []  # which counts writes in place
+            tensor: Any = item
+            return (tensor, None if tensor.is_inference() else tensor._version), []  # which counts writes in place
         attributes = attributes_of(item)
         hidden = _hidden_state(item)
         if not attributes and hidden is None and _is_stable(kind.__module__) and isinstance(item, Hashable):

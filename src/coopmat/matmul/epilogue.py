@@ -61,8 +61,8 @@ class Output:
         ]
         self.view.store((row, column), self.finish(total, inputs), axis=axis)
 
-    def store_fragment(self, total: Fragment, row: Index, column: Index) -> None:
-        self.finish(total, self.inputs(total.type, row, column)).store(self.view, row, column)
+    def store_fragment(self, total: Fragment, row: Index, column: Index, *, checked: bool) -> None:
+        self.finish(total, self.inputs(total.type, row, column)).store(self.view, row, column, checked=checked)
 
     def inputs(
         self, type: FragmentType, row: Index, column: Index, early: Sequence[Any] = (), *, only_vectors: bool = False

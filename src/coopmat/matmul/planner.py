@@ -10,7 +10,8 @@ from dataclasses import replace
 from coopmat.dtypes import DType, int32
 from coopmat.errors import CoopmatError, InvalidConfigError, UnavailableError
 from coopmat.matmul import cores
-from coopmat.matmul.designs import designs, find_config
+from coopmat.matmul.designs import designs
+from coopmat.matmul.matrix_kits import find_config
 from coopmat.matmul.pipeline import Pipeline
 from coopmat.matmul.problem import Problem, Sizes
 from coopmat.matmul.request import Design, Request
@@ -77,9 +78,9 @@ def _completions(strategy: Strategy) -> Iterator[Strategy]:
 
 
 def _check_types(problem: Problem, target: Target) -> None:
-    for type in (problem.precision.sum, problem.a, problem.b, problem.out, *problem.extras):
+    for type in (problem.precision.sum, problem.precision.epilogue, problem.a, problem.b, problem.out, *problem.extras):
         if not target.holds(dtype := type if isinstance(type, DType) else type.dtype):
-            raise UnavailableError(f"{target.name} has no {dtype}; convert the operands, or use another device")
+            raise UnavailableError(f"{target.name} has no {dtype}; convert the operands or `c`, or use another device")
 
 
 def named(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) -> Pipeline:

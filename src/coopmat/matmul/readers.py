@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -33,7 +34,7 @@ class Route(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
+class Reader(ABC):
     # For A and for B.
     patterns: tuple[Pattern, ...] = ()
     # Whether it keeps a slab tile by tile, where the tile kind lets it.
@@ -48,11 +49,11 @@ class Reader:
     def barriers(self, stages: int) -> MbarrierArray | None:
         return None
 
+    @abstractmethod
     def start(self, routes: Sequence[Route], crew: Crew, wanted: Any, barrier: cm.Mbarrier | None) -> list[Task]:
         """Begins to fill a stage. Unless `wanted`, nobody will wait for it or read it."""
-        raise NotImplementedError
 
-    def wait(self, barrier: cm.Mbarrier | None, parity: Index, later: int) -> None:
+    def wait(self, barrier: cm.Mbarrier | None, parity: Index, later: int) -> None:  # noqa: B027
         """Waits for this thread's part of a stage, after which `later` more have been started."""
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from coopmat.errors import InvalidConfigError
 from coopmat.lang import cdiv
 from coopmat.matmul.request import Request
 from coopmat.matmul.stages import DEPTH, OUTER
@@ -44,6 +45,8 @@ def _pairs(request: Request, share: Pair | None, shares: list[Pair], teams: list
         for each, (down, across) in itertools.product([share] if share else shares, teams):
             yield (each[0] * down, each[1] * across), each
     else:
+        if share and (block[0] % share[0] or block[1] % share[1]):
+            raise InvalidConfigError(f"a share of {share} does not divide a block of {block}")
         fitting = [each for each in shares if block[0] % each[0] == block[1] % each[1] == 0]
         yield from ((block[:2], each) for each in ([share] if share else [*fitting, block[:2]]))
 
@@ -83,7 +86,8 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
     widths = (256, 192, 128, 64, 32, 16, 8)
     shares = [(64, width) for width in widths] + [(128, 128)] * bool(request.strategy.block)
     for block, share in _pairs(request, request.strategy.subgroup_tile, shares, [(2, 1), (1, 1)]):
-        products = math.prod(block) / (128 * unit.k)
+        # Narrower products move more operands for the same work, and large ones run at the card's power limit.
+        products = math.prod(block) / (128 * unit.k) * (0.9 + 25.6 / max(share[1], 128))
         # Each product reads its A and B from shared memory, 128 bytes a clock.
         reads = math.prod(block) / math.prod(share) * sum(share) / (4 * unit.k)
         crowded = math.prod(block) > 2 * math.prod(share)
@@ -127,6 +131,8 @@ def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:
 
 def register_shapes(request: Request) -> Iterator[Shape]:
     target, forced = request.target, request.strategy.register_tile
+    if forced and len(forced) != 2:
+        raise InvalidConfigError(f"with no matrix unit, `register_tile` is M and N, not {forced}")
     small = target.software or target.serial
     shares = [(8, 8)] * (not small and request.precision.sum.bits <= 32) + [(4, 4), (1, 4), (4, 1), (1, 1)]
     teams = [(8, 8), (4, 4)] if small else [(16, 16), (8, 16), (8, 8), (4, 32), (2, 32)]

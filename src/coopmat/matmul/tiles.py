@@ -149,11 +149,10 @@ class Fragments(Tile):
 
         def store(checked: bool) -> None:
             for total, row, column in placed:
-                finished = output.finish(total, output.inputs(total.type, row, column))
-                finished.store(output.view, row, column, checked=checked)
+                output.store_fragment(total, row, column, checked=checked)
 
-        # An opaque fragment's way round the edges is long, and would push the usual one out of the instruction cache.
-        has_short_way = not (self.mma.layouts or cm.current_target().software)
+        # The way round the edges is long, and would push the usual one out of the instruction cache.
+        has_short_way = not (self.mma.emulated or cm.current_target().software)
         if has_short_way and work.top <= height - self.block.m and work.left <= width - self.block.n:
             store(checked=False)
         else:

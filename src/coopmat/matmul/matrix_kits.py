@@ -1,0 +1,159 @@
+"""The kits for tiles that use a matrix unit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from coopmat.dtypes import DType, float32, tfloat32
+from coopmat.errors import UnavailableError
+from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.matmul import sizing
+from coopmat.matmul.kits import NARROWEST_SWIZZLE, WIDEST_SWIZZLE, Kit, require
+from coopmat.matmul.precision import PROMOTION_DEPTH
+from coopmat.matmul.request import Request, Source
+from coopmat.matmul.schedule import Block
+from coopmat.matmul.sizing import Shape
+from coopmat.matmul.stages import DEPTH, Slab
+from coopmat.matmul.tiles import Fragments, Tile
+from coopmat.matmul.warpgroups import PIECE_BYTES, Warpgroups, Writer
+from coopmat.targets import Feature, MmaConfig
+from coopmat.targets.nvidia import WARPGROUP_SIZE
+
+
+class _MatrixKit(Kit):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.mma = find_config(self.request)
+        self.factors = (self.mma.a_dtype, self.mma.b_dtype)
+        self.promotes = self.request.precision.promotes and self.mma.a_dtype.bits == 8 and not self.mma.emulated
+
+    def _depths(self, *lengths: int) -> list[int]:
+        """From lengths of a slab's row in bytes."""
+        return list(dict.fromkeys(max(self.mma.k, each // self.mma.a_dtype.itemsize) for each in lengths))
+
+    def _stage_dtype(self, side: int) -> DType:
+        return float32 if self.factors[side] is tfloat32 else self.factors[side]
+
+    def forced(self, tile: Tile) -> dict[str, object]:
+        assert isinstance(tile, Fragments | Warpgroups)
+        return {"subgroup_tile": tile.share, "register_tile": tile.mma.shape}
+
+    def _check_tile(self, mma: MmaConfig, shape: Shape, block: Block) -> None:
+        require(
+            shape.share[0] % mma.m == shape.share[1] % mma.n == block.k % mma.k == 0,
+            f"{mma} does not divide a share of {shape.share} with a depth of {block.k}",
+        )
+        require(
+            self.strategy.reader != "ordered" or shape.share[1] == block.n,
+            "the ordered reader needs each subgroup's share to span the block's width",
+        )
+
+
+class FragmentKit(_MatrixKit):
+    def shapes(self) -> Iterator[Shape]:
+        return sizing.fragment_shapes(self.request, self.mma)
+
+    def depths(self, shape: Shape) -> list[int]:
+        if self.mma.emulated or self.request.target.software:
+            return [2 * self.mma.k, self.mma.k]
+        if self.strategy.loop == "specialized" and self.request.sizes.k >= 1024:
+            return self._depths(256, 128, 64, 32)  # each stage ends in a fence, and begins with a wait for its loads
+        # A reader that holds a slab in registers beside two stages has room for less.
+        return (
+            self._depths(64, 32) if self.converts and self.strategy.loop != "prefetching" else self._depths(128, 64, 32)
+        )
+
+    def tile(self, shape: Shape, block: Block) -> Tile:
+        mma, target = self.mma, self.request.target
+        self._check_tile(mma, shape, block)
+        wider = (each for each in target.hardware_mma if each.instruction == mma and each.k == mma.k and each.n > mma.n)
+        wide = next((each for each in wider if shape.share[1] % each.n == 0), None)
+        return Fragments(block, mma, shape.share, target.subgroup_size, self.promotes, wide)
+
+    def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
+        assert isinstance(tile, Fragments)
+        source, block, mma = self._source(side), tile.block, self.mma
+        dtype = self._stage_dtype(side) if self.converts else source.dtype
+        axis = DEPTH if source.axis is None else source.axis
+        counted = ((mma.m, (tile.wide or mma).n)[side], mma.k)
+        if self.reader.feature is Feature.TMA and mma.kind == "cmma":  # strips one tile wide
+            strip = max(NARROWEST_SWIZZLE, counted[axis] * dtype.itemsize)
+            return source, self._swizzled(side, block, source, dtype, axis, min(strip, WIDEST_SWIZZLE))
+        # ldmatrix suits swizzled rows; the other loads suit padded ones.
+        by_blocks = self.request.target.has(Feature.LDMATRIX) and (
+            dtype.bits == 16 or (axis == DEPTH and dtype.bits <= 32)
+        )
+        if self.reader.feature is Feature.TMA or (mma.kind == "mma" and by_blocks):
+            return source, self._swizzled(side, block, source, dtype, axis, WIDEST_SWIZZLE)
+        return source, self._slab(
+            side, block, source, dtype, axis, "tiled" if self.reader.tiled else "strided", counted
+        )
+
+
+class WarpgroupKit(_MatrixKit):
+    def shapes(self) -> Iterator[Shape]:
+        return sizing.warpgroup_shapes(self.request, self.mma)
+
+    def depths(self, shape: Shape) -> list[int]:
+        deep = [256] * (sizing.is_thin(shape.block) and self.request.sizes.k >= 1024 and not self.promotes)
+        return self._depths(64, 32) if self.converts else self._depths(*deep, 128, 64, 32)
+
+    def _config(self, n: int) -> MmaConfig:
+        mma = self.mma
+        return self.request.target.find_mma(*self.factors, acc=mma.acc_dtype, shape=(mma.m, n, mma.k), kind="wgmma")
+
+    def tile(self, shape: Shape, block: Block) -> Tile:
+        request, (rows, columns) = self.request, shape.share
+        # Promotion needs a second set of sums, so it takes a wide share in halves.
+        mma = (
+            self.mma
+            if self.strategy.register_tile
+            else self._config(columns // (2 if self.promotes and columns > 192 else 1))
+        )
+        self._check_tile(mma, shape, block)
+        require(
+            not self.promotes or block.k <= PROMOTION_DEPTH, f"fp8 is promoted every {PROMOTION_DEPTH} of K at most"
+        )
+        require(
+            rows * columns <= 128 * WARPGROUP_SIZE, f"a share of {shape.share} does not fit in a warpgroup's registers"
+        )
+        ordered = self.strategy.reader == "ordered"
+        require(not ordered or rows == mma.m, f"the ordered reader needs shares of {mma.m} rows")
+        out = request.out if shape.splits == 1 else Source(request.precision.sum, request.sums_axis, BUFFER_ALIGNMENT)
+        piece = PIECE_BYTES // out.dtype.itemsize
+        writer: Writer = "tma" if out.alignment >= BUFFER_ALIGNMENT and request.mappable else "staged"
+        if out.axis != 1 or mma.n % piece or (writer == "staged" and piece < request.target.subgroup_size):
+            writer, piece = "direct", 64 if mma.n % 64 == 0 else mma.n
+        return Warpgroups(block, mma, shape.share, self._config(piece), writer, out.dtype, self.promotes, ordered)
+
+    def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
+        dtype = self._stage_dtype(side)
+        # Only 16-bit operands may be stored along M or N.
+        source = self._source(side, dtype, None if dtype.bits == 16 else DEPTH)
+        axis = source.axis if dtype.bits == 16 and source.axis is not None else DEPTH
+        if self.strategy.reader == "ordered" and side == 0:
+            axis = DEPTH  # so that a subgroup's 16 rows are whole tiles
+        return source, self._swizzled(side, tile.block, source, dtype, axis, WIDEST_SWIZZLE)
+
+
+def find_config(request: Request) -> MmaConfig:
+    """The best configuration of the strategy's kind, on hardware if any pair of factor types has one."""
+    strategy, total = request.strategy, request.precision.sum
+    pairs = (*request.factors, (total, total))
+    matches = [
+        config
+        for config in request.target.mma
+        if config.kind == strategy.tile
+        and config.acc_dtype is total
+        and (config.a_dtype, config.b_dtype) in pairs
+        and not (config.saturating or config.scale_dtype)
+        and strategy.register_tile in (None, config.shape)
+    ]
+    if not matches:
+        shape = f" of shape {strategy.register_tile}" if strategy.register_tile else ""
+        hint = '; precision="fast" allows tf32' if pairs[0] == (float32, float32) else ""
+        raise UnavailableError(
+            f"{request.target.name} has no {strategy.tile} configuration{shape} "
+            f"for {request.a.dtype} × {request.b.dtype} summed in {total}{hint}"
+        )
+    return min(matches, key=lambda config: (config.emulated, pairs.index((config.a_dtype, config.b_dtype))))
