@@ -45,7 +45,8 @@ def test_the_trials_pass_on_drivers_known_to_pass_them(device):
     target = device.target
     if device.description.startswith(("llvmpipe", "NVIDIA")) and device.description.endswith("Vulkan"):
         assert target.subgroup_size == (8 if target.software else 32)
-        assert {"component_stores", "f16"} <= target.extensions
+        assert "component_stores" in target.extensions
+        assert "f16" in target.extensions or not target.software  # NVIDIA's driver fails that trial
     assert ("f16" in target.extensions) == (cm.float16 in target.conversions)
 
 

@@ -141,7 +141,9 @@ class Kit(ABC):
         algorithm = kind(tile, self.reader, a_slab, b_slab, schedule, (strategy.loaders or 0) * target.subgroup_size)
         if isinstance(algorithm, loops.Specialized):
             algorithm = self._specialize(algorithm)
-            room = (target.max_shared_bytes - tile.shared_bytes) // (a_slab.nbytes + b_slab.nbytes + 16)
+            # A thin block's launch is short, and leaves room for the next one to start beside it.
+            halves = 2 if sizing.is_thin(shape.block) else 1
+            room = (target.max_shared_bytes // halves - tile.shared_bytes) // (a_slab.nbytes + b_slab.nbytes + 16)
             stages = max(2, min(stages, room))
         if isinstance(algorithm, loops.Prefetching) and isinstance(tile, Fragments):
             reader = ThroughRegisters((strided_apart,) * 2)

@@ -62,8 +62,17 @@ def _splits(request: Request, block: Pair, least_depth: int) -> list[int]:
     return [1] if most < 2 or request.target.software or request.target.serial else sorted({1, cdiv(most, 2), most})
 
 
-def _shapes(request: Request, block: Pair, share: Pair, clocks: float, least_depth: int) -> Iterator[Shape]:
-    """`clocks` is how long a block's arithmetic takes for each element of K."""
+def _shapes(
+    request: Request,
+    block: Pair,
+    share: Pair,
+    clocks: float,
+    least_depth: int,
+    *,
+    reading: float = 1,
+    writing: float = 1,
+) -> Iterator[Shape]:
+    """`clocks` is how long a block's arithmetic takes for each element of K; the last two scale its memory's times."""
     batch, m, n, k = request.sizes
     processors, size = request.target.processors, request.a.dtype.itemsize
     for splits in _splits(request, block, least_depth):
@@ -71,8 +80,8 @@ def _shapes(request: Request, block: Pair, share: Pair, clocks: float, least_dep
         rate = min(_LINK_RATE, _L2_RATE * processors / min(items, processors))
         depth = max(clocks, (min(block[0], m) + min(block[1], n)) * size / rate) * cdiv(k, splits)
         stored = math.prod(block) * (request.precision.sum if splits > 1 else request.out.dtype).itemsize
-        main = cdiv(items, processors) * (depth + _BLOCK_CLOCKS + stored / _STORE_RATE)
-        memory = batch * (m + n) * k * size / (_MEMORY_RATE * processors)
+        main = cdiv(items, processors) * (depth + _BLOCK_CLOCKS + writing * stored / _STORE_RATE)
+        memory = reading * batch * (m + n) * k * size / (_MEMORY_RATE * processors)
         adding = _SPLIT_CLOCKS + splits * (20 + batch * m * n * 8 / (_STORE_RATE * processors)) if splits > 1 else 0
         yield Shape(block, share, splits, max(main, memory) + min(main, memory) / 8 + adding)
 
@@ -84,7 +93,7 @@ def is_thin(block: Pair) -> bool:
 
 def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
     widths = (256, 192, 128, 64, 32, 16, 8)
-    shares = [(64, width) for width in widths] + [(128, 128)] * bool(request.strategy.block)
+    shares = [(64, width) for width in widths] + [(128, 48)] + [(128, 128)] * bool(request.strategy.block)
     for block, share in _pairs(request, request.strategy.subgroup_tile, shares, [(2, 1), (1, 1)]):
         # Narrower products move more operands for the same work, and large ones run at the card's power limit.
         products = math.prod(block) / (128 * unit.k) * (0.9 + 25.6 / max(share[1], 128))
@@ -93,7 +102,10 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
         crowded = math.prod(block) > 2 * math.prod(share)
         empty = max(0, block[0] - request.sizes.m) + max(0, block[1] - request.sizes.n)
         turnover = max(_STEP_CLOCKS / (1 + is_thin(block)), empty * _EMPTY_ROW_CLOCKS) / (4 * unit.k)
-        yield from _shapes(request, block, share, max(products, reads, turnover) * (1 + crowded), 256)
+        clocks = max(products, reads, turnover) * (1 + crowded)
+        # Deep steps read DRAM in longer runs, and rows that are not whole pieces are stored straight from registers.
+        reading, writing = 1 if is_thin(block) else 1.06, 4 if share[1] > 32 and share[1] % 64 else 1
+        yield from _shapes(request, block, share, clocks, 256, reading=reading, writing=writing)
 
 
 def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:
