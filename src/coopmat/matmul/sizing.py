@@ -69,10 +69,13 @@ def _shapes(
     clocks: float,
     least_depth: int,
     *,
-    reading: float = 1,
-    writing: float = 1,
+    shallow: bool = False,
+    direct: bool = False,
 ) -> Iterator[Shape]:
-    """`clocks` is how long a block's arithmetic takes for each element of K; the last two scale its memory's times."""
+    """`clocks` is how long a block's arithmetic takes for each element of K.
+
+    `shallow` steps read DRAM in short runs, and need every processor to keep it busy. `direct` stores scatter.
+    """
     batch, m, n, k = request.sizes
     processors, size = request.target.processors, request.a.dtype.itemsize
     for splits in _splits(request, block, least_depth):
@@ -80,8 +83,9 @@ def _shapes(
         rate = min(_LINK_RATE, _L2_RATE * processors / min(items, processors))
         depth = max(clocks, (min(block[0], m) + min(block[1], n)) * size / rate) * cdiv(k, splits)
         stored = math.prod(block) * (request.precision.sum if splits > 1 else request.out.dtype).itemsize
-        main = cdiv(items, processors) * (depth + _BLOCK_CLOCKS + writing * stored / _STORE_RATE)
-        memory = reading * batch * (m + n) * k * size / (_MEMORY_RATE * processors)
+        main = cdiv(items, processors) * (depth + _BLOCK_CLOCKS + (4 if direct else 1) * stored / _STORE_RATE)
+        idle = max(0, 1 - items / processors)
+        memory = (1.06 + idle / 4 if shallow else 1) * batch * (m + n) * k * size / (_MEMORY_RATE * processors)
         adding = _SPLIT_CLOCKS + splits * (20 + batch * m * n * 8 / (_STORE_RATE * processors)) if splits > 1 else 0
         yield Shape(block, share, splits, max(main, memory) + min(main, memory) / 8 + adding)
 
@@ -103,9 +107,8 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
         empty = max(0, block[0] - request.sizes.m) + max(0, block[1] - request.sizes.n)
         turnover = max(_STEP_CLOCKS / (1 + is_thin(block)), empty * _EMPTY_ROW_CLOCKS) / (4 * unit.k)
         clocks = max(products, reads, turnover) * (1 + crowded)
-        # Deep steps read DRAM in longer runs, and rows that are not whole pieces are stored straight from registers.
-        reading, writing = 1 if is_thin(block) else 1.06, 4 if share[1] > 32 and share[1] % 64 else 1
-        yield from _shapes(request, block, share, clocks, 256, reading=reading, writing=writing)
+        direct = share[1] > 32 and share[1] % 64 != 0
+        yield from _shapes(request, block, share, clocks, 256, shallow=not is_thin(block), direct=direct)
 
 
 def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:
