@@ -99,6 +99,8 @@ FORCED = [
     cm.Strategy(WGMMA, block=(128, 128, 32), subgroup_tile=(128, 64), stages=3),
     cm.Strategy(WGMMA, block=(64, 16, 128), swapped=True, splits=2),
     cm.Strategy("specialized/tma/mma", block=(64, 64, 64), subgroup_tile=(32, 32), cluster=2, loaders=2),
+    cm.Strategy("specialized/tma/mma", block=(128, 128, 32), subgroup_tile=(64, 64)),
+    cm.Strategy("specialized/tma/cmma", block=(64, 64, 32), subgroup_tile=(32, 64), splits=2),
     cm.Strategy("multistage", block=(64, 64, 32), subgroup_tile=(32, 32), stages=5, order="row_major"),
     cm.Strategy("multistage/async_strided/mma", block=(64, 32, 32), loaders=1, splits=3),
     cm.Strategy("double_buffering", reader="hybrid", tile="cmma", block=(128, 128, 32)),

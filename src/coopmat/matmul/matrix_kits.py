@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from coopmat.dtypes import DType, float32, tfloat32
@@ -15,7 +16,8 @@ from coopmat.matmul.schedule import Block
 from coopmat.matmul.sizing import Shape
 from coopmat.matmul.stages import DEPTH, Slab
 from coopmat.matmul.tiles import Fragments, Tile
-from coopmat.matmul.warpgroups import PIECE_BYTES, Warpgroups, Writer
+from coopmat.matmul.warpgroups import Warpgroups
+from coopmat.matmul.writers import PIECE_BYTES, PIECE_ROWS, Writer
 from coopmat.targets import Feature, MmaConfig
 from coopmat.targets.nvidia import WARPGROUP_SIZE
 
@@ -37,6 +39,16 @@ class _MatrixKit(Kit):
     def forced(self, tile: Tile) -> dict[str, object]:
         assert isinstance(tile, Fragments | Warpgroups)
         return {"subgroup_tile": tile.share, "register_tile": tile.mma.shape}
+
+    def _writer(self, shape: Shape, held: tuple[int, int], width: int) -> Writer | None:
+        """For subgroups that each hold this much of a block, if whole pieces make up `width` of its columns."""
+        request = self.request
+        out = request.out if shape.splits == 1 else Source(request.precision.sum, request.sums_axis, BUFFER_ALIGNMENT)
+        columns, by_tma = PIECE_BYTES // out.dtype.itemsize, out.alignment >= BUFFER_ALIGNMENT and request.mappable
+        if out.axis != 1 or width % columns or (not by_tma and columns < request.target.subgroup_size):
+            return None
+        subgroups = math.prod(shape.block) // math.prod(held)
+        return Writer(out.dtype, subgroups, math.prod(held) // (PIECE_ROWS * columns), by_tma)
 
     def _check_tile(self, mma: MmaConfig, shape: Shape, block: Block) -> None:
         require(
@@ -68,7 +80,10 @@ class FragmentKit(_MatrixKit):
         self._check_tile(mma, shape, block)
         wider = (each for each in target.hardware_mma if each.instruction == mma and each.k == mma.k and each.n > mma.n)
         wide = next((each for each in wider if shape.share[1] % each.n == 0), None)
-        return Fragments(block, mma, shape.share, target.subgroup_size, self.promotes, wide)
+        # A persistent workgroup has no neighbour to multiply while it stores, so its stores must be quick.
+        staged = self.strategy.loop == "specialized" and mma.m == PIECE_ROWS and not mma.emulated
+        writer = self._writer(shape, shape.share, shape.share[1]) if staged else None
+        return Fragments(block, mma, shape.share, target.subgroup_size, self.promotes, wide, writer=writer)
 
     def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
         assert isinstance(tile, Fragments)
@@ -103,7 +118,7 @@ class WarpgroupKit(_MatrixKit):
         return self.request.target.find_mma(*self.factors, acc=mma.acc_dtype, shape=(mma.m, n, mma.k), kind="wgmma")
 
     def tile(self, shape: Shape, block: Block) -> Tile:
-        request, (rows, columns) = self.request, shape.share
+        rows, columns = shape.share
         # Promotion needs a second set of sums, so it takes a wide share in halves.
         mma = (
             self.mma
@@ -119,12 +134,9 @@ class WarpgroupKit(_MatrixKit):
         )
         ordered = self.strategy.reader == "ordered"
         require(not ordered or rows == mma.m, f"the ordered reader needs shares of {mma.m} rows")
-        out = request.out if shape.splits == 1 else Source(request.precision.sum, request.sums_axis, BUFFER_ALIGNMENT)
-        piece = PIECE_BYTES // out.dtype.itemsize
-        writer: Writer = "tma" if out.alignment >= BUFFER_ALIGNMENT and request.mappable else "staged"
-        if out.axis != 1 or mma.n % piece or (writer == "staged" and piece < request.target.subgroup_size):
-            writer, piece = "direct", 64 if mma.n % 64 == 0 else mma.n
-        return Warpgroups(block, mma, shape.share, self._config(piece), writer, out.dtype, self.promotes, ordered)
+        writer = self._writer(shape, (rows * PIECE_ROWS // mma.m, columns), mma.n)
+        piece = writer.columns if writer else 64 if mma.n % 64 == 0 else mma.n
+        return Warpgroups(block, mma, shape.share, self._config(piece), self.promotes, ordered, writer=writer)
 
     def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
         dtype = self._stage_dtype(side)

@@ -6,16 +6,18 @@ import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from coopmat import lang as cm
 from coopmat.dtypes import DType
 from coopmat.lang import Fragment, Value, View
 from coopmat.lang.values import Index
+from coopmat.matmul.epilogue import Output
 from coopmat.matmul.readers import Task
 from coopmat.matmul.schedule import Block, Work
 from coopmat.matmul.stages import DEPTH, OUTER, Slab
+from coopmat.matmul.writers import PIECE_ROWS, Writer
 from coopmat.targets import MmaConfig
 
 
@@ -29,6 +31,8 @@ class Tile(ABC):
     """`sums` are whatever a tile keeps from one stage to the next; loops only pass them along."""
 
     block: Block
+    # None where results go straight from the registers.
+    writer: Writer | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
@@ -37,14 +41,14 @@ class Tile(ABC):
     @property
     def shared_bytes(self) -> int:
         """What it needs besides the stages."""
-        return 0
+        return self.writer.shared_bytes if self.writer else 0
 
     @abstractmethod
     def describe(self) -> str: ...
 
     def prepare(self) -> Any:
         """Declares what every block uses."""
-        return None
+        return self.writer.prepare() if self.writer else None
 
     @abstractmethod
     def begin(self, work: Work) -> Any: ...
@@ -59,8 +63,10 @@ class Tile(ABC):
     def expose(self) -> None:  # noqa: B027
         """Called by each thread that wrote to a stage, before the barrier that hands the stage over."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Called after the last block."""
+        if self.writer:
+            self.writer.close()
 
 
 def weave(tasks: Sequence[Task], product: int, products: int) -> None:
@@ -91,7 +97,7 @@ class Fragments(Tile):
     def shared_bytes(self) -> int:
         """Opaque fragments pass through scratch tiles at the result's edges."""
         largest = self.mma.m * self.mma.n * self.mma.acc_dtype.itemsize
-        return 0 if self.mma.layouts else largest * self.threads // self.subgroup_size
+        return super().shared_bytes if self.mma.layouts else largest * self.threads // self.subgroup_size
 
     def describe(self) -> str:
         return f"{self.mma}; {self.share[0]}×{self.share[1]} for each subgroup"
@@ -146,6 +152,12 @@ class Fragments(Tile):
             for across, column in enumerate(columns)
         ]
         output, (height, width) = work.output, work.output.view.shape
+        if self.writer:
+            own, count = cm.subgroup_id() % self.writer.subgroups * PIECE_ROWS, self.writer.columns // self.mma.n
+            for number, piece in enumerate([placed[start : start + count] for start in range(0, len(placed), count)]):
+                fill = functools.partial(_stage_piece, output, piece, own)
+                self.writer.write(prepared, number, own, fill, output.view, *piece[0][1:])
+            return
 
         def store(checked: bool) -> None:
             for total, row, column in placed:
@@ -157,6 +169,12 @@ class Fragments(Tile):
             store(checked=False)
         else:
             store(checked=True)
+
+
+def _stage_piece(output: Output, piece: Sequence[tuple[Fragment, Index, Index]], own: Index, buffer: View) -> None:
+    for number, (total, row, column) in enumerate(piece):
+        result = output.finish(total, output.inputs(total.type, row, column))
+        result.store(buffer, own, number * total.shape[1], checked=False)
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,21 @@
-"""The wgmma tile, and the ways in which its sums leave the registers."""
+"""The wgmma tile."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType
-from coopmat.lang import Accumulator, Fragment, View
+from coopmat.lang import Accumulator, Fragment
 from coopmat.lang.values import Index
 from coopmat.matmul.readers import Task
 from coopmat.matmul.schedule import Work
 from coopmat.matmul.tiles import Stage, Tile
+from coopmat.matmul.writers import PIECE_ROWS
 from coopmat.targets import MmaConfig
 from coopmat.targets.nvidia import WARPGROUP_SIZE
-
-# A piece of the result that passes through shared memory has rows this long.
-PIECE_BYTES = 128
-_SUBGROUP_ROWS = 16
-
-# Straight from the registers; through shared memory, so that rows at any address coalesce; or by TMA.
-Writer = Literal["direct", "staged", "tma"]
 
 
 class Sums(NamedTuple):
@@ -40,8 +34,6 @@ class Warpgroups(Tile):
     share: tuple[int, int]
     # The configuration whose accumulator is one piece of `mma`'s, for the epilogue.
     piece: MmaConfig
-    writer: Writer
-    out_dtype: DType
     promotes: bool = False
     # If so, a subgroup reads only its own rows of A.
     a_in_registers: bool = False
@@ -50,18 +42,10 @@ class Warpgroups(Tile):
     def threads(self) -> int:
         return self.block.m // self.share[0] * (self.block.n // self.share[1]) * WARPGROUP_SIZE
 
-    @property
-    def shared_bytes(self) -> int:
-        return 0 if self.writer == "direct" else self._buffers * self.threads // 2 * PIECE_BYTES
-
-    @property
-    def _buffers(self) -> int:
-        pieces = self.share[0] // self.mma.m * (self.share[1] // self.piece.n)
-        return min(pieces, 2) if self.writer == "tma" else 1
-
     def describe(self) -> str:
         promotion = ", promoted after each stage" * self.promotes
-        return f"{self.mma}{promotion}; {self.share[0]}×{self.share[1]} for each warpgroup; {self.writer} stores"
+        stores = self.writer or "direct stores"
+        return f"{self.mma}{promotion}; {self.share[0]}×{self.share[1]} for each warpgroup; {stores}"
 
     @staticmethod
     def _warpgroup() -> Index:
@@ -84,12 +68,6 @@ class Warpgroups(Tile):
             for tile, (row, column) in enumerate(self._corners())
             for start in range(0, self.mma.n, self.piece.n)
         ]
-
-    def prepare(self) -> View | None:
-        if self.writer == "direct":
-            return None
-        shape = self._buffers, self.threads // WARPGROUP_SIZE * self.mma.m, self.piece.n
-        return cm.shared(shape, self.out_dtype, swizzle=PIECE_BYTES)
 
     def expose(self) -> None:
         cm.proxy_fence()
@@ -142,36 +120,10 @@ class Warpgroups(Tile):
         for number, (tile, start, row, column) in enumerate(self._pieces(work)):
             total = self.piece.acc.cast(totals[tile], column=start)
             result = output.finish(total, output.inputs(self.piece.acc, row, column, sums.early[number]))
-            if self.writer == "direct":
+            if self.writer is None:
                 result.store(output.view, row, column)
             else:
-                self._write_through(prepared[number % self._buffers], result, output.view, (row, column), number)
-
-    def _write_through(
-        self, buffer: View, result: Fragment, out: View, corner: tuple[Index, Index], number: int
-    ) -> None:
-        """Each subgroup moves its own rows, so that none waits for another."""
-        first = self._warpgroup() % (self.threads // WARPGROUP_SIZE) * self.mma.m
-        own = cm.subgroup_id() % (self.mma.m // _SUBGROUP_ROWS) * _SUBGROUP_ROWS
-        rows, top, left = buffer.window((first + own, 0), (_SUBGROUP_ROWS, self.piece.n)), corner[0] + own, corner[1]
-        # The second buffer is free as soon as the first is.
-        if number != 1 or self._buffers == 1:
-            if self.writer == "tma" and cm.lane_id() == 0:
-                cm.tma_wait(min(number, 1), reads_only=True)
-            cm.barrier("subgroup")
-        result.store(buffer, first, 0, checked=False)
-        if self.writer == "tma":
-            cm.proxy_fence()
-        cm.barrier("subgroup")
-        if self.writer == "staged":
-            columns = [cm.lane_id() + each for each in range(0, self.piece.n, cm.subgroup_size())]
-            elements = [(row, column, rows[row, column]) for row in range(_SUBGROUP_ROWS) for column in columns]
-            for row, column, element in elements:
-                out.store((top + row, left + column), element)
-        elif cm.lane_id() == 0:
-            cm.tma_store(out, (top, left), rows)
-            cm.tma_commit()
-
-    def close(self) -> None:
-        if self.writer == "tma" and cm.lane_id() == 0:
-            cm.tma_wait()
+                first = self._warpgroup() % (self.threads // WARPGROUP_SIZE) * self.mma.m
+                own = cm.subgroup_id() % (self.mma.m // PIECE_ROWS) * PIECE_ROWS
+                fill = functools.partial(result.store, row=first, checked=False)
+                self.writer.write(prepared, number, first + own, fill, output.view, row + own, column)
