@@ -67,9 +67,9 @@ def test_k_need_not_be_a_multiple_of_the_instruction(device):
 
 
 @pytest.mark.parametrize("where", ["sim:sm_90a", "cuda"])
-@pytest.mark.parametrize("name", [name for name in cm.strategies() if name not in ("packed", "streamed")])
+@pytest.mark.parametrize("name", cm.strategies())
 def test_k_may_be_an_odd_number_of_stages(where, name):
-    device = open_device(where)
+    device = open_device("cpu" if name in ("packed", "streamed") else where)
     a, b = ones(2, 96, dtype="f2"), ones(96, 8, dtype="f2")
     try:
         plan = cm.plan(a, b, strategy=name, device=device)

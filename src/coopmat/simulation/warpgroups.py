@@ -26,7 +26,7 @@ from coopmat.simulation.steps import Waits, executes
 from coopmat.simulation.swizzling import chunk_length, swizzled
 from coopmat.targets.nvidia import REGISTER_FILE, WARPGROUP_SIZE
 
-# What Hopper keeps of an f32 sum of fp8 products, by DeepSeek's measurements (DeepGEMM issue 37).
+# What Hopper keeps of an f32 sum of fp8 products, as DeepGEMM's authors measured it.
 _FLOAT8_SUM_MANTISSA_BITS = 13
 
 
