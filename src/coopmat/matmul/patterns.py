@@ -96,12 +96,11 @@ def own_rows(slab: Slab, crew: Crew) -> Iterator[Turn]:
     return tilewise(slab, crew)
 
 
-def cooperative(slab: Slab, crew: Crew) -> Iterator[Turn]:
-    """All the threads share one slice at a time."""
-    slices, lines = _slices(slab, slab.shape)
-    for slice in range(slices):
-        for line, real in _in_turn(lines, crew.thread, crew.size):
-            yield _at(slab, slice, line), real
+def first_slice(slab: Slab, crew: Crew) -> Iterator[Turn]:
+    """All the threads share one slice. Its reader repeats this for the others."""
+    _, lines = _slices(slab, slab.shape)
+    for line, real in _in_turn(lines, crew.thread, crew.size):
+        yield _at(slab, 0, line), real
 
 
 def tile_slices(slab: Slab, crew: Crew) -> Iterator[Turn]:

@@ -132,27 +132,37 @@ class Background(Reader):
             for route, pattern in zip(routes, self.patterns, strict=True):
                 turns = list(pattern(route.slab, crew))
                 if _is_interior(route):
-                    _copy(route, turns, checked=False)
+                    self._copy(route, turns, checked=False)
                 else:
-                    _copy(route, turns, checked=True)
+                    self._copy(route, turns, checked=True)
         cm.copy_commit()
         return []
 
     def wait(self, barrier: cm.Mbarrier | None, parity: Index, later: int) -> None:
         cm.copy_wait(later)
 
+    def _copy(self, route: Route, turns: Sequence[Turn], *, checked: bool) -> None:
+        slab, source, (top, left), stage = route
+        for (outer, depth), real in turns:
+            if real:
+                matrix, index = slab.locate(stage, outer, depth)
+                cm.copy_async(matrix, index, source, (top + outer, left + depth), slab.line, checked=checked)
+
+
+@dataclass(frozen=True)
+class SliceBySlice(Background):
+    """Repeats its pattern for each slice, in a loop: unrolled, it would be hundreds of copies for each thread."""
+
+    def _copy(self, route: Route, turns: Sequence[Turn], *, checked: bool) -> None:
+        along_depth = route.slab.source_axis == DEPTH
+        for slice in range(route.slab.shape[OUTER if along_depth else DEPTH]):
+            moved = [((slice, depth) if along_depth else (outer, slice), real) for (outer, depth), real in turns]
+            super()._copy(route, moved, checked=checked)
+
 
 def _is_interior(route: Route) -> Any:
     (outer, depth), (height, width) = route.corner, route.slab.shape
     return (outer <= route.source.shape[OUTER] - height) & (depth <= route.source.shape[DEPTH] - width)
-
-
-def _copy(route: Route, turns: Sequence[Turn], *, checked: bool) -> None:
-    slab, source, (top, left), stage = route
-    for (outer, depth), real in turns:
-        if real:
-            matrix, index = slab.locate(stage, outer, depth)
-            cm.copy_async(matrix, index, source, (top + outer, left + depth), slab.line, checked=checked)
 
 
 @dataclass(frozen=True)
@@ -192,7 +202,7 @@ READERS: dict[str, Reader] = {
     "tilewise": ThroughRegisters((patterns.tilewise,) * 2, tiled=True),
     "hybrid": ThroughRegisters((patterns.tilewise, patterns.cyclic), tiled=True),
     "ordered": ThroughRegisters((patterns.own_rows, patterns.cyclic), tiled=True),
-    "async_cooperative": Background((patterns.cooperative,) * 2),
+    "async_cooperative": SliceBySlice((patterns.first_slice,) * 2),
     "async_cyclic": Background((patterns.tile_slices,) * 2, tiled=True),
     "async_maximize_slice_length": Background((patterns.whole_slices,) * 2),
     "async_maximize_unit_count": Background((patterns.slice_pieces,) * 2),

@@ -1,4 +1,7 @@
-"""Apple's GPUs, from the M1 on."""
+"""Apple's GPUs, from the M1 on. No hardware has confirmed this.
+
+The matrices are the Metal Shading Language Specification's SIMD-group matrices; mixed types go beyond it.
+"""
 
 from __future__ import annotations
 
