@@ -31,7 +31,7 @@ from coopmat.targets.mma import Layouts, MmaConfig, portable
 from coopmat.targets.target import Feature, Target
 
 # Name: (shared memory that one workgroup may opt in to, in KiB; multiprocessors of a typical card).
-# An "a" target has instructions that its successors lack.
+# The sizes are those of `cuda::arch_traits` in NVIDIA's CCCL. An "a" target has instructions that its successors lack.
 ARCHITECTURES = {
     "sm_75": (64, 40),
     "sm_80": (163, 108),
