@@ -4,6 +4,8 @@ from coopmat.api.array import Array
 from coopmat.api.creation import asarray, contiguous, empty, zeros
 from coopmat.api.kernel import Const, Kernel, kernel
 from coopmat.api.products import Plan, matmul, plan
+from coopmat.api.quantized import QuantArray
+from coopmat.api.quantizing import dequantize, prepare, quantize
 from coopmat.api.spec import Spec
 from coopmat.dtypes import (
     DType,
@@ -36,6 +38,7 @@ from coopmat.errors import (
 from coopmat.lang import *  # noqa: F403
 from coopmat.lang import __all__ as _language
 from coopmat.matmul.strategy import Strategy, strategies
+from coopmat.quant.scheme import QuantScheme
 from coopmat.runtime import Device, device, devices, simulator
 from coopmat.targets import Feature, MmaConfig, Target
 from coopmat.targets import as_target as target
@@ -54,6 +57,8 @@ __all__ = [
     "Kernel",
     "MmaConfig",
     "Plan",
+    "QuantArray",
+    "QuantScheme",
     "SimulationError",
     "Spec",
     "Strategy",
@@ -63,6 +68,7 @@ __all__ = [
     "bfloat16",
     "bool_",
     "contiguous",
+    "dequantize",
     "device",
     "devices",
     "empty",
@@ -78,6 +84,8 @@ __all__ = [
     "kernel",
     "matmul",
     "plan",
+    "prepare",
+    "quantize",
     "simulator",
     "strategies",
     "target",

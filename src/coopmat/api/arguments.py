@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from coopmat.api.creation import as_array_dtype, check_writable
@@ -14,6 +14,7 @@ from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.matmul import precision as precisions
 from coopmat.matmul.precision import Precision
 from coopmat.matmul.problem import result_shape
+from coopmat.quant.tensor import Encoded, Matrix, is_quantized
 from coopmat.runtime import Device, Tensor
 
 
@@ -58,7 +59,9 @@ class Arguments(NamedTuple):
         addend = tensors["c"].dtype if "c" in tensors else None
         if is_number(c) and isinstance(number := as_number(c), float) and not number.is_integer():
             addend = float32
-        a, b = tensors["a"].dtype, tensors["b"].dtype
+        a, b = precisions.operand_types(
+            *(None if is_quantized(tensors[name]) else tensors[name].dtype for name in "ab")
+        )
         return precisions.resolve(a, b, result, total, self.precision, addend, self.epilogue is not None)
 
     def factors(self, precision: Precision, c: Any) -> tuple[Number, Number]:
@@ -98,10 +101,12 @@ def _as_float(number: Number) -> float:
         raise OperandValueError("alpha and beta must fit in a float") from None
 
 
-def check_shapes(tensors: dict[str, Tensor]) -> tuple[int, ...]:
+def check_shapes(tensors: Mapping[str, Matrix]) -> tuple[int, ...]:
     """The result's shape, once every array is known to fit it."""
     shape = result_shape(tensors["a"].shape, tensors["b"].shape)
     for name, tensor in list(tensors.items())[2:]:
+        if isinstance(tensor, Encoded):
+            raise OperandTypeError(f"{name} must be a plain array; only a and b may be quantized or in blocks")
         if name != "out":
             tensor.broadcast_to(shape, name)
         elif tensor.shape != shape:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any, NoReturn
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,26 +18,22 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 
-class Array:
-    """A strided array on a device. Make one with `asarray`, `empty` or `zeros`; slices share its memory."""
+class BaseArray(ABC):
+    """What all of our arrays have."""
 
     __array_ufunc__ = None
 
-    # `api.creation` and `api.products` set these, since they import this module.
-    _assign: Callable[[Array, Any], None]
+    # `api.products` sets this, since it imports this module.
     _multiply: Callable[..., Any]
-    _upload: Callable[..., Array]
 
-    def __init__(self, tensor: Tensor, device: Device) -> None:
+    def __init__(self, tensor: Any, device: Device) -> None:
         self._tensor = tensor
         self._device = device
 
-    def __repr__(self) -> str:
-        return f"<coopmat.Array {self.dtype}{list(self.shape)} on {self.device}>"
-
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._tensor.shape
+        shape: tuple[int, ...] = self._tensor.shape
+        return shape
 
     @property
     def ndim(self) -> int:
@@ -44,50 +41,88 @@ class Array:
 
     @property
     def dtype(self) -> DType:
-        return self._tensor.dtype
+        dtype: DType = self._tensor.dtype
+        return dtype
 
     @property
     def device(self) -> Device:
         return self._device
 
     @property
-    def mT(self) -> Array:
+    def mT(self) -> Self:
         """With the last two axes exchanged."""
         return self.swapaxes(-1, -2)
 
-    def swapaxes(self, first: int, second: int) -> Array:
+    def swapaxes(self, first: int, second: int) -> Self:
         if not all(axis in range(-self.ndim, self.ndim) for axis in (first, second)):
             raise OperandValueError(f"cannot exchange axes {first} and {second} of an array of shape {self.shape}")
-        return Array(self._tensor.swapaxes(first, second), self._device)
+        return type(self)(self._tensor.swapaxes(first, second), self._device)
 
     def __len__(self) -> int:
         if not self.shape:
             raise OperandTypeError("an array with no axes has no length")
         return self.shape[0]
 
+    def __matmul__(self, other: Any) -> Any:
+        return BaseArray._multiply(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return BaseArray._multiply(other, self)
+
+    def __bool__(self) -> NoReturn:
+        raise OperandTypeError("an array has no truth value; look at its `numpy()`")
+
+    @abstractmethod
+    def numpy(self) -> NDArray[Any]: ...
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise OperandValueError("this makes a copy; `numpy.from_dlpack` shares an array that is on the CPU")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
+
+def resolve_key(key: Any, shape: tuple[int, ...]) -> list[int | range | None]:
+    """What NumPy's basic indexing takes of each axis, with None where it adds one."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    gaps = [place for place, each in enumerate(keys) if each is Ellipsis] or [len(keys)]
+    del keys[gaps[0] : gaps[0] + 1]
+    spare = len(shape) - sum(each is not None for each in keys)
+    if spare < 0 or len(gaps) > 1:
+        raise OperandIndexError(f"too many indices for an array of shape {shape}")
+    keys[gaps[0] : gaps[0]] = [slice(None)] * spare
+    sizes = iter(shape)
+    return [None if each is None else _pick(each, next(sizes)) for each in keys]
+
+
+def _pick(key: Any, size: int) -> int | range:
+    try:
+        if isinstance(key, bool):
+            raise TypeError
+        return range(size)[key if isinstance(key, slice) else operator.index(key)]
+    except IndexError:
+        raise OperandIndexError(f"index {key} is outside an axis of size {size}") from None
+    except (TypeError, ValueError):
+        raise OperandTypeError(f"an index must be an integer, a slice, `...` or None, not {key!r}") from None
+
+
+class Array(BaseArray):
+    """A strided array on a device. Make one with `asarray`, `empty` or `zeros`; slices share its memory."""
+
+    _tensor: Tensor
+
+    # `api.creation` sets these, since it imports this module.
+    _assign: Callable[[Array, Any], None]
+    _upload: Callable[..., Array]
+
+    def __repr__(self) -> str:
+        return f"<coopmat.Array {self.dtype}{list(self.shape)} on {self.device}>"
+
     def __getitem__(self, key: Any) -> Array:
         """NumPy's basic indexing: integers, slices, `...` and None."""
-        tensor, keys = self._tensor, list(key) if isinstance(key, tuple) else [key]
-        gaps = [place for place, each in enumerate(keys) if each is Ellipsis] or [len(keys)]
-        del keys[gaps[0] : gaps[0] + 1]
-        spare = self.ndim - sum(each is not None for each in keys)
-        if spare < 0 or len(gaps) > 1:
-            raise OperandIndexError(f"too many indices for an array of shape {self.shape}")
-        keys[gaps[0] : gaps[0]] = [slice(None)] * spare
-        offset, shape, strides = tensor.offset, [], []
-        axes = zip(tensor.shape, tensor.strides, strict=True)
-        for each in keys:
-            size, stride = (1, 0) if each is None else next(axes)
-            try:
-                if isinstance(each, bool):
-                    raise TypeError
-                picked = range(size)[
-                    slice(None) if each is None else each if isinstance(each, slice) else operator.index(each)
-                ]
-            except IndexError:
-                raise OperandIndexError(f"index {each} is outside an axis of size {size}") from None
-            except (TypeError, ValueError):
-                raise OperandTypeError(f"an index must be an integer, a slice, `...` or None, not {each!r}") from None
+        tensor = self._tensor
+        offset, shape, strides, steps = tensor.offset, [], [], iter(tensor.strides)
+        for pick in resolve_key(key, self.shape):
+            picked, stride = (range(1), 0) if pick is None else (pick, next(steps))
             if isinstance(picked, range):
                 shape.append(len(picked))
                 strides.append(stride * picked.step)
@@ -97,17 +132,8 @@ class Array:
     def __setitem__(self, key: Any, data: Any) -> None:
         Array._assign(self[key], data)
 
-    def __matmul__(self, other: Any) -> Any:
-        return Array._multiply(self, other)
-
-    def __rmatmul__(self, other: Any) -> Any:
-        return Array._multiply(other, self)
-
     def __imatmul__(self, other: Any) -> Any:
-        return Array._multiply(self, other, out=self)
-
-    def __bool__(self) -> NoReturn:
-        raise OperandTypeError("an array has no truth value; look at its `numpy()`")
+        return BaseArray._multiply(self, other, out=self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles carry the elements, and come back on the device of the same name."""
@@ -118,11 +144,6 @@ class Array:
         result = np.empty(self.shape, self.dtype.numpy)
         transfer.download(self._tensor, transfer.host_tensor(result))
         return result
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if copy is False:
-            raise OperandValueError("this makes a copy; `numpy.from_dlpack` shares an array that is on the CPU")
-        return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_of(self._tensor)

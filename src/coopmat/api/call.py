@@ -7,7 +7,7 @@ from typing import Any
 
 from coopmat import runtime
 from coopmat.api.arguments import Arguments, check_shapes
-from coopmat.api.array import Array
+from coopmat.api.array import Array, BaseArray
 from coopmat.api.frameworks import NUMPY, OURS, Framework, framework_of
 from coopmat.api.numbers import as_number, is_number, number_type
 from coopmat.api.placement import Placement
@@ -18,17 +18,20 @@ from coopmat.lang.fingerprint import fingerprint
 from coopmat.matmul.copying import copy
 from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.problem import Problem, normalize
+from coopmat.quant.tensor import Matrix, planes_of
 from coopmat.runtime import Argument, Device, Tensor, transfer
 from coopmat.targets import Target
 
 
-def is_hazard(out: Tensor, inputs: Sequence[Tensor]) -> bool:
+def is_hazard(out: Tensor, inputs: Sequence[Matrix]) -> bool:
     """Whether writing `out` could change an input that is still to be read. `a` and `b` come first.
 
     The others may be `out` itself, since each of their elements is read only by the thread that then writes it.
     """
     return any(
-        out.may_overlap(each) and (number < 2 or not each.is_same_view(out)) for number, each in enumerate(inputs)
+        out.may_overlap(plane) and (number < 2 or not plane.is_same_view(out))
+        for number, each in enumerate(inputs)
+        for plane in planes_of(each)
     )
 
 
@@ -37,7 +40,7 @@ def new_result(
 ) -> tuple[Framework, Any]:
     """An array of the kind of the first that is not ours."""
     for each in arrays:
-        if not isinstance(each, Array):
+        if not isinstance(each, BaseArray):
             framework = framework_of(each) or NUMPY
             return framework, framework.empty(shape, dtype, each)
     return OURS, Array(device._empty(shape, dtype, stream), device)

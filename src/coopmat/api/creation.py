@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,12 @@ from coopmat import runtime
 from coopmat.api.array import Array
 from coopmat.api.frameworks import as_array
 from coopmat.api.placement import Placement
+from coopmat.api.quantized import EncodedArray, QuantArray
 from coopmat.dtypes import DType, as_dtype, float32, tfloat32
 from coopmat.errors import OperandTypeError, OperandValueError
+from coopmat.matmul import repacking
 from coopmat.matmul.copying import copy
+from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Device, Tensor, transfer
 from coopmat.runtime.tensor import dense_strides
 
@@ -49,11 +53,17 @@ def zeros(shape: int | Sequence[int], dtype: object = float32, *, device: str | 
     return array
 
 
-def asarray(data: Any, dtype: object = None, *, device: str | Device | None = None) -> Array:
+def asarray(data: Any, dtype: object = None, *, device: str | Device | None = None) -> Any:
     """`data` as an array on `device`, sharing its memory if it is there already and of that type.
 
-    With no `device`, an array that is on one stays there, and host data goes to `coopmat.device()`.
+    With no `device`, an array that is on one stays there, and host data goes to `coopmat.device()`. A quantized
+    or prepared array stays one.
     """
+    if isinstance(data, EncodedArray):
+        if dtype is not None:
+            raise OperandTypeError("a quantized or prepared array is moved as it is; `dequantize` converts one")
+        chosen = data.device if device is None else runtime.device(device)
+        return type(data)(repacking.moved(data._tensor, chosen), chosen)
     data = as_array(data, "data")
     origin = Placement([data], None)
     tensor = origin.tensors[0]
@@ -84,16 +94,31 @@ def _on_host(tensor: Tensor) -> Tensor:
     return dense
 
 
-def contiguous(data: Any) -> Array:
-    """The array in row-major order with no gaps; itself, if it is so already."""
+def contiguous(data: Any) -> Any:
+    """The array in row-major order with no gaps; itself, if it is so already. A quantized one is repacked."""
+    if isinstance(data, QuantArray):
+        encoding = replace(data._tensor.encoding, axis=data.ndim - 1, order=(), settled=False)
+        dense = Encoded.allocate(encoding, data.shape, lambda _: data._tensor.memory)
+        if encoding == data._tensor.encoding and all(
+            _is_like(*each) for each in zip(data._tensor.planes, dense.planes, strict=True)
+        ):
+            return data
+        return QuantArray(repacking.repack(data._tensor, encoding, data.device), data.device)
+    if isinstance(data, EncodedArray):
+        return data._decoded(data.dtype)
     array = asarray(data)
     tensor = array._tensor
-    axes = zip(tensor.shape, tensor.strides, dense_strides(tensor.shape), strict=True)
-    if all(size == 1 or stride == dense for size, stride, dense in axes):
+    if _is_like(tensor, tensor._replace(strides=dense_strides(tensor.shape))):
         return array
     result = empty(array.shape, array.dtype, device=array.device)
     _assign(result, array)
     return result
+
+
+def _is_like(tensor: Tensor, model: Tensor) -> bool:
+    return all(
+        size == 1 or own == other for size, own, other in zip(tensor.shape, tensor.strides, model.strides, strict=True)
+    )
 
 
 def check_writable(tensor: Tensor, name: str) -> None:
@@ -107,7 +132,7 @@ def _assign(array: Array, data: Any) -> None:
     check_writable(array._tensor, "the array")
     if isinstance(data, int) and array.dtype.is_integer and array.dtype.round(data) != data:
         raise OperandValueError(f"{data} does not fit in {array.dtype}")
-    data = as_array(data, "the value")
+    data = data._decoded(data.dtype) if isinstance(data, EncodedArray) else as_array(data, "the value")
     if isinstance(data, np.ndarray) and not array.device.target.holds(as_dtype(data.dtype)):
         data = data.astype(array.dtype.numpy)  # Python's numbers arrive with 64 bits
     placement = Placement([array, data], array.device)

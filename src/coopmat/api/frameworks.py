@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from coopmat import runtime
-from coopmat.api.array import Array
+from coopmat.api.array import Array, BaseArray
 from coopmat.dtypes import DType
 from coopmat.errors import DeviceError, OperandTypeError, OperandValueError
 from coopmat.runtime import Device, Tensor
@@ -18,8 +18,8 @@ from coopmat.runtime.transfer import element_type, host_tensor
 
 class Framework(ABC):
     @abstractmethod
-    def adopt(self, array: Any) -> Tensor:
-        """The array in place."""
+    def adopt(self, array: Any) -> Any:
+        """The array in place: a `Tensor`, or an `Encoded` for one of ours that is quantized or prepared."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
@@ -38,7 +38,7 @@ class Framework(ABC):
 
 
 class _Ours(Framework):
-    def adopt(self, array: Array) -> Tensor:
+    def adopt(self, array: BaseArray) -> Any:
         return array._tensor
 
     def empty(self, shape: tuple[int, ...], dtype: DType, like: Array) -> Array:
@@ -151,7 +151,7 @@ _FOREIGN = (("torch", "Tensor", _Torch()), ("cupy", "ndarray", _CuPy()), ("jax",
 
 def framework_of(item: object) -> Framework | None:
     """None if it is not an array."""
-    if isinstance(item, Array):
+    if isinstance(item, BaseArray):
         return OURS
     if isinstance(item, np.ndarray):
         return NUMPY

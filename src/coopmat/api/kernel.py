@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
@@ -23,6 +24,7 @@ from coopmat.lang import View, context, source
 from coopmat.lang.activation import traced
 from coopmat.lang.fingerprint import fingerprint
 from coopmat.lang.tracing import RunTime, trace
+from coopmat.quant.tensor import Matrix, flatten
 from coopmat.runtime import Argument, Device, Grid, Program, Tensor
 from coopmat.targets import Target, as_target
 
@@ -156,9 +158,10 @@ class Kernel:
         types = tuple(each.type if isinstance(each, RunTime) else None for each in placeholders)
         key: Hashable = (chosen, geometry, types, call.keywords, fingerprint((self._function, *constants)))
         program = _programs.get(key, lambda: chosen._load(call.trace(self, placeholders, chosen.target, geometry)))
-        program.launch(values, counts, placement.stream)
-        array_numbers = [number for number, value in enumerate(values) if isinstance(value, Tensor)]
-        placement.send_back(array_numbers.index(buffer.argument) for buffer in program.kernel.written)
+        program.launch(flatten(values), counts, placement.stream)
+        arrays = itertools.accumulate(isinstance(value, Matrix) for value in values)
+        owners = [count - 1 for count, value in zip(arrays, values, strict=True) for _ in flatten([value])]
+        placement.send_back(owners[buffer.argument] for buffer in program.kernel.written)
 
     def compile(
         self,

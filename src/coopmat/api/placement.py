@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from coopmat import runtime
-from coopmat.api.array import Array
+from coopmat.api.array import BaseArray
 from coopmat.api.frameworks import NUMPY, Framework, framework_of
 from coopmat.errors import OperandValueError
+from coopmat.quant.tensor import planes_of, with_planes
 from coopmat.runtime import Device, Tensor, transfer
 from coopmat.runtime.registry import chosen_by_environment
 
@@ -29,7 +30,7 @@ class Placement:
         self.tensors = [framework.adopt(array) for framework, array in zip(frameworks, arrays, strict=True)]
         homes = dict.fromkeys(tensor.memory.device for tensor in self.tensors if tensor.memory.device)
         if device is None:
-            ours = (array.device for array in arrays if isinstance(array, Array))
+            ours = (array.device for array in arrays if isinstance(array, BaseArray))
             device = next(iter(homes), None) or next(ours, None) or chosen_by_environment() or "cpu"
         self.device = runtime.device(device)
         if strangers := [home for home in homes if home is not self.device]:
@@ -38,16 +39,17 @@ class Placement:
             )
         self.stream = stream_for(frameworks, self.tensors, self.device)
         self._owners = list(zip(frameworks, arrays, strict=True))
-        self._originals: dict[int, Tensor] = {}
+        self._originals: dict[int, Any] = {}
 
-    def bring(self, count: int | None = None) -> list[Tensor]:
+    def bring(self, count: int | None = None) -> list[Any]:
         """The first `count` tensors, or all, on the device."""
         self.tensors = self.tensors[:count]
         if self.device._home is not None:
             self._originals = {number: each for number, each in enumerate(self.tensors) if each.memory.device is None}
-            copies = transfer.upload(list(self._originals.values()), self.device, self.stream)
-            for number, copy in zip(self._originals, copies, strict=True):
-                self.tensors[number] = copy
+            planes = [plane for each in self._originals.values() for plane in planes_of(each)]
+            copies = iter(transfer.upload(planes, self.device, self.stream))
+            for number, original in self._originals.items():
+                self.tensors[number] = with_planes(original, lambda _: next(copies))
         return self.tensors
 
     def send_back(self, written: Iterable[int]) -> None:

@@ -10,16 +10,18 @@ from typing import Any
 
 from coopmat.api import export
 from coopmat.api.arguments import Arguments
-from coopmat.api.array import Array
+from coopmat.api.array import BaseArray
 from coopmat.api.call import Call
 from coopmat.api.repeats import Signature
 from coopmat.cache import Recent
+from coopmat.dtypes import DType
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
-from coopmat.ir import ViewType
 from coopmat.matmul import planner, tuner
 from coopmat.matmul.pipeline import Pipeline, Routine
 from coopmat.matmul.problem import Operands, Problem
 from coopmat.matmul.strategy import Strategy
+from coopmat.quant.scheme import scheme_of
+from coopmat.quant.tensor import encoding_of
 from coopmat.runtime import Device
 from coopmat.targets import Target, as_target
 
@@ -55,7 +57,7 @@ def _run(pipeline: Pipeline, call: Call, signature: Signature) -> Any:
         if operands.sizes.k == 0:  # only the epilogue is left, and a staged loop needs something to stage
             pipeline = _choose("naive", call)
         routine = Routine(pipeline, operands, device)
-        routine.run([each.memory for each in operands.arrays], call.stream)
+        routine.run(operands.memories, call.stream)
         if not device._is_capturing(call.stream):  # under which "tuned" settles for less
             signature.remember(routine, call)
     return call.finish()
@@ -165,9 +167,10 @@ class Plan:
         steps += ["add the splits in order"] * (splits > 1)
         function, precision = self._settings.epilogue, problem.precision
         fused = ["beta * c"] * problem.epilogue.adds + [getattr(function, "__name__", "an epilogue")] * bool(function)
+        factors = f"{_describe(problem.a)} × {_describe(problem.b)}"
         lines = {
             "why": pipeline.reason,
-            "types": f"{problem.a.dtype} × {problem.b.dtype}, summed in {precision.sum}, stored as {precision.result}",
+            "types": f"{factors}, summed in {precision.sum}, stored as {precision.result}",
             "steps": "; ".join(steps),
             **pipeline.design.algorithm.describe(),
             **({"fused": ", ".join(fused)} if fused else {}),
@@ -177,14 +180,22 @@ class Plan:
         return "\n".join([head, *(f"  {name:8}{text}" for name, text in lines.items())])
 
 
+def _describe(item: Any) -> str:
+    """An operand's type, from the operand or from its type."""
+    if (encoding := encoding_of(item)) is None:
+        return str(getattr(item, "dtype", "a number"))
+    if isinstance(encoding.format, DType):
+        return f"{encoding.format} in 4×4 blocks"
+    return str(scheme_of(encoding.format, encoding.blocks)) + " (prepared)" * bool(encoding.order)
+
+
 def _check_types(planned: Problem, call: Call) -> None:
     operands: Operands = call.operands
     if call.epilogue.adds != planned.epilogue.adds or len(operands.extras) != len(planned.extras):
         wanted = f"{'a' if planned.epilogue.adds else 'no'} `c` and {len(planned.extras) - planned.epilogue.adds}"
         raise OperandValueError(f"this plan takes {wanted} epilogue arguments")
     for type, value in zip((planned.a, planned.b, *planned.extras), (*operands[:2], *operands.extras), strict=True):
-        expected = type.dtype if isinstance(type, ViewType) else "a number"
-        if (given := getattr(value, "dtype", "a number")) != expected:
+        if (given := _describe(value)) != (expected := _describe(type)):
             raise OperandTypeError(f"this plan takes {expected} where it was given {given}; make another plan")
     if call.precision != planned.precision:
         raise OperandTypeError(f"this plan applies `c` in {planned.precision.epilogue}; make another plan")
@@ -221,4 +232,4 @@ def plan(
     return Plan(pipeline, call, given, strategy)
 
 
-Array._multiply = matmul
+BaseArray._multiply = matmul

@@ -15,6 +15,7 @@ from coopmat.dtypes import DType
 from coopmat.errors import CoopmatError
 from coopmat.lang.fingerprint import fingerprint
 from coopmat.matmul.pipeline import Routine
+from coopmat.quant.tensor import Encoded, Matrix, flatten
 from coopmat.runtime import Device, Tensor
 from coopmat.runtime.registry import chosen_by_environment
 
@@ -27,6 +28,10 @@ class _Repeat(NamedTuple):
 
 
 _repeats: Recent[_Repeat] = Recent(1024)
+
+
+def _layout(tensor: Matrix) -> Hashable:
+    return (*tensor[:2], *map(_layout, tensor.planes)) if isinstance(tensor, Encoded) else tensor[1:]
 
 
 class Signature:
@@ -59,7 +64,7 @@ class Signature:
         self._arrays.append(item)
         self._frameworks.append(framework)
         self._tensors.append(tensor)
-        return framework, tensor.memory.device or getattr(item, "_device", None), tensor[1:]
+        return framework, tensor.memory.device or getattr(item, "_device", None), _layout(tensor)
 
     def remember(self, routine: Routine, call: Call) -> None:
         reads_all = len(call.operands.arrays) == len(self._tensors) + (self._out is None)
@@ -83,6 +88,5 @@ class Signature:
             if is_hazard(out, inputs):
                 return None
             self._frameworks[-1].note_write(self._out)
-        a, b, *extras = [each.memory for each in inputs]
-        routine.run([a, b, out.memory, *extras], stream)
+        routine.run([each.memory for each in flatten([*inputs[:2], out, *inputs[2:]])], stream)
         return framework.finish(result) if self._out is None else self._out

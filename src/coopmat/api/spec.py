@@ -5,33 +5,46 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from coopmat.api.creation import as_array_dtype, as_shape
 from coopmat.dtypes import DType
 from coopmat.errors import OperandValueError
+from coopmat.quant.encoding import Encoding
+from coopmat.quant.scheme import QuantScheme, blocks_of, format_of
+from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Memory, Tensor
 from coopmat.runtime.tensor import dense_strides
 
 
 class Spec:
-    """Stands for a row-major array when planning or compiling. `spec.mT` stands for its transpose."""
+    """Stands for a row-major array when planning or compiling. `spec.mT` stands for its transpose.
+
+    With a `QuantScheme` in place of `dtype`, it stands for what `quantize` gives.
+    """
 
     def __init__(self, shape: int | Sequence[int], dtype: object) -> None:
-        sizes, element = as_shape(shape), as_array_dtype(dtype)
-        self._tensor = Tensor(
-            Memory(None, 0, math.prod(sizes) * element.itemsize), 0, sizes, dense_strides(sizes), element
-        )
+        sizes = as_shape(shape)
+        self._tensor: Any
+        if isinstance(dtype, QuantScheme):
+            encoding = Encoding(format_of(dtype), blocks_of(dtype, sizes), len(sizes) - 1)
+            self._tensor = Encoded.allocate(encoding, sizes, lambda nbytes: Memory(None, 0, nbytes))
+        else:
+            element = as_array_dtype(dtype)
+            memory = Memory(None, 0, math.prod(sizes) * element.itemsize)
+            self._tensor = Tensor(memory, 0, sizes, dense_strides(sizes), element)
 
     def __repr__(self) -> str:
         return f"<coopmat.Spec {self.dtype}{list(self.shape)}>"
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._tensor.shape
+        return tuple(self._tensor.shape)
 
     @property
     def dtype(self) -> DType:
-        return self._tensor.dtype
+        dtype: DType = self._tensor.dtype
+        return dtype
 
     @property
     def mT(self) -> Spec:

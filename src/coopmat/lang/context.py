@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from coopmat.lang.jumps import Exit
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_COMPILER = tuple(os.path.join(_PACKAGE, room) for room in ("lang", "ir", "targets", "dtypes.py", "errors.py"))
+_COMPILER = tuple(os.path.join(_PACKAGE, room) for room in ("lang", "quant", "ir", "targets", "dtypes.py", "errors.py"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 

@@ -39,6 +39,8 @@ def _check_transfer(tile: View, array: View) -> None:
     for view, space in ((tile, "shared"), (array, "global")):
         if not isinstance(view, View) or view._storage.buffer.space != space or view.contiguous_axis is None:
             raise CompileError(f"this needs a {space} view with a contiguous axis, not {describe(view)}")
+    if not isinstance(array._storage, Strided):
+        raise CompileError("a background copy cannot decode a quantized or prepared array; use `load`")
     if tile.dtype is not array.dtype:
         raise CompileError(f"a background copy cannot convert between {array.dtype} and {tile.dtype}")
 
@@ -77,7 +79,7 @@ def copy_async(
 def prefetch(view: View, index: Position) -> None:
     """Asks for the cache line of `view[index]`, which may be past an edge. Only CPUs take the hint."""
     if current().target.has(Feature.PREFETCH):
-        builder().emit(ops.Prefetch(view._storage.buffer, view._index(view._position(index))))
+        builder().emit(ops.Prefetch(*view._nearby(view._position(index))))
 
 
 def copy_commit() -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import re
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,22 @@ _DATACLASS_METHOD = "__create_fn__."
 
 
 @dataclass(frozen=True)
+class Composite(ViewType, ABC):
+    """The type of an array that is passed as several plain ones, and that the kernel sees as one view."""
+
+    @abstractmethod
+    def parts(self) -> dict[str, ViewType]:
+        """By what is added to the argument's name."""
+
+    @abstractmethod
+    def assemble(self, parts: Sequence[View]) -> View: ...
+
+
+def parts_of(type: ViewType | DType) -> Mapping[str, ViewType | DType]:
+    return type.parts() if isinstance(type, Composite) else {"": type}
+
+
+@dataclass(frozen=True)
 class RunTime:
     """Stands for an argument that is passed at each launch: an array, or a number of this type."""
 
@@ -66,13 +83,14 @@ def trace(
     home = Location(code.co_filename, code.co_firstlineno)
     names = [*code.co_varnames[: code.co_argcount], *[_variadic_name(function)] * len(arguments)]
     given = [*zip(names, arguments, strict=False), *keywords.items()]
-    declared = tuple((name, item.type) for name, item in given if isinstance(item, RunTime))
+    types = [(name, item.type) for name, item in given if isinstance(item, RunTime)]
+    declared = tuple((name + suffix, part) for name, type in types for suffix, part in parts_of(type).items())
     doubles = any(isinstance(type, ViewType) and type.dtype is float64 for _, type in declared)
     state = Trace(target, geometry, float64 if doubles else float32)
     token = active.set(state)
     try:
         inputs = iter([_declare(state, number, name, type, home) for number, (name, type) in enumerate(declared)])
-        values = [next(inputs) if isinstance(item, RunTime) else item for _, item in given]
+        values = [_assemble(item.type, inputs) if isinstance(item, RunTime) else item for _, item in given]
         result = traced(function)(
             *values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True))
         )
@@ -88,6 +106,10 @@ def trace(
     kernel = without_dead_code(ir.Kernel(function.__name__, target, geometry, declared, body))
     ir.validate(kernel)
     return kernel
+
+
+def _assemble(type: ViewType | DType, inputs: Iterator[Any]) -> object:
+    return type.assemble([next(inputs) for _ in type.parts()]) if isinstance(type, Composite) else next(inputs)
 
 
 def _variadic_name(function: Callable[..., object]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from coopmat.dtypes import DType, int32, uint32
+from coopmat.dtypes import DType, bool_, int32, uint8, uint32
 from coopmat.errors import CompileError
 from coopmat.ir import Buffer, Type, ops
 from coopmat.ir.types import VECTOR_LANES
@@ -68,7 +68,7 @@ def _is_whole(layout: LaneLayout, view: View, corner: Sequence[Index], checked: 
 
 def _staging(layout: LaneLayout, view: View) -> View:
     """Lets a lane that holds a whole fragment meet an edge in a loop, which compiles far faster than unrolled."""
-    buffer = Buffer("edge", "private", view._storage.buffer.dtype, locate(), layout.length)
+    buffer = Buffer("edge", "private", uint8 if view.dtype is bool_ else view.dtype, locate(), layout.length)
     return dense_view(buffer, view.dtype, (layout.length,))
 
 

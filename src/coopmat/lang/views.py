@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from coopmat.dtypes import DType, bool_
 from coopmat.errors import CompileError
-from coopmat.ir import Type, ops
+from coopmat.ir import Buffer, Type, ops
 from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang.context import builder, current
 from coopmat.lang.control import choose, decide
@@ -178,6 +178,10 @@ class View(Traced):
     def _index(self, position: Sequence[Index]) -> ops.Value:
         return self._storage.index(self._coordinates(position))
 
+    def _nearby(self, position: Sequence[Index]) -> tuple[Buffer, ops.Value]:
+        """A place in memory that reading this element touches."""
+        return self._storage.buffer, self._index(position)
+
     def _contains(self, start: Sequence[Index], extents: Sequence[Index]) -> Any:
         return all_of([_fits(*each) for each in zip(start, extents, self.shape, strict=True)])
 
@@ -214,7 +218,7 @@ class View(Traced):
                 first = _from_end(each, size)
                 self._check_axis(axis, first, 1)
             start.append(first)
-        return View(self._storage, self._coordinates(start), tuple(axes), tuple(shape))
+        return type(self)(self._storage, self._coordinates(start), tuple(axes), tuple(shape))
 
     # ---- Accesses
 

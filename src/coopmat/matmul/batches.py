@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from coopmat.lang import View
 from coopmat.lang.values import Index
+from coopmat.quant.tensor import Encoded, Matrix, planes_of, with_planes
 from coopmat.runtime import Tensor
 
 
@@ -40,3 +42,31 @@ def merge_axes(tensors: Sequence[Tensor], count: int) -> list[Tensor]:
         )
         for number, tensor in enumerate(tensors)
     ]
+
+
+def has_plain_batch(stack: Matrix) -> bool:
+    """Whether each of its matrices is packed and scaled by itself, or shares its scales with all the others."""
+    if not isinstance(stack, Encoded):
+        return True
+    return stack.encoding.axis >= len(stack.shape) - 2 and max(stack.encoding.blocks[:-2], default=0) <= 1
+
+
+def merge_batches(stacks: Sequence[Matrix]) -> list[Matrix]:
+    """`merge_axes` for stacks that have the same batch, and may be encoded."""
+    if not all(map(has_plain_batch, stacks)):
+        return list(stacks)
+    batch = stacks[0].shape[:-2]
+    planes = [plane.broadcast_to((*batch, *plane.shape[-2:])) for each in stacks for plane in planes_of(each)]
+    merged = iter(merge_axes(planes, len(batch)))
+    return [_rebatched(with_planes(each, lambda _: next(merged))) for each in stacks]
+
+
+def _rebatched(stack: Matrix) -> Matrix:
+    """The stack with the batch that its planes have."""
+    if not isinstance(stack, Encoded):
+        return stack
+    batch, rank = stack.planes[0].shape[:-2], len(stack.shape)
+    encoding = stack.encoding.with_axes([*[None] * len(batch), rank - 2, rank - 1])
+    return Encoded(
+        replace(encoding, blocks=(*[1] * len(batch), *encoding.blocks[-2:])), (*batch, *stack.shape[-2:]), stack.planes
+    )

@@ -13,6 +13,7 @@ from coopmat.matmul.batches import matrix_of, merge_axes
 from coopmat.matmul.formulas import Size, divide_up
 from coopmat.matmul.launches import Specialization
 from coopmat.matmul.schedule import workgroup_number
+from coopmat.quant.tensor import Encoded, Matrix
 from coopmat.runtime import Device, Tensor
 from coopmat.targets import Target
 
@@ -73,22 +74,22 @@ def design(source: ViewType, destination: ViewType, target: Target, *, flat: boo
     return Specialization(copy_tiles, tiling, (source, destination), Geometry((threads, 1, 1)))
 
 
-def _permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    return tensor._replace(
-        shape=tuple(tensor.shape[axis] for axis in order), strides=tuple(tensor.strides[axis] for axis in order)
-    )
+def _merged(source: Tensor, destination: Tensor) -> list[Tensor]:
+    """With few axes, and with both contiguous ones among the last two."""
+    order = sorted(range(len(source.shape)), key=lambda axis: -abs(destination.strides[axis]))
+    tensors = merge_axes([tensor.with_axes(order) for tensor in (source, destination)], len(order))
+    if 1 in tensors[0].strides[:-1]:
+        return [tensor.swapaxes(tensors[0].strides.index(1), -2) for tensor in tensors]
+    return tensors
 
 
-def copy(source: Tensor, destination: Tensor, device: Device, stream: int = 0) -> None:
+def copy(source: Matrix, destination: Tensor, device: Device, stream: int = 0) -> None:
     """Converts and copies a tensor into another of its shape, which it must not overlap."""
     if not destination.size:
         return
-    order = sorted(range(len(source.shape)), key=lambda axis: -abs(destination.strides[axis]))
-    tensors = merge_axes([_permuted(tensor, order) for tensor in (source, destination)], len(order))
+    tensors: Sequence[Matrix] = (source, destination) if isinstance(source, Encoded) else _merged(source, destination)
     while len(tensors[0].shape) < 2:
         tensors = [tensor.with_axis(0) for tensor in tensors]
-    if 1 in tensors[0].strides[:-1]:
-        tensors = [tensor.swapaxes(tensors[0].strides.index(1), -2) for tensor in tensors]
     shape, (reads, writes) = tensors[0].shape, (tensor.view_type(device.target) for tensor in tensors)
     specialization = design(reads, writes, device.target, flat=shape[-2] < 4)
-    specialization.load(device).launch(tensors, specialization.constant.grid(shape), stream)
+    specialization.launch(tensors, specialization.constant.grid(shape), device, stream)

@@ -86,6 +86,10 @@ class Kit(ABC):
     def _source(self, side: int, dtype: DType | None = None, axis: int | None = None) -> Source:
         """The operand as it is, if the reader can take it so and it has this type and contiguous axis."""
         source = (self.request.a, self.request.b)[side]
+        require(
+            self.converts or not source.encoding,
+            f"its reader cannot decode operand {'ab'[side ^ bool(self.strategy.swapped)]}",
+        )
         fits = source.axis is not None and source.alignment >= self.reader.alignment
         if self.converts or (fits and dtype in (None, source.dtype) and axis in (None, source.axis)):
             return source

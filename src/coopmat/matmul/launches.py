@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from coopmat import ir
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
 from coopmat.lang.tracing import RunTime, trace
-from coopmat.runtime import Device, Program
+from coopmat.quant.tensor import flatten
+from coopmat.runtime import Device, Grid, Program
 from coopmat.targets import Target
 
 _programs: Recent[Program] = Recent(512)
@@ -28,3 +29,6 @@ class Specialization(NamedTuple):
 
     def load(self, device: Device) -> Program:
         return _programs.get((self, device), lambda: device._load(self.trace(device.target)))
+
+    def launch(self, arguments: Sequence[Any], grid: Grid, device: Device, stream: int = 0) -> None:
+        self.load(device).launch(flatten(arguments), grid, stream)

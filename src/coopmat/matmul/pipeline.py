@@ -24,6 +24,7 @@ from coopmat.matmul.request import Design, Source
 from coopmat.matmul.sizing import SPLIT_BYTES
 from coopmat.matmul.stages import DEPTH
 from coopmat.matmul.strategy import Strategy
+from coopmat.quant.tensor import Encoded, flatten, with_planes
 from coopmat.runtime import Argument, Device, Memory, Program, Tensor
 from coopmat.runtime.tensor import NARROW_LIMIT
 from coopmat.targets import Target
@@ -37,7 +38,7 @@ Allocate = Callable[[str, Size, DType], Memory]
 
 class Launch(NamedTuple):
     specialization: Specialization
-    arguments: list[Argument]
+    arguments: list[Argument | Encoded]
     grid: tuple[Size, Size, Size]
 
 
@@ -134,6 +135,7 @@ class Pipeline:
         kernels, factors = iter(self.specializations), {"a": operands.a, "b": operands.b}
         for name, (scratch, kernel) in self.copies.items():
             tensor = factors[name]
+            assert isinstance(tensor, Tensor)
             # What is broadcast stays so, unless the copy must be contiguous along it.
             shape, unit = list(tensor.stored().shape), scratch.type.unit_axis or 0
             shape[unit] = tensor.shape[unit]
@@ -174,7 +176,7 @@ class Pipeline:
             specialization.load(device)
 
     def run(self, operands: Operands, device: Device, stream: int = 0) -> None:
-        Routine(self, operands, device).run([each.memory for each in operands.arrays], stream)
+        Routine(self, operands, device).run(operands.memories, stream)
 
 
 class Routine:
@@ -190,21 +192,23 @@ class Routine:
             self._scratch_bytes.append(count * dtype.itemsize)
             return next(stand_ins)
 
-        a, b, out, *extras = (
-            each._replace(memory=next(stand_ins)) if isinstance(each, Tensor) else each
-            for each in (*operands[:3], *operands.extras)
-        )
+        def open_up(argument: Any) -> Any:
+            if isinstance(argument, Encoded):
+                next(stand_ins)  # its outline's, which is its first plane's
+            return with_planes(argument, lambda plane: plane._replace(memory=next(stand_ins)))
+
+        a, b, out, *extras = map(open_up, (*operands[:3], *operands.extras))
         self._steps: list[tuple[Program, list[Argument], list[Any]]] = []
-        opened = operands._replace(a=a, b=b, out=out, extras=tuple(extras))  # type: ignore[arg-type]
+        opened = operands._replace(a=a, b=b, out=out, extras=tuple(extras))
         for specialization, arguments, grid in pipeline.launches(opened, allocate):
             for type, argument in zip(specialization.types, arguments, strict=True):
                 if isinstance(type, ViewType) and isinstance(argument, Tensor) and (reason := argument.mismatch(type)):
                     raise OperandValueError(f"this plan cannot run here: its scratch {reason}; make another plan")
-            program = specialization.load(device)
-            self._steps.append((program, arguments, program.prepare(arguments, grid)))
+            program, flat = specialization.load(device), flatten(arguments)
+            self._steps.append((program, flat, program.prepare(flat, grid)))
 
     def run(self, memories: Sequence[Memory], stream: int) -> None:
-        """`memories` are those of `Operands.arrays`."""
+        """`memories` are `Operands.memories`."""
         memories = [*memories, *[self._device._reserve(nbytes, stream) for nbytes in self._scratch_bytes]]
         for program, opened, pieces in self._steps:
             arguments = [

@@ -42,6 +42,17 @@ def common_type(a: DType, b: DType) -> DType:
     return next((each for each in (float16, bfloat16, float32) if _holds(each, a) and _holds(each, b)), float64)
 
 
+def operand_types(a: DType | None, b: DType | None) -> tuple[DType, DType]:
+    """What the operands count as, where None is a quantized one: it takes the other's type if that is a wide float."""
+    if a and b:
+        return a, b
+    other = a or b or float32
+    if other is bool_:
+        return other, other
+    common = other if other.is_float and other.bits >= 16 else float32
+    return common, common
+
+
 def resolve(
     a: DType,
     b: DType,

@@ -6,16 +6,17 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from coopmat.dtypes import DType, Number
 from coopmat.errors import OperandValueError
 from coopmat.ir import ViewType
 from coopmat.lang.storage import CHUNK_BYTES
-from coopmat.matmul.batches import merge_axes
+from coopmat.matmul.batches import has_plain_batch, merge_batches
 from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.precision import Precision
-from coopmat.runtime import Argument, Tensor
+from coopmat.quant.tensor import Encoded, Matrix, flatten, planes_of
+from coopmat.runtime import Argument, Memory, Tensor
 from coopmat.targets import Target
 
 
@@ -36,8 +37,8 @@ class Sizes(NamedTuple):
 class Operands(NamedTuple):
     """`a` is [*batch, M, K], `b` [*batch, K, N], and `out` and the arrays among `extras` [*batch, M, N]."""
 
-    a: Tensor
-    b: Tensor
+    a: Matrix
+    b: Matrix
     out: Tensor
     alpha: Number
     beta: Number
@@ -50,8 +51,12 @@ class Operands(NamedTuple):
         return Sizes(math.prod(batch), m, n, self.a.shape[-1])
 
     @property
-    def arrays(self) -> list[Tensor]:
-        return [each for each in (*self[:3], *self.extras) if isinstance(each, Tensor)]
+    def arrays(self) -> list[Matrix]:
+        return [each for each in (*self[:3], *self.extras) if isinstance(each, Matrix)]
+
+    @property
+    def memories(self) -> list[Memory]:
+        return [each.memory for each in flatten(self.arrays)]
 
 
 def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
@@ -69,7 +74,7 @@ def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def normalize(a: Tensor, b: Tensor, out: Tensor, alpha: Number, beta: Number, extras: Sequence[Argument]) -> Operands:
+def normalize(a: Matrix, b: Matrix, out: Tensor, alpha: Number, beta: Number, extras: Sequence[Argument]) -> Operands:
     """The arrays among `extras` must already have the shape of `out`."""
     results = [out, *(each for each in extras if isinstance(each, Tensor))]
     if len(b.shape) == 1:
@@ -77,10 +82,10 @@ def normalize(a: Tensor, b: Tensor, out: Tensor, alpha: Number, beta: Number, ex
     if len(a.shape) == 1:
         a, results = a.with_axis(0), [each.with_axis(-1) for each in results]
     batch = results[0].shape[:-2]
-    a, b = (each.broadcast_to((*batch, *each.shape[-2:])) for each in (a, b))
-    b, *rows = merge_axes([b, a, *results], len(batch))
-    if len(b.shape) > 2 and b.strides[-3] == 0 and (folded := _fold_batch(rows)):
-        b, rows = b._replace(shape=b.shape[:-3] + b.shape[-2:], strides=b.strides[:-3] + b.strides[-2:]), folded
+    stacks: list[Any] = merge_batches([each.broadcast_to((*batch, *each.shape[-2:])) for each in (b, a, *results)])
+    b, *rows = stacks
+    if len(b.shape) > 2 and (shared := _without_batch(b)) and (folded := _fold_batch(rows)):
+        b, rows = shared, folded
     if len(b.shape) == 2:
         b, *rows = (each.with_axis(0) for each in (b, *rows))
     a, out, *arrays = rows
@@ -89,8 +94,18 @@ def normalize(a: Tensor, b: Tensor, out: Tensor, alpha: Number, beta: Number, ex
     )
 
 
+def _without_batch(stack: Matrix) -> Matrix | None:
+    """The stack without its last batch axis, if it only repeats along that."""
+    rank = len(stack.shape)
+    if any(plane.strides[-3] for plane in planes_of(stack)) or not has_plain_batch(stack):
+        return None
+    return stack.with_axes([axis for axis in range(rank) if axis != rank - 3])
+
+
 def _fold_batch(tensors: Sequence[Tensor]) -> list[Tensor] | None:
     """A stack of matrices times one matrix is a single taller product, if their strides allow."""
+    if isinstance(tensors[0], Encoded):
+        return None
     *_, count, rows, _ = tensors[0].shape
     if rows > 1 and any(each.strides[-3] != rows * each.strides[-2] for each in tensors):
         return None
@@ -134,6 +149,7 @@ class Problem:
         repeats = any(
             each._replace(shape=each.shape[-2:], strides=each.strides[-2:]).may_overlap_itself()
             for each in operands[:2]
+            if isinstance(each, Tensor)
         )
         return Problem(a, b, out, tuple(extras), replace(epilogue, broadcasts=broadcasts), precision, repeats, ragged)
 
@@ -143,9 +159,9 @@ class Problem:
         types, values = (self.a, self.b, self.out, *self.extras), (*operands[:3], *operands.extras)
         broadcasts = [(False, False)] * 3 + list(self.epilogue.broadcasts)
         for name, type, value, broadcast in zip(names, types, values, broadcasts, strict=False):
-            if isinstance(type, ViewType) and isinstance(value, Tensor):
+            if isinstance(type, ViewType) and isinstance(value, Matrix):
                 varies = any(
-                    fixed and value.shape[axis] > 1 and value.strides[axis]
+                    fixed and value.shape[axis] > 1 and planes_of(value)[0].strides[axis]
                     for axis, fixed in zip((-2, -1), broadcast, strict=True)
                 )
                 if reason := "was broadcast, and now is not" if varies else value.mismatch(type):

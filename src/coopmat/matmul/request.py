@@ -12,6 +12,8 @@ from coopmat.matmul.precision import Precision
 from coopmat.matmul.problem import Problem, Sizes
 from coopmat.matmul.stages import DEPTH, OUTER
 from coopmat.matmul.strategy import Strategy
+from coopmat.quant.encoding import Encoding
+from coopmat.quant.tensor import encoding_of
 from coopmat.targets import Target
 
 
@@ -23,13 +25,14 @@ class Source(NamedTuple):
     axis: int | None
     # In bytes, of its address and its other strides.
     alignment: int
+    # If it is quantized or in blocks. The fields above then describe what a thread gets by decoding it.
+    encoding: Encoding | None = None
 
     @staticmethod
     def of(type: ViewType, *, transposed: bool) -> Source:
         axes = {type.rank - 2: DEPTH if transposed else OUTER, type.rank - 1: OUTER if transposed else DEPTH}
-        return Source(
-            type.dtype, axes.get(-1 if type.unit_axis is None else type.unit_axis), type.alignment * type.dtype.itemsize
-        )
+        axis = axes.get(-1 if type.unit_axis is None else type.unit_axis)
+        return Source(type.dtype, axis, type.alignment * type.dtype.itemsize, encoding_of(type))
 
 
 @dataclass(frozen=True)

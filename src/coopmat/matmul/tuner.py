@@ -8,6 +8,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.pipeline import Pipeline
 from coopmat.matmul.problem import Operands, Problem, Sizes
 from coopmat.matmul.strategy import Strategy
+from coopmat.quant.tensor import planes_of, with_planes
 from coopmat.runtime import Device, Tensor, transfer
 
 # Designs to time from the best strategy, and then from each of the next.
@@ -84,12 +86,15 @@ def _twin(tensor: Tensor, device: Device, stream: int) -> Tensor:
 
 def _rotation(operands: Operands, device: Device, stream: int) -> list[Operands]:
     sets = [operands._replace(out=_twin(operands.out, device, stream))]
-    nbytes = sum(high - low for low, high in (operands.a.span, operands.b.span))
+    nbytes = sum(plane.span[1] - plane.span[0] for each in operands[:2] for plane in planes_of(each))
+
+    def duplicate(plane: Tensor) -> Tensor:
+        twin = _twin(plane, device, stream)
+        copy(plane.stored(), twin.stored(), device, stream)
+        return twin
+
     for _ in range(0 if device._home is None else min(_ROTATED_BYTES // nbytes, _MAX_COPIES)):
-        a, b = (_twin(each, device, stream) for each in operands[:2])
-        for source, twin in ((operands.a, a), (operands.b, b)):
-            copy(source.stored(), twin.stored(), device, stream)
-        sets.append(sets[0]._replace(a=a, b=b))
+        sets.append(sets[0]._replace(a=with_planes(operands.a, duplicate), b=with_planes(operands.b, duplicate)))
     return sets
 
 
@@ -101,9 +106,11 @@ def _seconds(pipeline: Pipeline, sets: list[Operands], device: Device) -> float:
     return device._time(work)
 
 
-def _corner(tensor: Tensor, *shape: int) -> Tensor:
-    """The last rows and columns of its last matrix."""
+def _corner(tensor: Any, far: bool, *shape: int) -> Any:
+    """The last rows and columns of its last matrix; or, unless `far`, the first of its first."""
     kept = (*[1] * (len(tensor.shape) - 2), *shape)
+    if not far:
+        return tensor._replace(shape=kept)
     skipped = sum((size - keep) * stride for size, keep, stride in zip(tensor.shape, kept, tensor.strides, strict=True))
     return tensor._replace(offset=tensor.offset + skipped, shape=kept)
 
@@ -116,7 +123,9 @@ def _check(winner: Pipeline, operands: Operands, device: Device, stream: int) ->
     a, b = operands.a._replace(shape=(*batch, m, k)), operands.b._replace(shape=(*batch, k, n))
     whole = Operands(a, b, device._empty(operands.out.shape, total, stream), 1, 0, ())
     rows, columns = min(m, _CHECKED_EDGE), min(n, _CHECKED_EDGE)
-    part = Operands(_corner(a, rows, k), _corner(b, k, columns), _corner(whole.out, rows, columns), 1, 0, ())
+    far = isinstance(a, Tensor) and isinstance(b, Tensor)  # or else it could cut through a block
+    corners = _corner(a, far, rows, k), _corner(b, far, k, columns), _corner(whole.out, far, rows, columns)
+    part = Operands(*corners, 1, 0, ())
     precision, results = replace(winner.problem.precision, result=total, epilogue=working_type(total)), []
     for strategy, each in ((winner.strategy, whole), (Strategy("naive"), part)):
         problem = Problem.of(each, (), Epilogue(), precision, target)

@@ -125,6 +125,11 @@ class Tensor(NamedTuple):
             items[first], items[second] = items[second], items[first]
         return self._replace(shape=tuple(shape), strides=tuple(strides))
 
+    def with_axes(self, axes: Sequence[int | None]) -> Tensor:
+        """With these of its axes, in this order. None is a new one; one that is left out stays at its start."""
+        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
+        return self._replace(shape=shape, strides=tuple(0 if axis is None else self.strides[axis] for axis in axes))
+
     def with_axis(self, position: int) -> Tensor:
         """With a new axis of size 1, inserted as into a list."""
         shape, strides = list(self.shape), list(self.strides)

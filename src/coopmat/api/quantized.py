@@ -1,0 +1,172 @@
+"""Arrays that are stored in a form of their own, and decoded by the kernels that read them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coopmat import runtime
+from coopmat.api.array import Array, BaseArray, resolve_key
+from coopmat.errors import OperandTypeError, OperandValueError
+from coopmat.matmul import repacking
+from coopmat.matmul.copying import copy
+from coopmat.quant import packing, parts
+from coopmat.quant.parts import Parts
+from coopmat.quant.scheme import QuantScheme, as_scheme, scheme_of
+from coopmat.quant.tensor import Encoded
+from coopmat.runtime import Device
+
+
+class EncodedArray(BaseArray):
+    """An immutable array that `prepare` or `quantize` made. `matmul` and kernels read it as they read any other."""
+
+    _tensor: Encoded
+
+    def __init__(self, tensor: Encoded, device: Device) -> None:
+        super().__init__(tensor, device)
+        self._transposed: Self | None = None
+
+    @property
+    def mT(self) -> Self:
+        """With the last two axes exchanged. No data moves."""
+        if self._transposed is None:  # kept, since a layer asks for it on every call
+            self._transposed = self.swapaxes(-1, -2)
+        return self._transposed
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes, with its scales and padding."""
+        return sum(plane.stored().size * plane.dtype.itemsize for plane in self._tensor.planes)
+
+    def __setitem__(self, key: Any, data: Any) -> None:
+        raise OperandTypeError("a quantized or prepared array cannot be changed; make a new one")
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def _decoded(self, dtype: Any) -> Array:
+        device = self._device
+        result = Array(device._empty(self.shape, dtype), device)
+        copy(self._tensor, result._tensor, device)
+        return result
+
+
+class BlockedArray(EncodedArray):
+    """Dense elements, in blocks of 4×4."""
+
+    def __repr__(self) -> str:
+        return f"<coopmat array {self.dtype}{list(self.shape)} in 4×4 blocks on {self.device}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Array(self._decoded(self.dtype)._tensor, self._device).__reduce__()
+
+    def numpy(self) -> NDArray[Any]:
+        """A row-major copy on the host."""
+        return self._decoded(self.dtype).numpy()
+
+
+class QuantArray(EncodedArray):
+    """Quantized weights. Make one with `quantize`, `from_parts` or `load`. Its `dtype` is that of `dequantize`."""
+
+    def __repr__(self) -> str:
+        return f"<coopmat.QuantArray {self.scheme} {list(self.shape)} on {self.device}>"
+
+    @property
+    def scheme(self) -> QuantScheme:
+        """Its block follows the axes when they are exchanged."""
+        return scheme_of(self._tensor.encoding.quantized, self._tensor.encoding.blocks)
+
+    @classmethod
+    def from_parts(
+        cls,
+        codes: Any,
+        scales: Any,
+        scheme: QuantScheme | str,
+        zero_points: Any = None,
+        *,
+        shape: Sequence[int] | None = None,
+        device: str | Device | None = None,
+    ) -> QuantArray:
+        """A copy of weights that were quantized elsewhere, checked and never rounded.
+
+        `codes` are the values, one for each weight; or, if they have the scheme's storage type (u32, or u8 for
+        "native"), their bits, packed along the last axis. `shape` then tells where a last, partial word ends.
+        """
+        given = {"codes": codes, "scales": scales, "zero_points": zero_points}
+        hosted, homes = cls._to_host(given)
+        chosen = runtime.device(device or homes)
+        encoded = parts.assemble(Parts(scheme=as_scheme(scheme), **hosted), None if shape is None else tuple(shape))
+        return QuantArray(repacking.moved(encoded, chosen), chosen)
+
+    # `api.quantizing` sets this, since it imports this module.
+    _to_host: Any
+
+    def parts(self, *, packed: bool = False) -> Parts:
+        """What `from_parts` takes to make it again, as NumPy arrays: `(codes, scales, scheme, zero_points)`."""
+        encoding = self._tensor.encoding
+        plain = replace(encoding, axis=self.ndim - 1 if packed else encoding.axis, order=())
+        encoded = self._tensor if plain == encoding else repacking.repack(self._tensor, plain, self._device)
+        return parts.take_apart(encoded, packed=packed)
+
+    def numpy(self) -> NDArray[np.float32]:
+        """The weights as f32, by the reference decoder on the host."""
+        encoding = self._tensor.encoding
+        return packing.decode(self.parts().codes, packing.factors_of(self._tensor), encoding.quantized, encoding.blocks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        codes, scales, scheme, zero_points = self.parts(packed=True)
+        return _restore, (codes, scales, str(scheme), zero_points, self.shape, self.device.name)
+
+    def __getitem__(self, key: Any) -> QuantArray:
+        """Basic indexing that cuts no block. It shares memory, unless it cuts the axis along which codes are packed."""
+        picks, encoded = resolve_key(key, self.shape), self._tensor
+        own = [pick for pick in picks if pick is not None]
+        for axis, pick in enumerate(own):
+            self._check_cut(axis, pick)
+        numbers = iter(range(self.ndim))
+        axes = [None if pick is None else next(numbers) for pick in picks]
+        kept = [axis for axis, pick in zip(axes, picks, strict=True) if not isinstance(pick, int)]
+        spans = [range(pick, pick + 1) if isinstance(pick, int) else pick for pick in own]
+        old = encoded.encoding.axis
+        if not (remaining := [axis for axis in kept if axis is not None]):
+            raise OperandValueError("a quantized array keeps at least one axis; index what `dequantize` gives")
+        encoded = _cut(encoded, spans)
+        if old not in remaining or spans[old] != range(self.shape[old]):
+            encoding = replace(encoded.encoding, axis=old if old in remaining else remaining[-1], settled=False)
+            encoding = encoding if encoding.axis == old else replace(encoding, order=())
+            encoded = repacking.repack(encoded, encoding, self._device, spans[old])
+        return QuantArray(encoded.with_axes(kept), self._device)
+
+    def _check_cut(self, axis: int, pick: int | range) -> None:
+        encoding, size = self._tensor.encoding, self.shape[axis]
+        span = range(pick, pick + 1) if isinstance(pick, int) else pick
+        extent = math.lcm(*(factor.extents(encoding.blocks)[axis] or 1 for factor in encoding.quantized.factors))
+        if len(span) > 1 and span.step != 1 and (extent > 1 or axis == encoding.axis or span.step < 0):
+            raise OperandValueError(f"axis {axis} of a quantized array cannot be sliced with a step of {span.step}")
+        if span and (span[0] % extent or (span[-1] + 1 != size and (span[-1] + 1) % extent)):
+            raise OperandValueError(
+                f"taking {span[0]}:{span[-1] + 1} of axis {axis} would cut through a block of {extent} weights"
+            )
+
+
+def _cut(encoded: Encoded, spans: Sequence[range]) -> Encoded:
+    """Along every axis but the packed one."""
+    encoding, planes = encoded.encoding, []
+    shape = tuple(encoded.shape[axis] if axis == encoding.axis else len(span) for axis, span in enumerate(spans))
+    for tensor, plane in zip(encoded.planes, encoding.planes, strict=True):
+        offset, strides = tensor.offset, list(tensor.strides)
+        for axis, (span, extent) in enumerate(zip(spans, plane.extents, strict=True)):
+            if axis != encoding.axis and extent and span:
+                offset += span[0] // extent * strides[axis]
+                strides[axis] *= span.step if len(span) > 1 else 1
+        planes.append(tensor._replace(offset=offset, shape=encoding.plane_shape(plane, shape), strides=tuple(strides)))
+    return Encoded(encoding, shape, tuple(planes))
+
+
+def _restore(codes: Any, scales: Any, scheme: str, zero_points: Any, shape: Sequence[int], device: str) -> QuantArray:
+    return QuantArray.from_parts(codes, scales, scheme, zero_points, shape=shape, device=device)

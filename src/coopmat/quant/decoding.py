@@ -1,0 +1,116 @@
+"""From bits to numbers, in a kernel. Converting an integer is slow on a GPU, so codes are planted in floats instead."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from coopmat import lang as cm
+from coopmat.dtypes import DType, bfloat16, float16, float32, int32, uint8, uint32
+from coopmat.lang import Value
+from coopmat.quant.formats import Factor, Format, Values
+from coopmat.targets.codes import e2m1, ue8m0
+
+_HALF = 16
+_BOTH_HALVES = 1 << _HALF | 1
+
+
+class Field(NamedTuple):
+    """`bits` bits of a word (or of each of a vector of them), from bit `start` up."""
+
+    word: Value
+    start: int
+    bits: int
+
+    def moved(self, start: int) -> Value:
+        """The whole word, shifted so that the field begins there."""
+        return self.word >> max(self.start - start, 0) << max(start - self.start, 0)
+
+    def at(self, start: int, copies: int = 1) -> Value:
+        """The field alone, there. `copies` marks where else to keep as many bits."""
+        return self.moved(start) & ((1 << self.bits) - 1 << start) * copies
+
+
+def _joined(fields: Sequence[Field], start: int = 0, copies: int = 1) -> Value:
+    """A code from its parts, lowest first."""
+    starts = [start + sum(each.bits for each in fields[:number]) for number in range(len(fields))]
+    return functools.reduce(operator.or_, [each.at(at, copies) for each, at in zip(fields, starts, strict=True)])
+
+
+def single(values: Values, fields: Sequence[Field], zero_point: Value | None) -> Value:
+    """A code's value less its zero point, in f32."""
+    if values.float is e2m1:
+        return _e2m1(fields[0])
+    if values.float is not None:
+        return cm.bitcast(fields[0].moved(0).astype(uint8), values.float).astype(float32)
+    if cm.current_target().serial and values.sign_bit and len(fields) == 1:  # a CPU converts as fast as it adds
+        top = cm.bitcast(fields[0].moved(32 - values.bits), int32)
+        value = (top >> 32 - values.bits).astype(float32)
+        return value if zero_point is None else value - zero_point
+    # A code may stay where it is in the low half of its word, if the float's exponent makes up for that.
+    start = fields[0].start % _HALF if len(fields) == 1 else 0
+    base = math.ldexp(1, float32.mantissa_bits - start)
+    planted = cm.bitcast(_joined(fields, start) ^ (float32.encode(base) | values.sign_bit << start), float32)
+    # The zero point comes off on its own: a driver may reorder a sum of three terms, but each order is exact here.
+    value = planted - (base + values.sign_bit)
+    return value if zero_point is None else value - zero_point
+
+
+def _e2m1(field: Field) -> Value:
+    """Read as a normal number, 0 and 0.5 come out as 0.5 and 0.75. Subnormals would be slow, or flushed."""
+    normal = cm.bitcast(field._replace(bits=3).at(float32.mantissa_bits - 1) + float32.encode(0.5), float32)
+    magnitude = cm.where(normal < 1, cm.fma(normal, 2, -1), normal)
+    return cm.bitcast(cm.bitcast(magnitude, uint32) | Field(field.word, field.start + 3, 1).at(31), float32)
+
+
+def pair(
+    values: Values, first: Sequence[Field], second: Sequence[Field], zero_point: Value | None, dtype: DType
+) -> Value:
+    """`single` for two codes at once, in a float of 16 bits."""
+    direct = dtype in cm.current_target().narrow_arithmetic
+    if direct and values.float is e2m1:
+        both = _side_by_side(first[0], second[0])
+        magnitudes = both._replace(bits=3).at(dtype.mantissa_bits - 1, _BOTH_HALVES)
+        signs = Field(both.word, both.start + 3, 1).at(_HALF - 1, _BOTH_HALVES)
+        return cm.bitcast(magnitudes | signs, dtype) * math.ldexp(1, dtype.bias - e2m1.bias)
+    if direct and values.float is None and values.bits < dtype.mantissa_bits:
+        base = 1 << dtype.mantissa_bits
+        codes = _joined([_side_by_side(*each) for each in zip(first, second, strict=True)], 0, _BOTH_HALVES)
+        planted = cm.bitcast(codes ^ (dtype.encode(base) | values.sign_bit) * _BOTH_HALVES, dtype)
+        bias = base + values.sign_bit
+        return planted - (bias if zero_point is None else cm.vector([zero_point + bias] * 2).astype(dtype))
+    return cm.vector([single(values, fields, zero_point) for fields in (first, second)]).astype(dtype)
+
+
+def _side_by_side(first: Field, second: Field) -> Field:
+    """A word that has the second field 16 bits above the first, as a prepared order does already."""
+    if first.word.node is second.word.node and second.start - first.start == _HALF:
+        return first
+    return Field(first.moved(0) & (1 << _HALF) - 1 | second.moved(_HALF) & (1 << _HALF) - 1 << _HALF, 0, first.bits)
+
+
+def factor(factor: Factor, stored: Value) -> Value:
+    """An entry in f32."""
+    if factor.format is ue8m0:  # whose least, 2^-127, is a subnormal
+        bits = cm.maximum(stored.astype(uint32) << float32.mantissa_bits, 1 << float32.mantissa_bits - 1)
+        return cm.bitcast(bits, float32)
+    return stored.astype(float32)
+
+
+def scale_terms(format: Format, scale: Value | None, dtype: DType) -> list[Value]:
+    """Pairs in `dtype` that add up to the scale, and by which values can be scaled with one rounding; or none."""
+    scales = [each.format for each in format.factors if each.role != "zero_point"]
+    if scale is None or len(scales) > 1 or dtype not in cm.current_target().narrow_arithmetic:
+        return []
+    both = cm.vector([scale] * 2)
+    if scales[0].exponent_bits <= dtype.exponent_bits and scales[0].mantissa_bits <= dtype.mantissa_bits:
+        return [both.astype(dtype)]
+    # The second term has so few bits that its product with a value is exact.
+    spare = float16.mantissa_bits - bfloat16.mantissa_bits
+    if (scales[0], dtype) == (float16, bfloat16) and format.values.bits + spare <= dtype.mantissa_bits + 1:
+        first = both.astype(dtype)
+        return [first, cm.vector([scale - first[0].astype(float32)] * 2).astype(dtype)]
+    return []

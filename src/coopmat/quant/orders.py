@@ -1,0 +1,55 @@
+"""The order of codes that a target reads fastest."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from coopmat.quant.encoding import Encoding, Order
+from coopmat.targets import MmaConfig, Target
+from coopmat.targets.layouts import across
+
+# In a matrix instruction, this many lanes share a row of A. Together they take this many weights at a step.
+ROW_LANES, STEP = 4, 128
+_WORD_BITS = 32
+
+
+def shares_rows(config: MmaConfig) -> bool:
+    """Whether it is an instruction on 16-bit floats whose lanes hold pairs of a row in turn."""
+    layouts = config.layouts
+    fits = config.a_dtype.bits == config.k == 16 and config.kind != "cmma"
+    return fits and layouts is not None and layouts.a.lanes[0] == across(ROW_LANES, 2)
+
+
+def grain(encoding: Encoding) -> int:
+    """The aligned runs of this many weights, up to a step, each lie in one block."""
+    extent = encoding.blocks[encoding.axis]
+    return min(extent & -extent or STEP, STEP)
+
+
+def lane_run(encoding: Encoding) -> int:
+    """How many neighbours a lane takes before the next lane's: 16 bytes of the other operand, if a block allows."""
+    return min(8, grain(encoding) // ROW_LANES)
+
+
+def _lane_order(encoding: Encoding) -> Order:
+    """Each lane's weights of a step lie together, with the two of a pair half a word apart."""
+    run = lane_run(encoding).bit_length() - 1
+    bits, lanes = range(STEP.bit_length() - 1), range(run, run + ROW_LANES.bit_length() - 1)
+    own = [bit for bit in bits if bit not in lanes]
+    in_word = (_WORD_BITS // encoding.quantized.values.widths[0]).bit_length() - 1
+    places = [*own[1:in_word], own[0], *own[in_word:], *lanes]
+    return tuple(places.index(bit) for bit in bits)
+
+
+def prepared(encoding: Encoding, target: Target) -> Encoding:
+    """Packed along the axis that its blocks run along, since that is the one that products sum over."""
+    format, rank = encoding.quantized, len(encoding.blocks)
+    lengths = {axis: encoding.blocks[axis] or float("inf") for axis in range(max(0, rank - 2), rank)}
+    axis = max(lengths, key=lambda axis: (lengths[axis], axis == encoding.axis))
+    plain = replace(encoding, axis=axis, order=(), settled=True)
+    scaled = any(
+        (each.a_dtype, each.scale_dtype) == (format.values.float, format.factors[0].format) for each in target.mma
+    )
+    if format.values.bits == 8 or scaled or lane_run(plain) < 4 or not any(map(shares_rows, target.hardware_mma)):
+        return plain
+    return replace(plain, order=_lane_order(plain))

@@ -1,0 +1,154 @@
+"""Checks and packs weights that were quantized elsewhere, and takes them apart again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from coopmat.errors import OperandTypeError, OperandValueError
+from coopmat.quant import packing
+from coopmat.quant.encoding import Encoding, count_blocks
+from coopmat.quant.formats import TENSOR_SCALE, Factor, Format, Values
+from coopmat.quant.packing import Bytes, Numbers
+from coopmat.quant.rounding import position_of
+from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of
+from coopmat.quant.tensor import Encoded
+from coopmat.targets.codes import ue4m3, ue8m0
+
+
+class Parts(NamedTuple):
+    """The arguments of `QuantArray.from_parts`. Where a scheme has two arrays of a kind, they are a tuple."""
+
+    codes: Any
+    scales: Any
+    scheme: QuantScheme
+    zero_points: Any
+
+
+def _word_type(format: Format) -> np.dtype[Any]:
+    return np.dtype(np.uint32 if format.store == "u32" else np.uint8)
+
+
+def _kinds(format: Format) -> dict[str, tuple[Factor, ...]]:
+    return {"scales": format.having("scale"), "zero_points": format.having("zero_point") + format.having("offset")}
+
+
+def _listed(given: Any) -> list[Numbers]:
+    return [] if given is None else list(given) if isinstance(given, tuple) else [given]
+
+
+def _single(arrays: Sequence[Numbers]) -> Any:
+    return tuple(arrays) if len(arrays) > 1 else arrays[0] if arrays else None
+
+
+def _exactly(numbers: Numbers, dtype: np.dtype[Any], name: str, wanted: str) -> Numbers:
+    if numbers.dtype == dtype:
+        return numbers
+    if numbers.dtype.kind in "bcOSUmM":
+        raise OperandTypeError(f"{name} must be real numbers, not {numbers.dtype}")
+    with np.errstate(all="ignore"):
+        exact = numbers.astype(np.float64)
+        converted = exact.astype(dtype)
+        _refuse(converted.astype(np.float64) != exact, numbers, name, wanted)
+    return converted
+
+
+def _refuse(wrong: Numbers, numbers: Numbers, name: str, wanted: str) -> None:
+    if wrong.any():
+        position = position_of(wrong)
+        raise OperandValueError(f"{name}{position} is {numbers[tuple(position)]}, which is not {wanted}")
+
+
+def _check_values(numbers: Numbers, values: Values, wanted: str) -> None:
+    if values.float is None and numbers.size and not values.low <= numbers.min() <= numbers.max() <= values.high:
+        _refuse((numbers < values.low) | (numbers > values.high), numbers, "codes", wanted)
+    if values.float is not None and values.bits == 8:
+        _refuse(numbers.view(np.uint8) & 127 > values.float.encode(values.high), numbers, "codes", wanted)
+
+
+def _codes(given: list[Numbers], format: Format, shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], list[Bytes]]:
+    values, word = format.values, _word_type(format)
+    wanted = f"a value of {format.name} ({values.low} to {values.high}); packed codes must be {word}"
+    if not given or given[0].ndim == 0:
+        raise OperandValueError("codes must be an array with at least one axis")
+    if len(given) == 1 and given[0].dtype != word:
+        if shape not in (None, given[0].shape):
+            raise OperandValueError(f"codes have shape {given[0].shape}, not {shape}; packed codes must be {word}")
+        numbers = _exactly(given[0], packing.values_type(values), "codes", wanted)
+        _check_values(numbers, values, wanted)
+        return numbers.shape, packing.pack_values(numbers, values)
+    if [each.dtype for each in given] != [word] * len(values.widths):
+        raise OperandTypeError(f"packed codes of {format.name} are {len(values.widths)} array(s) of {word}")
+    shape = shape or (*given[0].shape[:-1], given[0].shape[-1] * 8 * word.itemsize // values.widths[0])
+    planes = []
+    for words, bits in zip(given, values.widths, strict=True):
+        expected = (*shape[:-1], -(-shape[-1] * bits // (8 * word.itemsize)))
+        if words.shape != expected:
+            raise OperandValueError(f"packed codes for shape {shape} must have shape {expected}, not {words.shape}")
+        whole, rest = divmod(shape[-1] * bits, 8)
+        planes.append(np.ascontiguousarray(words).view(np.uint8)[..., : whole + bool(rest)])
+        if rest:  # the bits past the end may hold anything
+            planes[-1] = planes[-1].copy()
+            planes[-1][..., -1] &= (1 << rest) - 1
+    if values.high - values.low + 1 < 1 << values.bits or values.bits == 8:
+        _check_values(packing.unpack_values(planes, values, shape[-1]), values, f"a value of {format.name}")
+    return shape, planes
+
+
+def _entries(given: Numbers, factor: Factor, shape: tuple[int, ...], format: Format) -> Numbers:
+    dtype, name = packing.numpy_type(factor.format), factor.name
+    if [size for size in given.shape if size != 1] != [size for size in shape if size != 1] or (
+        given.ndim >= len(shape) and given.shape[: len(shape)] != shape
+    ):
+        raise OperandValueError(f"{name} must have shape {shape}, one for each block, not {given.shape}")
+    if factor.format in (ue8m0, ue4m3) and given.dtype == np.uint8:
+        given = given.view(dtype)
+    elif factor.format.bits == 32 and given.dtype == np.float64:  # as Python's numbers are
+        with np.errstate(over="ignore"):
+            given = given.astype(dtype)
+    entries = _exactly(given, dtype, name, f"exactly a finite {factor.format}; round it first, or use wider scales")
+    _refuse(~np.isfinite(entries), entries, name, "finite")
+    if factor.format is ue4m3:
+        _refuse(np.signbit(entries), entries, name, "a ue4m3, which has no sign")
+    if factor.role == "zero_point":
+        low, high = -format.values.sign_bit, format.values.high
+        _refuse((entries < low) | (entries > high), entries, name, f"from {low} to {high}")
+    return entries.reshape(shape)
+
+
+def assemble(parts: Parts, shape: tuple[int, ...] | None) -> Encoded:
+    """In the host's memory. The parts are NumPy arrays, or tuples of them."""
+    format = format_of(parts.scheme)
+    shape, planes = _codes(_listed(parts.codes), format, shape)
+    blocks, entries = blocks_of(parts.scheme, shape), {}
+    for kind, factors in _kinds(format).items():
+        given = _listed(getattr(parts, kind))
+        if len(given) == 1 and factors[1:] == (TENSOR_SCALE,):
+            raise OperandValueError(f"{parts.scheme!r} takes `scales` as a tuple: the blocks', and the tensor's")
+        if len(given) != len(factors):
+            raise OperandValueError(f"{parts.scheme!r} takes {len(factors)} array(s) of {kind}, not {len(given)}")
+        for factor, array in zip(factors, given, strict=True):
+            entries[factor] = _entries(array, factor, count_blocks(shape, factor.extents(blocks)), format)
+    encoding = Encoding(format, blocks, len(shape) - 1)
+    return packing.to_planes(encoding, shape, planes + [entries[factor] for factor in format.factors])
+
+
+def take_apart(encoded: Encoded, *, packed: bool) -> Parts:
+    """For an array in no prepared order; if `packed`, one that is packed along its last axis."""
+    encoding, format, word = encoded.encoding, encoded.encoding.quantized, _word_type(encoded.encoding.quantized)
+    length, unit = encoded.shape[encoding.axis], word.itemsize if packed else 1
+    planes = []
+    for plane, bits in zip(encoded.planes, format.values.widths, strict=False):
+        rows = plane.swapaxes(encoding.axis, -1)
+        planes.append(
+            packing.download(rows, (*rows.shape[:-1], -(-length * bits // (8 * unit)) * unit), np.dtype("u1"))
+        )
+    if packed:
+        codes = _single([plane.view(word) for plane in planes])
+    else:
+        codes = packing.unpack_values(planes, format.values, length).swapaxes(encoding.axis, -1)
+    entries = packing.factors_of(encoded)
+    scales, zero_points = (_single([entries[each.name] for each in kind]) for kind in _kinds(format).values())
+    return Parts(codes, scales, scheme_of(format, encoding.blocks), zero_points)

@@ -1,0 +1,167 @@
+"""Reads quantized weights in a kernel, in two steps, so that the loads can be issued long before they are used."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from coopmat import lang as cm
+from coopmat.dtypes import DType, float32, uint32
+from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.lang import Value, View
+from coopmat.lang.state import STATIC
+from coopmat.lang.values import Index
+from coopmat.quant import decoding
+from coopmat.quant.encoding import Encoding, place_in
+from coopmat.quant.formats import Factor, Role
+
+_WORD_BITS = 32
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Which weights of a row one thread takes: a start, plus any number whose bits lie within `mask`.
+
+    The start must have none of those bits set. Moving a code or finding its block is then the same sum of a
+    part for the start and a constant, and neighbouring constants make wide loads.
+    """
+
+    encoding: Encoding
+    mask: int
+
+    @functools.cached_property
+    def offsets(self) -> tuple[int, ...]:
+        return tuple(offset for offset in range(self.mask + 1) if offset & self.mask == offset)
+
+    def bit(self, offset: int, bits: int) -> int:
+        return int(place_in(self.encoding.order, offset)) * bits
+
+    @functools.cache  # noqa: B019 (there are few patterns)
+    def words(self, bits: int) -> tuple[int, ...]:
+        return tuple(sorted({self.bit(offset, bits) // _WORD_BITS for offset in self.offsets}))
+
+    def grain(self, factor: Factor) -> int:
+        """The aligned runs of this many weights each share one entry of the factor."""
+        extent = factor.extents(self.encoding.blocks)[self.encoding.axis]
+        return extent & -extent or 1 << self.mask.bit_length()
+
+    @functools.cache  # noqa: B019
+    def entries(self, factor: Factor) -> tuple[int, ...]:
+        return tuple(sorted({offset // self.grain(factor) for offset in self.offsets}))
+
+
+def _gather(plane: View, at: Sequence[Index], axis: int, indices: Sequence[int], unit: int, guard: Any) -> list[Value]:
+    """The pieces of `unit` elements at `indices` past `at`, as few vectors. Both count pieces along `axis`."""
+    width = 1
+    while 2 * width * unit * plane.dtype.itemsize <= BUFFER_ALIGNMENT and width in indices:
+        width *= 2
+    start, loads = list(at), []
+    for index in indices[::width]:
+        start[axis] = (at[axis] // width * width + index) * unit
+        position = plane._position(start)
+        inside = plane._inside(position, width * unit, axis, True) if guard is None else guard
+        loads.append(plane._read(position, width * unit, axis, inside))
+    return loads
+
+
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """Some weights' codes, as they were stored."""
+
+    pattern: Pattern = field(metadata=STATIC)
+    # For each plane: its words, and by how many bits the start moves every code up within them.
+    words: tuple[tuple[Value, ...], ...]
+    shifts: tuple[Index, ...]
+
+    def fields(self, offset: int) -> list[decoding.Field]:
+        found = []
+        for bits, words, shift in zip(self.pattern.encoding.quantized.values.widths, self.words, self.shifts):  # noqa: B905
+            word, bit = divmod(self.pattern.bit(offset, bits), _WORD_BITS)
+            found.append(decoding.Field(words[self.pattern.words(bits).index(word)] >> shift, bit, bits))
+        return found
+
+
+def fetch_codes(
+    pattern: Pattern, planes: Sequence[View], starts: Sequence[Sequence[Index]], guard: Any = None
+) -> Codes:
+    """From each plane of codes, at a start of its own. With no `guard`, what lies past an edge reads zero."""
+    encoding, words, shifts = pattern.encoding, [], []
+    for plane, start, bits in zip(planes, starts, encoding.quantized.values.widths, strict=False):
+        axis, at = plane.contiguous_axis or 0, list(start)
+        at[axis], within = divmod(place_in(encoding.order, start[axis], pattern.mask), _WORD_BITS // bits)
+        loads = _gather(plane, at, axis, pattern.words(bits), _WORD_BITS // 8, guard)
+        words.append(tuple(word for load in loads for word in cm.bitcast(load, uint32)))
+        shifts.append(within * bits)
+    return Codes(pattern, tuple(words), tuple(shifts))
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """The entries of the blocks that some weights are in, as they were stored."""
+
+    pattern: Pattern = field(metadata=STATIC)
+    # For each factor, vectors of its entries.
+    loads: tuple[tuple[Value, ...], ...]
+
+    def stored(self, factor: Factor, offset: int) -> Value:
+        loads = self.loads[self.pattern.encoding.quantized.factors.index(factor)]
+        load, lane = divmod(self.pattern.entries(factor).index(offset // self.pattern.grain(factor)), len(loads[0]))
+        return loads[load][lane]
+
+    def product(self, role: Role, offset: int) -> Value | None:
+        """In f32; None if the format has no such factor."""
+        factors = self.pattern.encoding.quantized.having(role)
+        entries = [decoding.factor(each, self.stored(each, offset)) for each in factors]
+        return functools.reduce(operator.mul, entries) if entries else None
+
+
+def fetch_factors(pattern: Pattern, planes: Sequence[View], start: Sequence[Index], guard: Any = None) -> Factors:
+    encoding, axis, loads = pattern.encoding, pattern.encoding.axis, []
+    for factor, plane in zip(encoding.quantized.factors, planes, strict=True):
+        extents, grain, entries = factor.extents(encoding.blocks), pattern.grain(factor), pattern.entries(factor)
+        # A block whose length is no power of two has its entries found one by one.
+        groups = [(0, entries)] if extents[axis] in (0, grain) else [(entry * grain, (0,)) for entry in entries]
+        found = []
+        for distance, indices in groups:
+            at = [index + distance * (each == axis) for each, index in enumerate(start)]
+            at = [index // extent if extent else 0 for index, extent in zip(at, extents, strict=True)]
+            found += _gather(plane, at, axis, indices, 1, guard)
+        loads.append(tuple(found))
+    return Factors(pattern, tuple(loads))
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """Each method takes a weight's distance from the start."""
+
+    codes: Codes
+    factors: Factors
+
+    def value(self, offset: int) -> Value:
+        """Less its zero point and not yet scaled, exactly, in f32."""
+        values = self.codes.pattern.encoding.quantized.values
+        return decoding.single(values, self.codes.fields(offset), self.factors.product("zero_point", offset))
+
+    def values(self, offset: int, dtype: DType) -> Value:
+        """The same for two neighbours in one block, in a float of 16 bits, which holds them exactly too."""
+        values, zero = self.codes.pattern.encoding.quantized.values, self.factors.product("zero_point", offset)
+        return decoding.pair(values, self.codes.fields(offset), self.codes.fields(offset + 1), zero, dtype)
+
+    def weight(self, offset: int) -> Value:
+        """What `dequantize` gives."""
+        scale, addend = self.factors.product("scale", offset), self.factors.product("offset", offset)
+        weight: Value = self.value(offset) * scale if addend is None else cm.fma(self.value(offset), scale, addend)
+        return weight
+
+    def weights(self, offset: int, dtype: DType) -> Value:
+        """The same for two neighbours in one block, rounded once to a float of 16 bits."""
+        format = self.codes.pattern.encoding.quantized
+        terms = decoding.scale_terms(format, self.factors.product("scale", offset), dtype)
+        if not terms:
+            return cm.vector([self.weight(offset), self.weight(offset + 1)], float32).astype(dtype)
+        values = self.values(offset, dtype)
+        weights: Value = values * terms[0] if len(terms) == 1 else cm.fma(values, terms[0], values * terms[1])
+        return weights
