@@ -11,7 +11,7 @@ from support import open_device
 
 import coopmat as cm
 from coopmat import cli
-from coopmat.bench import race, suites
+from coopmat.bench import products, suites
 from coopmat.bench.peers import NumPy
 
 A, B = random((9, 14), "f32"), random((14, 5), "f32")
@@ -144,7 +144,9 @@ def test_the_cache_can_be_shown_and_cleared(run, tmp_path, monkeypatch):
 def quick_benchmarks(monkeypatch):
     monkeypatch.setattr(NumPy, "_SETTLING_SECONDS", 0)
     monkeypatch.setattr(NumPy, "rotated_bytes", 1)
-    monkeypatch.setitem(suites.SUITES, "cpu", lambda: [suites.Case(20, 30, 40, cm.float32, "TN", batch=2)])
+    monkeypatch.setitem(
+        suites.SUITES, "cpu", lambda: [products.Product(suites.Case(20, 30, 40, cm.float32, "TN", batch=2))]
+    )
 
 
 def test_a_benchmark_writes_its_results_and_a_picture(run, tmp_path, quick_benchmarks):
@@ -160,5 +162,5 @@ def test_a_benchmark_refuses_to_time_a_wrong_result(run, quick_benchmarks, monke
     def drops_a_term(a, b, **options):
         return cm.matmul(a[..., 1:], b[..., 1:, :], **options)
 
-    monkeypatch.setattr(race, "matmul", drops_a_term)
+    monkeypatch.setattr(products, "matmul", drops_a_term)
     assert "is wrong under" in run("bench cpu")[0]

@@ -8,21 +8,18 @@ import math
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from coopmat.api.array import Array
-from coopmat.bench.suites import Case
+from coopmat.bench.cases import Case
+from coopmat.bench.trials import Call, Timer
 from coopmat.dtypes import DType, bfloat16, float32, float64
 from coopmat.errors import UnavailableError
 from coopmat.runtime import Device
-
-Call = Callable[[], object]
-# Runs some calls once, and gives the seconds for each.
-Timer = Callable[[], float]
 
 
 class Peer(ABC):
@@ -50,6 +47,10 @@ class Peer(ABC):
 
     @abstractmethod
     def timer(self, calls: Sequence[Call]) -> Timer: ...
+
+    def shares_arrays(self, device: Device) -> bool:
+        """Whether our kernels can use its arrays, and be timed as its calls are."""
+        return device._home is None
 
     def result_dtype(self, case: Case) -> DType | None:
         """Where the peer cannot give our usual one."""
@@ -116,6 +117,9 @@ class Cublas(Peer):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         torch.manual_seed(0)
+
+    def shares_arrays(self, device: Device) -> bool:
+        return device.target.language == "cuda"
 
     def _dtype(self, dtype: DType) -> Any:
         return getattr(self._torch, dtype.name + "fn" * (dtype.short_name == "e4m3"))

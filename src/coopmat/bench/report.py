@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import json
 import statistics
 from collections.abc import Sequence
 
-from coopmat.bench.race import Result
+from coopmat.bench.trials import Result
 from coopmat.errors import UnavailableError
 from coopmat.runtime import Device
 
 
-def _rate(result: Result, seconds: float) -> float:
-    return result.case.operations / seconds / 1e12
-
-
 def heading(width: int) -> str:
-    return f"{'case':{width}} {'µs':>9} {'T/s':>8} {'peer T/s':>8} {'ratio':>6}  strategy"
+    return f"{'case':{width}} {'µs':>10} {'peer µs':>10} {'ratio':>6} {'rate':>15}"
 
 
 def row(result: Result, width: int) -> str:
-    strategy, rates = result.strategy, [_rate(result, each) for each in (result.seconds, result.peer_seconds)]
-    notes = ["x".join(map(str, strategy.block or ())), f"/{strategy.splits}" * ((strategy.splits or 1) > 1)]
-    return (
-        f"{result.case!s:{width}} {result.seconds * 1e6:9.1f} {rates[0]:8.4g} {rates[1]:8.4g} {result.ratio:6.3f}  "
-        f"{strategy.name} {''.join(notes)}".rstrip()
-    )
+    rate = f"{result.work / result.seconds / 1e12:.4g} {result.unit}" if result.work else ""
+    times = f"{result.seconds * 1e6:10.1f} {result.peer_seconds * 1e6:10.1f}"
+    return f"{result.case:{width}} {times} {result.ratio:6.3f} {rate:>15}  {result.note}".rstrip()
 
 
 def summary(results: Sequence[Result], device: Device) -> str:
@@ -38,17 +32,7 @@ def summary(results: Sequence[Result], device: Device) -> str:
 
 
 def as_json(results: Sequence[Result], device: Device) -> bytes:
-    cases = [
-        {
-            "case": str(result.case),
-            "strategy": repr(result.strategy),
-            "peer": result.peer,
-            "seconds": result.seconds,
-            "peer_seconds": result.peer_seconds,
-            "ratio": result.ratio,
-        }
-        for result in results
-    ]
+    cases = [dataclasses.asdict(result) | {"ratio": result.ratio} for result in results]
     return json.dumps({"device": device.name, "description": device.description, "cases": cases}, indent=1).encode()
 
 
@@ -64,7 +48,7 @@ def as_picture(results: Sequence[Result], device: Device, format: str) -> bytes:
 
     figure = Figure(figsize=(8, 1.2 + 0.24 * len(results)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([str(result.case) for result in results], [result.ratio for result in results], color="#3b7ea1")
+    bars = axes.barh([result.case for result in results], [result.ratio for result in results], color="#3b7ea1")
     axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.08, y=0.01)

@@ -3,46 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 
-from coopmat.dtypes import DType, bfloat16, float8_e4m3, float16, float32, float64, int8
+from coopmat.bench.cases import LAYERS, Case
+from coopmat.bench.products import Product
+from coopmat.bench.trials import Trial
+from coopmat.dtypes import bfloat16, float8_e4m3, float16, float32, float64, int8
 from coopmat.matmul.strategy import strategies
-
-# N and K of the linear layers of an 8-billion-parameter transformer.
-_LAYERS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
-
-
-@dataclass(frozen=True)
-class Case:
-    m: int
-    n: int
-    k: int
-    dtype: DType = bfloat16
-    # "N" if A is stored by rows and "T" if by columns; then the same for B. Weights stored [N, K] are "NT".
-    layout: str = "NT"
-    batch: int = 1
-    precision: str = "full"
-    strategy: str = "auto"
-    # Whether it adds a bias and applies GELU. Its peer is then our own plain product.
-    fused: bool = False
-
-    @property
-    def operations(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
-
-    def __str__(self) -> str:
-        notes = [
-            "fast" * (self.precision == "fast"),
-            "bias+gelu" * self.fused,
-            self.strategy * (self.strategy != "auto"),
-        ]
-        shape = f"{self.batch}x" * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}"
-        return " ".join(filter(None, [str(self.dtype), shape, self.layout, *notes]))
 
 
 def _layers(*heights: int) -> list[Case]:
-    return [Case(m, n, k) for m in heights for n, k in _LAYERS]
+    return [Case(m, n, k) for m in heights for n, k in LAYERS]
 
 
 def _large() -> list[Case]:
@@ -73,12 +44,16 @@ def _cpu() -> list[Case]:
     return cases + [Case(2048, 2048, 2048, dtype, "NN") for dtype in (bfloat16, int8)]
 
 
-SUITES: dict[str, Callable[[], list[Case]]] = {
-    "large": _large,
-    "small": _small,
-    "unaligned": lambda: [Case(4097, 4095, 4093), Case(1024, 50257, 768), Case(2049, 2049, 2049)],
-    "types": _types,
-    "strategies": lambda: [Case(4096, 4096, 4096, float16, strategy=name) for name in strategies()],
-    "epilogue": lambda: [Case(4096, 4096, 4096, fused=True)],
-    "cpu": _cpu,
+def _products(cases: Iterable[Case]) -> list[Trial]:
+    return [Product(case) for case in cases]
+
+
+SUITES: dict[str, Callable[[], Sequence[Trial]]] = {
+    "large": lambda: _products(_large()),
+    "small": lambda: _products(_small()),
+    "unaligned": lambda: _products([Case(4097, 4095, 4093), Case(1024, 50257, 768), Case(2049, 2049, 2049)]),
+    "types": lambda: _products(_types()),
+    "strategies": lambda: _products(Case(4096, 4096, 4096, float16, strategy=name) for name in strategies()),
+    "epilogue": lambda: _products([Case(4096, 4096, 4096, fused=True)]),
+    "cpu": lambda: _products(_cpu()),
 }

@@ -10,10 +10,20 @@ import typer
 
 from coopmat import runtime
 from coopmat.api.creation import as_array_dtype
+from coopmat.bench.products import Product
 from coopmat.bench.suites import SUITES
+from coopmat.bench.trials import Trial
 from coopmat.cli import files
 from coopmat.cli.options import DeviceOption
 from coopmat.errors import InvalidConfigError, UnavailableError
+
+
+def _adjusted(trial: Trial, dtype: str | None, against: str | None) -> Trial:
+    if isinstance(trial, Product):
+        return Product(replace(trial.case, dtype=as_array_dtype(dtype or trial.case.dtype)), against)
+    if dtype or against:
+        raise InvalidConfigError("--dtype and --against are for the suites of dense products")
+    return trial
 
 
 def bench(
@@ -26,7 +36,7 @@ def bench(
     against: Annotated[str | None, typer.Option(help="Race a strategy of our own, such as tuned.")] = None,
 ) -> None:
     """Check each case's result, then race it against cuBLAS or NumPy. A ratio above 1 means that we are faster."""
-    from coopmat.bench import peers, race, report
+    from coopmat.bench import report
 
     if suite not in SUITES:
         raise InvalidConfigError(f"there is no suite named {suite!r}; choose from {', '.join(SUITES)}")
@@ -36,16 +46,16 @@ def bench(
         report.require_plotting()
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise InvalidConfigError(f"{plot}: a plot is a .png, .svg or .pdf file")
-    cases = dict.fromkeys(replace(case, dtype=as_array_dtype(dtype or case.dtype)) for case in SUITES[suite]())
+    cases = dict.fromkeys(_adjusted(trial, dtype, against) for trial in SUITES[suite]())
     chosen = [case for case in cases if all(word in str(case) for word in only.split())]
     if not chosen:
         raise InvalidConfigError(f"no case of {suite} matches {only!r}; they read like {str(next(iter(cases)))!r}")
     runner = runtime.device(device or ("cpu" if suite == "cpu" else None))
-    peer, results, width = peers.peer_for(runner), [], max(len(str(case)) for case in chosen)
+    results, width = [], max(len(str(case)) for case in chosen)
     print(report.heading(width))
     for case in chosen:
         try:
-            results.append(race.measure(case, runner, peer, against))
+            results.append(case.measure(runner))
             print(report.row(results[-1], width), flush=True)
         except UnavailableError as error:
             print(f"{case!s:{width}} not run: {error}", flush=True)

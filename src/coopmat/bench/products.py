@@ -1,11 +1,10 @@
-"""Runs one case."""
+"""Races a dense product."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,41 +12,18 @@ from typing import Any
 from coopmat.api.creation import asarray
 from coopmat.api.products import matmul, plan
 from coopmat.bench.accuracy import worst_error
-from coopmat.bench.peers import Call, Cublas, Peer, Timer
-from coopmat.bench.suites import Case
+from coopmat.bench.cases import Case
+from coopmat.bench.peers import Peer, peer_for
+from coopmat.bench.trials import Call, Result, Timer, Trial, race
 from coopmat.errors import DeviceError
 from coopmat.lang import gelu
 from coopmat.matmul import precision as precisions
 from coopmat.matmul.strategy import Strategy
 from coopmat.runtime import Device
 
-ROUNDS = 9
 # A turn makes this many calls, unless they are so slow that fewer fill `_TURN_SECONDS`.
 _CALLS, _TURN_SECONDS = 20, 0.1
 _MAX_SETS = 256
-
-
-@dataclass(frozen=True)
-class Result:
-    case: Case
-    strategy: Strategy
-    peer: str
-    # Medians, for one call.
-    seconds: float
-    peer_seconds: float
-
-    @property
-    def ratio(self) -> float:
-        return self.peer_seconds / self.seconds
-
-
-def race(*timers: Timer, rounds: int = ROUNDS) -> list[float]:
-    """Each one's median. Turns alternate, and so does who goes first, since clocks sag under load."""
-    times: list[list[float]] = [[] for _ in timers]
-    for turn in range(rounds):
-        for timer, own in list(zip(timers, times, strict=True))[:: 1 if turn % 2 else -1]:
-            own.append(timer())
-    return [statistics.median(own) for own in times]
 
 
 class Contest:
@@ -56,8 +32,7 @@ class Contest:
     def __init__(self, case: Case, device: Device, peer: Peer) -> None:
         self.case, self.device, self.peer = case, device, peer
         self.precision = precisions.resolve(case.dtype, case.dtype, peer.result_dtype(case), None, case.precision)
-        # Whether our kernels can use the peer's arrays, and be timed as its calls are.
-        self._in_place = device.target.language == "cuda" if isinstance(peer, Cublas) else device._home is None
+        self._in_place = peer.shares_arrays(device)
         stack = (case.batch,) * (case.batch > 1)
         self._shape = (*stack, case.m, case.n)
         stored = [
@@ -90,10 +65,10 @@ class Contest:
         chosen = plan(a, b, out=out, **options).strategy
         self._check(matmul(a, b, out=out, **options), chosen, fused)
         calls: list[Call] = [functools.partial(matmul, a, b, out=out, **options) for a, b, out in self._ours]
-        return chosen, self._timer(calls, self._in_place)
+        return chosen, turn_timer(calls, self.peer, None if self._in_place else self.device)
 
     def theirs(self) -> Timer:
-        return self._timer([self.peer.product(self.case, *each) for each in self._theirs], True)
+        return turn_timer([self.peer.product(self.case, *each) for each in self._theirs], self.peer)
 
     def _check(self, result: Any, strategy: Strategy, fused: bool) -> None:
         peer = self.peer
@@ -103,21 +78,39 @@ class Contest:
         if not error <= 1:
             raise DeviceError(f"{self.case} is wrong under {strategy!r}: {error:.3g} times the allowed error")
 
-    def _timer(self, calls: Sequence[Call], by_peer: bool) -> Timer:
-        def timer(turn: Sequence[Call]) -> Timer:
-            if by_peer:
-                return self.peer.timer(turn)
-            return lambda: self.device._time(lambda _: [call() for call in turn]) / len(turn)
 
-        count = max(len(calls), min(_CALLS, int(_TURN_SECONDS / timer(calls[:1])())))
-        return timer(list(itertools.islice(itertools.cycle(calls), -(-count // len(calls)) * len(calls))))
+def turn_timer(calls: Sequence[Call], peer: Peer, device: Device | None = None) -> Timer:
+    """Times whole rounds of the calls as the peer's are timed, or by the device's own clock if one is given."""
+
+    def timer(turn: Sequence[Call]) -> Timer:
+        if device is None:
+            return peer.timer(turn)
+        return lambda: device._time(lambda _: [call() for call in turn]) / len(turn)
+
+    count = max(len(calls), min(_CALLS, int(_TURN_SECONDS / timer(calls[:1])())))
+    return timer(list(itertools.islice(itertools.cycle(calls), -(-count // len(calls)) * len(calls))))
 
 
-def measure(case: Case, device: Device, peer: Peer, against: str | None = None) -> Result:
-    """`against` names a strategy of our own to race in place of the peer."""
-    with peer.scope():
-        contest = Contest(case, device, peer)
-        strategy, ours = contest.ours(case.strategy, fused=case.fused)
-        rival = against or (case.strategy if case.fused else None)
-        seconds, peer_seconds = race(ours, contest.ours(rival)[1] if rival else contest.theirs())
-    return Result(case, strategy, against or ("plain" if case.fused else peer.name), seconds, peer_seconds)
+def describe(strategy: Strategy) -> str:
+    sizes = "x".join(map(str, strategy.block or ())) + f"/{strategy.splits}" * ((strategy.splits or 1) > 1)
+    return f"{strategy.name} {sizes}".rstrip()
+
+
+@dataclass(frozen=True)
+class Product(Trial):
+    case: Case
+    # A strategy of our own to race in place of the peer.
+    against: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.case)
+
+    def measure(self, device: Device) -> Result:
+        case, peer = self.case, peer_for(device)
+        with peer.scope():
+            contest = Contest(case, device, peer)
+            strategy, ours = contest.ours(case.strategy, fused=case.fused)
+            rival = self.against or (case.strategy if case.fused else None)
+            seconds, peer_seconds = race(ours, contest.ours(rival)[1] if rival else contest.theirs())
+        name = self.against or ("plain" if case.fused else peer.name)
+        return Result(str(case), seconds, name, peer_seconds, case.operations, "TFLOP/s", describe(strategy))
