@@ -1,99 +1,37 @@
 """Write a tensor-core kernel once in Python, and run it on any GPU or CPU."""
 
-from coopmat.api.array import Array
-from coopmat.api.creation import asarray, contiguous, empty, zeros
-from coopmat.api.kernel import Const, Kernel, kernel
-from coopmat.api.products import Plan, matmul, plan
-from coopmat.api.quantized import QuantArray
-from coopmat.api.quantizing import dequantize, prepare, quantize
-from coopmat.api.spec import Spec
-from coopmat.dtypes import (
-    DType,
-    bfloat16,
-    bool_,
-    float8_e4m3,
-    float8_e5m2,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    tfloat32,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
-from coopmat.errors import (
-    CompileError,
-    CoopmatError,
-    DeviceError,
-    FileError,
-    InvalidConfigError,
-    SimulationError,
-    UnavailableError,
-)
-from coopmat.lang import *  # noqa: F403
-from coopmat.lang import __all__ as _language
-from coopmat.matmul.strategy import Strategy, strategies
-from coopmat.quant.scheme import QuantScheme
-from coopmat.runtime import Device, device, devices, simulator
-from coopmat.targets import Feature, MmaConfig, Target
-from coopmat.targets import as_target as target
+import importlib as _importlib
+import importlib.util as _util
+import typing as _typing
 
-__all__ = [
-    "Array",
-    "CompileError",
-    "Const",
-    "CoopmatError",
-    "DType",
-    "Device",
-    "DeviceError",
-    "Feature",
-    "FileError",
-    "InvalidConfigError",
-    "Kernel",
-    "MmaConfig",
-    "Plan",
-    "QuantArray",
-    "QuantScheme",
-    "SimulationError",
-    "Spec",
-    "Strategy",
-    "Target",
-    "UnavailableError",
-    "asarray",
-    "bfloat16",
-    "bool_",
-    "contiguous",
-    "dequantize",
-    "device",
-    "devices",
-    "empty",
-    "float8_e4m3",
-    "float8_e5m2",
-    "float16",
-    "float32",
-    "float64",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "kernel",
-    "matmul",
-    "plan",
-    "prepare",
-    "quantize",
-    "simulator",
-    "strategies",
-    "target",
-    "tfloat32",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "zeros",
-]  # fmt: skip
-__all__ += _language
+# It notes the time, against which later edits to source files are judged.
+from coopmat import edits as _edits  # noqa: F401
+
+if _typing.TYPE_CHECKING:
+    from coopmat.lang import *  # noqa: F403
+    from coopmat.public import *  # noqa: F403
+else:
+    # A package's first import binds its name here, and this one's belongs to the function.
+    _importlib.import_module("coopmat.matmul")
+    del matmul  # noqa: F821
+
+    def _load() -> None:
+        public = _importlib.import_module("coopmat.public")
+        globals().update({name: getattr(public, name) for name in ("__all__", *public.__all__)})
+
+    def _is_module(name: str) -> bool:
+        return name.isidentifier() and _util.find_spec(f"coopmat.{name}") is not None
+
+    def __getattr__(name: str) -> object:
+        # `from coopmat import lang` asks here first, perhaps while the public names are being loaded.
+        if name != "matmul" and not name.startswith("_") and _is_module(name):
+            return _importlib.import_module(f"coopmat.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            _load()
+        if name not in globals():
+            raise AttributeError(f"module 'coopmat' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        _load()
+        return list(globals())

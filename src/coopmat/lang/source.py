@@ -10,20 +10,18 @@ import copy
 import dis
 import itertools
 import linecache
-import os
 import re
-import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from inspect import ismemberdescriptor
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
+from coopmat.edits import is_edited
 from coopmat.errors import CompileError, Location
 
 Definition = ast.FunctionDef | ast.Lambda
 
-_IMPORTED_AT = time.time()
 _FUTURE_ANNOTATIONS = __future__.annotations.compiler_flag
 _INCIDENTAL = ("EXTENDED_ARG", "NOP", "POP_TOP", "PUSH_NULL")
 _MAX_VERSIONS = 16
@@ -44,7 +42,7 @@ def find_definition(code: CodeType) -> Definition | None:
     """A private copy of the function's tree; None if it has no source, as when typed at a prompt."""
     file = code.co_filename
     texts = remember(file)
-    edited = len(texts) > 1 or _changed_at(file) > _IMPORTED_AT
+    edited = len(texts) > 1 or is_edited(file)
     for text in texts:
         candidates = [node for node in _definitions(text).get(code.co_firstlineno, ()) if _covers(node, code)]
         # An import hook, such as pytest's, makes code differ from its text, so compare them only if in doubt.
@@ -69,14 +67,6 @@ def _copy(node: Definition, code: CodeType) -> Definition:
         if field and (name := getattr(each, field)).startswith("__") and not name.endswith("__"):
             setattr(each, field, f"_{owners[-1]}{name}")
     return node
-
-
-def _changed_at(file: str) -> float:
-    try:
-        status = os.stat(file)
-    except OSError:
-        return 0
-    return max(status.st_mtime, status.st_ctime)  # a file that is moved into place keeps the first
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,99 @@
+"""The public names. `coopmat` takes them from here when one is first used."""
+
+from coopmat.api.array import Array
+from coopmat.api.creation import asarray, contiguous, empty, zeros
+from coopmat.api.kernel import Const, Kernel, kernel
+from coopmat.api.products import Plan, matmul, plan
+from coopmat.api.quantized import QuantArray
+from coopmat.api.quantizing import dequantize, prepare, quantize
+from coopmat.api.spec import Spec
+from coopmat.dtypes import (
+    DType,
+    bfloat16,
+    bool_,
+    float8_e4m3,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    tfloat32,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from coopmat.errors import (
+    CompileError,
+    CoopmatError,
+    DeviceError,
+    FileError,
+    InvalidConfigError,
+    SimulationError,
+    UnavailableError,
+)
+from coopmat.lang import *  # noqa: F403
+from coopmat.lang import __all__ as _language
+from coopmat.matmul.strategy import Strategy, strategies
+from coopmat.quant.scheme import QuantScheme
+from coopmat.runtime import Device, device, devices, simulator
+from coopmat.targets import Feature, MmaConfig, Target
+from coopmat.targets import as_target as target
+
+__all__ = [
+    "Array",
+    "CompileError",
+    "Const",
+    "CoopmatError",
+    "DType",
+    "Device",
+    "DeviceError",
+    "Feature",
+    "FileError",
+    "InvalidConfigError",
+    "Kernel",
+    "MmaConfig",
+    "Plan",
+    "QuantArray",
+    "QuantScheme",
+    "SimulationError",
+    "Spec",
+    "Strategy",
+    "Target",
+    "UnavailableError",
+    "asarray",
+    "bfloat16",
+    "bool_",
+    "contiguous",
+    "dequantize",
+    "device",
+    "devices",
+    "empty",
+    "float8_e4m3",
+    "float8_e5m2",
+    "float16",
+    "float32",
+    "float64",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "kernel",
+    "matmul",
+    "plan",
+    "prepare",
+    "quantize",
+    "simulator",
+    "strategies",
+    "target",
+    "tfloat32",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "zeros",
+]  # fmt: skip
+__all__ += _language
