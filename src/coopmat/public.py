@@ -35,6 +35,7 @@ from coopmat.errors import (
     SimulationError,
     UnavailableError,
 )
+from coopmat.files.checkpoints import load, save
 from coopmat.lang import *  # noqa: F403
 from coopmat.lang import __all__ as _language
 from coopmat.matmul.strategy import Strategy, strategies
@@ -82,10 +83,12 @@ __all__ = [
     "int32",
     "int64",
     "kernel",
+    "load",
     "matmul",
     "plan",
     "prepare",
     "quantize",
+    "save",
     "simulator",
     "strategies",
     "target",

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from coopmat.cli import benchmarks, caches, devices, export, layout, products
+from coopmat.cli import benchmarks, caches, devices, export, layout, products, quantize
 from coopmat.errors import CoopmatError
 
 app = typer.Typer(
@@ -15,7 +15,9 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (devices.devices, products.matmul, benchmarks.bench, export.export, layout.layout, caches.cache):
+for command in (
+    devices.devices, products.matmul, benchmarks.bench, export.export, layout.layout, quantize.quantize, caches.cache
+):  # fmt: skip
     app.command()(command)
 
 

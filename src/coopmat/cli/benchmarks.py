@@ -13,9 +13,9 @@ from coopmat.api.creation import as_array_dtype
 from coopmat.bench.products import Product
 from coopmat.bench.suites import SUITES
 from coopmat.bench.trials import Trial
-from coopmat.cli import files
 from coopmat.cli.options import DeviceOption
 from coopmat.errors import InvalidConfigError, UnavailableError
+from coopmat.files import disk
 
 
 def _adjusted(trial: Trial, dtype: str | None, against: str | None) -> Trial:
@@ -41,7 +41,7 @@ def bench(
     if suite not in SUITES:
         raise InvalidConfigError(f"there is no suite named {suite!r}; choose from {', '.join(SUITES)}")
     for path in filter(None, (json, plot)):
-        files.check_destination(path)
+        disk.check_destination(path)
     if plot is not None:
         report.require_plotting()
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -63,6 +63,6 @@ def bench(
         raise UnavailableError(f"{runner} could run none of these cases")
     print(report.summary(results, runner))
     if json is not None:
-        files.write_file(json, lambda file: file.write(report.as_json(results, runner)))
+        disk.write_file(json, lambda file: file.write(report.as_json(results, runner)))
     if plot is not None:
-        files.write_file(plot, lambda file: file.write(report.as_picture(results, runner, plot.suffix.lower()[1:])))
+        disk.write_file(plot, lambda file: file.write(report.as_picture(results, runner, plot.suffix.lower()[1:])))

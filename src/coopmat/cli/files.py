@@ -1,45 +1,39 @@
-"""Reads and writes single arrays, as .npy or safetensors files."""
+"""The single arrays that commands read and write: a .npy file, or one tensor of a weight file."""
 
 from __future__ import annotations
 
-import io
-import json
-import os
-import tempfile
-from collections.abc import Callable
+import re
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from coopmat import dtypes
-from coopmat.errors import CoopmatError, FileError
+from coopmat.errors import FileError
+from coopmat.files.checkpoints import load, save
+from coopmat.files.disk import blame, check_destination, write_file
 
-_SAFETENSORS = ".safetensors"
-_SAFETENSORS_TYPES = {
-    **{dtype.short_name.upper(): dtype for dtype in dtypes.ALL if dtype is not dtypes.tfloat32},
-    "F8_E4M3": dtypes.float8_e4m3,
-    "F8_E5M2": dtypes.float8_e5m2,
-}
+_SAFETENSORS, _GGUF = ".safetensors", ".gguf"
 
 
 def _split(argument: str | Path) -> tuple[Path, str]:
-    stem, separator, name = str(argument).partition(f"{_SAFETENSORS}:")
-    return Path(stem + _SAFETENSORS if separator else argument), name
+    named = re.fullmatch(rf"(.*?(?:\{_SAFETENSORS}|\{_GGUF})):(.*)", str(argument), re.IGNORECASE | re.DOTALL)
+    return (Path(named[1]), named[2]) if named else (Path(argument), "")
 
 
-def read_array(argument: str) -> NDArray[Any]:
-    """`file.npy`, `file.safetensors`, or `file.safetensors:name` where the file holds several."""
+def read_array(argument: str) -> Any:
+    """`file.npy`; or a safetensors or GGUF file, followed by `:name` where it holds several."""
     path, name = _split(argument)
-    try:
-        array = _read_safetensors(path, name) if path.suffix.lower() == _SAFETENSORS else _read_npy(path)
-        dtypes.as_dtype(array.dtype)
-    except OSError as error:
-        raise FileError(f"{path}: {error.strerror or error}") from None
-    except (CoopmatError, ValueError, MemoryError) as error:
-        raise FileError(f"{path}: {' '.join(str(error).split())}") from None
-    return array
+    if path.suffix.lower() not in (_SAFETENSORS, _GGUF):
+        with blame(path):
+            array = _read_npy(path)
+            dtypes.as_dtype(array.dtype)
+        return array
+    names = list(arrays := load(path))
+    if not name and len(names) != 1:
+        raise FileError(f"{path}: name one of its {len(names)} tensors as {path}:NAME ({', '.join(names[:8])})")
+    return arrays[name or names[0]]
 
 
 def _read_npy(path: Path) -> NDArray[Any]:
@@ -64,32 +58,6 @@ def _read_npy(path: Path) -> NDArray[Any]:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _read_safetensors(path: Path, name: str) -> NDArray[Any]:
-    import safetensors
-
-    with path.open("rb") as file:
-        try:
-            # The library checks the header against the file; its NumPy reader cannot give fp8.
-            with safetensors.safe_open(path, "numpy") as checked:  # type: ignore[no-untyped-call, unused-ignore]
-                names = checked.keys()
-        except safetensors.SafetensorError as error:
-            raise FileError(f"it is truncated, or not a safetensors file ({error})") from None
-        if name not in names and (name or len(names) != 1):
-            raise FileError(f"name one of its {len(names)} tensors as {path}:NAME ({', '.join(names[:8])})")
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name or names[0]]
-        if entry["dtype"] not in _SAFETENSORS_TYPES:
-            raise FileError(f"element type {entry['dtype']} is not supported")
-        start, stop = entry["data_offsets"]
-        data = np.fromfile(file, np.uint8, stop - start, offset=start)
-        return data.view(_SAFETENSORS_TYPES[entry["dtype"]].numpy).reshape(entry["shape"])
-
-
-def check_destination(path: Path) -> None:
-    """Finds what it can before any work is done."""
-    if not path.absolute().parent.is_dir() or path.is_dir():
-        raise FileError(f"{path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
-
-
 def check_array_destination(argument: Path, dtype: dtypes.DType) -> None:
     path, _ = _split(argument)
     check_destination(path)
@@ -106,25 +74,4 @@ def write_array(argument: Path, array: NDArray[Any]) -> None:
         return
     if name and path.exists():  # which may hold other tensors
         raise FileError(f"{path}: it exists, and would be replaced whole; choose a new file")
-    import safetensors.numpy
-
-    write_file(path, lambda file: file.write(safetensors.numpy.save({name or "c": np.asarray(array, order="C")})))
-
-
-def write_file(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
-    """The file is either whole or as it was."""
-    try:
-        final = path.resolve()
-        if final.exists() and not final.is_file():  # a device or a pipe cannot be replaced
-            fill(buffer := io.BytesIO())
-            path.write_bytes(buffer.getvalue())
-            return
-        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".coopmat-") as folder:
-            draft = Path(folder, final.name)
-            with draft.open("wb") as file:
-                fill(file)
-            if final.exists():
-                draft.chmod(final.stat().st_mode)
-            os.replace(draft, final)
-    except OSError as error:
-        raise FileError(f"{path}: {error.strerror or error}") from None
+    save(path, {name or "c": array})

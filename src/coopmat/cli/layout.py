@@ -14,9 +14,9 @@ import typer
 from numpy.typing import NDArray
 
 from coopmat.bench.report import require_plotting
-from coopmat.cli import files
 from coopmat.cli.options import parse_shape
 from coopmat.errors import InvalidConfigError, UnavailableError
+from coopmat.files import disk
 from coopmat.targets import MmaConfig, Role, Target, as_target
 
 _PICTURE_FORMATS = (".png", ".svg", ".pdf")
@@ -143,6 +143,6 @@ def layout(
         return
     if plot.suffix.lower() not in _PICTURE_FORMATS:
         raise InvalidConfigError(f"{plot}: a plot is a .png, .svg or .pdf file")
-    files.check_destination(plot)
+    disk.check_destination(plot)
     require_plotting()
-    files.write_file(plot, lambda file: file.write(_picture(heading, grids, plot.suffix.lower()[1:])))
+    disk.write_file(plot, lambda file: file.write(_picture(heading, grids, plot.suffix.lower()[1:])))

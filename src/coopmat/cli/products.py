@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from coopmat import runtime
 from coopmat.api.creation import as_array_dtype, asarray, empty
 from coopmat.api.products import plan
+from coopmat.api.quantized import QuantArray
 from coopmat.bench.accuracy import worst_error
 from coopmat.cli import files
 from coopmat.cli.options import DeviceOption, parse_shape
@@ -28,9 +29,10 @@ _TIMED_SECONDS = 0.05
 
 
 def matmul(
-    a: Annotated[str | None, typer.Argument(help="A .npy or .safetensors[:NAME] file.")] = None,
+    a: Annotated[str | None, typer.Argument(help="A .npy, .safetensors[:NAME] or .gguf[:NAME] file.")] = None,
     b: Annotated[str | None, typer.Argument(help="Another.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .npy or .safetensors file.")] = None,
+    transpose_b: Annotated[bool, typer.Option("--transpose-b", help="B is stored [N, K], as weights are.")] = False,
     shape: Annotated[str | None, typer.Option(help="MxNxK of generated operands; by default 1024x1024x1024.")] = None,
     dtype: Annotated[str | None, typer.Option(help="Their element type; by default f16.")] = None,
     out_dtype: Annotated[str | None, typer.Option(help="The result's element type.")] = None,
@@ -44,10 +46,13 @@ def matmul(
     chosen = runtime.device(device)
     if a is not None and b is not None:
         left, right = files.read_array(a), files.read_array(b)
+        right = right.mT if transpose_b and right.ndim > 1 else right
     else:
         left, right = _generate(parse_shape(shape or "1024x1024x1024"), as_array_dtype(dtype or "f16"), chosen)
+        right = np.asfortranarray(right) if transpose_b else right
     wanted = None if out_dtype is None else as_array_dtype(out_dtype)
-    types = precisions.resolve(as_dtype(left.dtype), as_dtype(right.dtype), wanted, None, precision)
+    given = [None if isinstance(each, QuantArray) else as_dtype(each.dtype) for each in (left, right)]
+    types = precisions.resolve(*precisions.operand_types(*given), wanted, None, precision)
     if output is not None:
         files.check_array_destination(output, types.result)
     out = empty(result_shape(left.shape, right.shape), types.result, device=chosen)

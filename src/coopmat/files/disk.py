@@ -1,0 +1,104 @@
+"""Reading and writing bytes so that nothing is lost, and errors that say where they arose."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coopmat.errors import FileError, OperandTypeError
+
+
+class PlacedError(FileError):
+    """It names its file already."""
+
+
+@contextlib.contextmanager
+def blame(path: Path, tensor: str | None = None) -> Iterator[None]:
+    """What goes wrong within, other than on a device, is the fault of this file or of this tensor in it."""
+    try:
+        yield
+    except PlacedError:
+        raise
+    except (OSError, FileError, ValueError, OperandTypeError, MemoryError) as error:
+        reason = " ".join(str(getattr(error, "strerror", None) or error).split())
+        raise PlacedError(f"{path}: {f'tensor {tensor!r}: ' * (tensor is not None)}{reason}") from None
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise OperandTypeError(f"a file is named by a path, not by a {type(path).__name__}")
+    return Path(path)
+
+
+class Source:
+    """A file that stays open, so that it can still be read after another has taken its name.
+
+    It is not mapped: a mapping of a file that someone truncates ends the process.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise FileError("it is a folder" if path.is_dir() else "it is not a regular file")
+        self.file = path.open("rb")
+        weakref.finalize(self, self.file.close)
+        self._opened_as = self._state()
+        self.size = self._opened_as[0]
+
+    def _state(self) -> tuple[int, int]:
+        status = os.fstat(self.file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def require(self, stop: int) -> None:
+        if stop > self.size:
+            raise FileError(f"the file is truncated: it has {self.size:,} bytes, and needs at least {stop:,}")
+
+    def read(self, start: int, count: int) -> NDArray[np.uint8]:
+        """Safe from any thread or forked process, since it moves no shared position."""
+        self.require(start + count)
+        data, done = np.empty(count, np.uint8), 0
+        while done < count and (length := os.preadv(self.file.fileno(), [data[done:].data], start + done)):
+            done += length
+        if done < count or self._state() != self._opened_as:
+            raise FileError("the file has been changed since it was opened; load it again")
+        return data
+
+
+def check_destination(path: Path) -> None:
+    """Finds what it can before any work is done."""
+    with blame(path):
+        if not Path(os.path.realpath(path)).parent.is_dir() or path.is_dir():
+            raise FileError("it is a folder" if path.is_dir() else "its folder does not exist")
+
+
+def write_file(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
+    """The file is either whole or as it was. `fill` may seek."""
+    try:
+        if path.exists() and not path.is_file():  # a device or a pipe cannot be replaced
+            with tempfile.TemporaryFile() as file, path.open("wb") as destination:
+                fill(file)
+                file.seek(0)
+                shutil.copyfileobj(file, destination)
+            return
+        final = Path(os.path.realpath(path))
+        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".coopmat-") as folder:
+            draft = Path(folder, final.name)
+            with draft.open("wb") as file:
+                fill(file)
+                file.flush()
+                os.fsync(file.fileno())
+            if final.exists():
+                draft.chmod(final.stat().st_mode)
+            os.replace(draft, final)
+    except OSError as error:
+        raise PlacedError(f"{path}: {error.strerror or error}") from None
