@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import tempfile
@@ -12,13 +13,15 @@ from typing import Any
 
 from coopmat import codegen, ir
 from coopmat.api.manifest import FILE_NAME, Manifest, longest_axis
+from coopmat.dtypes import DType
 from coopmat.errors import FileError, OperandTypeError
 from coopmat.ir import ViewType
+from coopmat.lang.tracing import RunTime, parts_of
 from coopmat.lang.workgroup import MAX_GRID
 from coopmat.matmul.formulas import Size
 from coopmat.matmul.pipeline import Pipeline
 from coopmat.matmul.problem import Operands
-from coopmat.runtime import Tensor
+from coopmat.quant.tensor import EncodedType, Matrix
 
 _LINE_LENGTH = 120
 
@@ -26,8 +29,9 @@ _LINE_LENGTH = 120
 class CompiledKernel:
     """A kernel's code for one target."""
 
-    def __init__(self, code: codegen.Code) -> None:
-        self._code = code
+    def __init__(self, code: codegen.Code, types: Sequence[ViewType | DType]) -> None:
+        # Of its run-time arguments, each whole: the code knows only the planes of an encoded one.
+        self._code, self._types = code, types
 
     def __repr__(self) -> str:
         return f"<coopmat kernel {self._code.kernel.name} compiled for {self._code.kernel.target.name}>"
@@ -50,17 +54,18 @@ class CompiledKernel:
     @property
     def metadata(self) -> dict[str, Any]:
         """How to launch it: what `export` writes as JSON, with the one launch's keys at the top level."""
-        document = _describe_kernel(self._code).document
+        document = _describe_kernel(self._code, self._types).document
         (launch,) = document.pop("launches")
         return {**document, **launch}
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the code and a manifest into `folder`, and returns the manifest's path."""
-        return _write(folder, _describe_kernel(self._code))
+        return _write(folder, _describe_kernel(self._code, self._types))
 
 
-def compile_kernel(kernel: ir.Kernel) -> CompiledKernel:
-    return CompiledKernel(codegen.generate(kernel))
+def compile_kernel(kernel: ir.Kernel, arguments: Sequence[object]) -> CompiledKernel:
+    """`arguments` are those that it was traced with."""
+    return CompiledKernel(codegen.generate(kernel), [each.type for each in arguments if isinstance(each, RunTime)])
 
 
 def export_plan(pipeline: Pipeline, folder: str | os.PathLike[str]) -> Path:
@@ -74,7 +79,7 @@ def _numbered(names: Sequence[str], pattern: str) -> list[str]:
     ]
 
 
-def _describe_kernel(code: codegen.Code) -> Manifest:
+def _describe_kernel(code: codegen.Code, types: Sequence[ViewType | DType]) -> Manifest:
     """The host chooses every size of a lone kernel, and its grid."""
     kernel = code.kernel
     manifest = Manifest(kernel.target, kernel.name)
@@ -82,9 +87,11 @@ def _describe_kernel(code: codegen.Code) -> Manifest:
     grid = [manifest.size(f"grid.{axis}", 0, MAX_GRID, multiple) for axis, multiple in enumerate(multiples)]
     written = {buffer.argument for buffer in kernel.written}
     mapped = {each.buffer.argument for each in kernel.tensor_maps}  # TMA cannot address an empty array
-    arguments: list[Tensor | Size] = []
-    for number, name in enumerate(_numbered([name for name, _ in kernel.arguments], "{}[{}]")):
-        if isinstance(type := kernel.arguments[number][1], ViewType):
+    arguments: list[Matrix | Size] = []
+    *numbers, _ = itertools.accumulate((len(parts_of(type)) for type in types), initial=0)
+    names = _numbered([kernel.arguments[number][0] for number in numbers], "{}[{}]")
+    for number, name, type in zip(numbers, names, types, strict=True):
+        if isinstance(type, ViewType):
             bounds = int(number in mapped), longest_axis(type)
             shape = [manifest.size(f"{name}.size.{axis}", *bounds) for axis in range(type.rank)]
             arguments.append(manifest.array(name, shape, type, written=number in written))
@@ -109,6 +116,15 @@ def _describe_plan(pipeline: Pipeline) -> Manifest:
     return manifest
 
 
+def _is_encoded_across_batch(type: ViewType) -> bool:
+    return isinstance(type, EncodedType) and (type.rank > 3 or type.encoding.axis == 0 or type.encoding.blocks[0] > 1)
+
+
+def _one_matrix(stack: ViewType) -> ViewType:
+    type = replace(stack, rank=2, unit_axis=stack.unit_axis - 1 if stack.unit_axis else None)
+    return replace(type, encoding=type.encoding.with_axes([1, 2])) if isinstance(type, EncodedType) else type
+
+
 def _declare_operands(manifest: Manifest, pipeline: Pipeline) -> Operands:
     problem, adds = pipeline.problem, pipeline.problem.epilogue.adds
     names = ["c"] * adds + [f"epilogue_args[{number}]" for number in range(len(problem.extras) - adds)]
@@ -121,17 +137,14 @@ def _declare_operands(manifest: Manifest, pipeline: Pipeline) -> Operands:
             if isinstance(type, ViewType) and broadcast[axis] and type.unit_axis == type.rank - 2 + axis:
                 longest[size] = 1
     # Kernels always have a batch axis. One that was planned for a single matrix does not show it.
-    batched = pipeline.sizes.batch != 1
+    batched = pipeline.sizes.batch != 1 or any(map(_is_encoded_across_batch, arrays))
     batch = [manifest.size(f"batch.{axis}", 1, most) for axis in range(problem.out.rank - 2) if batched]
     m, n, k = (manifest.size(name, 1, maximum) for name, maximum in longest.items())
 
-    def array(
-        name: str, type: ViewType, sides: tuple[Size, Size], broadcast: Sequence[bool] = (False, False)
-    ) -> Tensor:
-        if not batched:
-            type = replace(type, rank=2, unit_axis=type.unit_axis - 1 if type.unit_axis else None)
+    def array(name: str, type: ViewType, sides: tuple[Size, Size], broadcast: Sequence[bool] = (False, False)) -> Any:
         stored = [1 if fixed else side for side, fixed in zip(sides, broadcast, strict=True)]
-        tensor = manifest.array(name, (*batch, *stored), type, written=name == "out").broadcast_to((*batch, *sides))
+        tensor = manifest.array(name, (*batch, *stored), type if batched else _one_matrix(type), written=name == "out")
+        tensor = tensor.broadcast_to((*batch, *sides)) if any(broadcast) else tensor
         return tensor if batched else tensor.with_axis(0)
 
     a, b, out = array("a", problem.a, (m, k)), array("b", problem.b, (k, n)), array("out", problem.out, (m, n))

@@ -179,7 +179,8 @@ class Kernel:
             each._tensor if isinstance(each, Spec) else (framework_of(each) or NUMPY).adopt(each) for each in arrays
         ]
         placeholders, _ = call.bind(tensors, chosen)
-        return compile_kernel(call.trace(self, placeholders, chosen, _geometry(chosen, workgroup, subgroups, cluster)))
+        geometry = _geometry(chosen, workgroup, subgroups, cluster)
+        return compile_kernel(call.trace(self, placeholders, chosen, geometry), placeholders)
 
 
 _programs: Recent[Program] = Recent(512)

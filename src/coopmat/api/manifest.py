@@ -18,7 +18,9 @@ from coopmat.dtypes import DType
 from coopmat.ir import ViewType
 from coopmat.lang.storage import CHUNK_BYTES
 from coopmat.lang.tracing import HEADROOM_BITS
-from coopmat.matmul.formulas import Formula, Size, named
+from coopmat.matmul.formulas import Formula, Size, divide_up, named
+from coopmat.quant.scheme import scheme_of
+from coopmat.quant.tensor import Encoded, EncodedType, Matrix, flatten
 from coopmat.runtime import Memory, Tensor
 from coopmat.targets import Target
 
@@ -71,7 +73,33 @@ class Manifest:
         self.document["sizes"].append({"name": name, "minimum": minimum, "maximum": maximum, "multiple": multiple})
         return named(name)
 
-    def array(self, name: str, shape: Sequence[Size], type: ViewType, *, written: bool) -> Tensor:
+    def array(self, name: str, shape: Sequence[Size], type: ViewType, *, written: bool) -> Matrix:
+        if isinstance(type, EncodedType):
+            return self._encoded(name, tuple(shape), type)
+        return self._plain(name, shape, type, written)
+
+    def _encoded(self, name: str, shape: tuple[Size, ...], type: EncodedType) -> Encoded:
+        """Its planes are arrays like any other, so a host can bind them without knowing what they mean."""
+        encoding, planes = type.encoding, {}
+        for plane in encoding.planes:
+            sizes = [divide_up(size, step) if step else 1 for size, step in zip(shape, plane.extents, strict=True)]
+            sizes[encoding.axis] *= plane.items
+            planes[plane.name] = self._plain(f"{name}.{plane.name}", sizes, type.plane_type(plane), False)
+        dense = isinstance(encoding.format, DType)
+        self.document.setdefault("encoded", []).append(
+            {
+                "name": name,
+                "shape": list(map(_formula, shape)),
+                "scheme": None if dense else str(scheme_of(encoding.quantized, encoding.blocks)),
+                "block": [extent or None for extent in encoding.blocks],
+                "axis": encoding.axis,
+                "order": list(encoding.order),
+                "planes": {kind: plane.memory.owner for kind, plane in planes.items()},
+            }
+        )
+        return Encoded(encoding, shape, tuple(planes.values()))
+
+    def _plain(self, name: str, shape: Sequence[Size], type: ViewType, written: bool) -> Tensor:
         self.document["arrays"].append(
             {
                 "name": name,
@@ -97,8 +125,8 @@ class Manifest:
         self.document["scratch"].append({"name": name, "bytes": _formula(count * itemsize), "max_bytes": most})
         return Memory(None, 0, 0, name)
 
-    def launch(self, code: Code, arguments: Sequence[Tensor | Size], grid: Sequence[Size]) -> None:
-        kernel = code.kernel
+    def launch(self, code: Code, arguments: Sequence[Matrix | Size], grid: Sequence[Size]) -> None:
+        kernel, arguments = code.kernel, flatten(arguments)
         source, binary = (code.entry_point + suffix for suffix in _SUFFIXES[kernel.target.language])
         self.files |= {name: data for name, data in ((source, code.source.encode()), (binary, code.binary)) if data}
         self._require_whole_chunks(kernel, arguments)

@@ -43,6 +43,13 @@ class EncodedArray(BaseArray):
         """The memory that it takes, with its scales and padding."""
         return sum(plane.stored().size * plane.dtype.itemsize for plane in self._tensor.planes)
 
+    def planes(self) -> dict[str, NDArray[Any]]:
+        """Copies of the arrays that kernels read it from, padding included. The host of an export binds these."""
+        return {
+            plane.name: Array(tensor, self._device).numpy()
+            for plane, tensor in zip(self._tensor.encoding.planes, self._tensor.planes, strict=True)
+        }
+
     def __setitem__(self, key: Any, data: Any) -> None:
         raise OperandTypeError("a quantized or prepared array cannot be changed; make a new one")
 

@@ -13,6 +13,7 @@ from coopmat.api.products import plan
 from coopmat.api.spec import Spec
 from coopmat.cli.options import parse_shape
 from coopmat.matmul import precision as precisions
+from coopmat.quant.scheme import QuantScheme
 
 
 class Layout(enum.StrEnum):
@@ -20,7 +21,7 @@ class Layout(enum.StrEnum):
     column = "column"
 
 
-def _matrix(rows: int, columns: int, dtype: str, layout: Layout) -> Spec:
+def _matrix(rows: int, columns: int, dtype: str | QuantScheme, layout: Layout) -> Spec:
     return Spec((rows, columns), dtype) if layout is Layout.row else Spec((columns, rows), dtype).mT
 
 
@@ -29,17 +30,25 @@ def export(
     shape: Annotated[str, typer.Option(metavar="MxNxK", help="The sizes to plan for. The code takes others too.")],
     dtype: Annotated[str, typer.Option(help="The type of A and B, such as f16, bf16, f32 or i8.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder. Its other files are left alone.")],
+    scheme: Annotated[str | None, typer.Option(help="B is quantized so, such as q4s,block=128,scale=f16.")] = None,
     out_dtype: Annotated[str | None, typer.Option(help="The result's type, if not the usual one.")] = None,
     strategy: Annotated[str, typer.Option(help="auto, or a name such as double_buffering.")] = "auto",
     precision: Annotated[str, typer.Option(help="full, or fast to allow tf32 and fp8's short sums.")] = "full",
     a_layout: Annotated[Layout, typer.Option(help="Whether A is row-major or column-major.")] = Layout.row,
-    b_layout: Annotated[Layout, typer.Option(help="Likewise B. Weights stored [N, K] are column.")] = Layout.row,
+    b_layout: Annotated[
+        Layout | None, typer.Option(help="Likewise B. Weights stored [N, K] are column, the default with --scheme.")
+    ] = None,
     out_layout: Annotated[Layout, typer.Option(help="Likewise the result.")] = Layout.row,
 ) -> None:
     """Write a matmul's code for a target, with a manifest that says how to launch it."""
     m, n, k = parse_shape(shape)
-    a, b = _matrix(m, k, dtype, a_layout), _matrix(k, n, dtype, b_layout)
-    result = out_dtype or str(precisions.resolve(a.dtype, b.dtype, None, None, precision).result)
+    a = _matrix(m, k, dtype, a_layout)
+    if scheme is None:
+        b = _matrix(k, n, dtype, b_layout or Layout.row)
+    else:
+        b = _matrix(k, n, QuantScheme(scheme), b_layout or Layout.column)
+    types = precisions.operand_types(a.dtype, b.dtype if scheme is None else None)
+    result = out_dtype or str(precisions.resolve(*types, None, None, precision).result)
     out = _matrix(m, n, result, out_layout)
     chosen = plan(a, b, out=out, precision=precision, strategy=strategy, target=target)
     typer.echo(f"{chosen}\nwrote {chosen.export(output)}")
