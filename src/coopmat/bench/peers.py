@@ -52,6 +52,9 @@ class Peer(ABC):
         """Whether our kernels can use its arrays, and be timed as its calls are."""
         return device._home is None
 
+    @abstractmethod
+    def convert(self, exact: Any, dtype: DType) -> Any: ...
+
     def result_dtype(self, case: Case) -> DType | None:
         """Where the peer cannot give our usual one."""
         return None
@@ -83,6 +86,9 @@ class NumPy(Peer):
 
     def exact(self, array: Any) -> Any:
         return np.asarray(array).astype(np.float64)
+
+    def convert(self, exact: Any, dtype: DType) -> Any:
+        return exact.astype(dtype.numpy)
 
     def gelu(self, array: Any) -> Any:
         return array * np.vectorize(math.erfc)(-array / math.sqrt(2)) / 2
@@ -135,7 +141,10 @@ class Cublas(Peer):
     def exact(self, array: Any) -> Any:
         if isinstance(array, Array):
             array = self._torch.from_numpy(array.numpy().view(np.uint8)).view(self._dtype(array.dtype))
-        return array.cuda().double()
+        return self._torch.as_tensor(array, device="cuda").double()
+
+    def convert(self, exact: Any, dtype: DType) -> Any:
+        return exact.to(self._dtype(dtype))
 
     def gelu(self, array: Any) -> Any:
         return self._torch.nn.functional.gelu(array)
@@ -158,6 +167,19 @@ class Cublas(Peer):
             (torch.bmm if case.batch > 1 else torch.mm)(a, b, out=out)
 
         return call
+
+    def int4_products(self, x: Any, rows: int, group: int, count: int) -> list[Call]:
+        """PyTorch's own 4-bit kernel, on so many sets of random weights."""
+        torch, depth = self._torch, x.shape[1]
+        codes = torch.randint(0, 256, (rows, depth // 2), device="cuda", dtype=torch.uint8)
+        scales = self.random((depth // group, rows, 2), bfloat16)
+        sets = [(torch._convert_weight_to_int4pack(codes, 8), scales.clone()) for _ in range(count)]
+        return [functools.partial(torch._weight_int4pack_mm, x, weights, group, own) for weights, own in sets]
+
+    def vector_products(self, rows: int, columns: int, dtype: DType, count: int) -> list[Call]:
+        """`torch.mv`, on so many random matrices."""
+        x = self.random((columns,), dtype)
+        return [functools.partial(self._torch.mv, self.random((rows, columns), dtype), x) for _ in range(count)]
 
     def timer(self, calls: Sequence[Call]) -> Timer:
         cuda = self._torch.cuda

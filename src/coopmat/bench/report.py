@@ -24,11 +24,15 @@ def row(result: Result, width: int) -> str:
 
 
 def summary(results: Sequence[Result], device: Device) -> str:
-    ratios = [result.ratio for result in results]
-    return (
-        f"{device.description}, against {results[0].peer}: geometric mean {statistics.geometric_mean(ratios):.3f}, "
+    groups: dict[tuple[str, str], list[float]] = {}
+    for result in results:
+        groups.setdefault((result.group or device.description, result.peer), []).append(result.ratio)
+    lines = [
+        f"{group}, against {peer}: geometric mean {statistics.geometric_mean(ratios):.3f}, "
         f"least {min(ratios):.3f}, greatest {max(ratios):.3f}"
-    )
+        for (group, peer), ratios in groups.items()
+    ]
+    return "\n".join([f"{device.description}:"] * bool(results[0].group) + lines)
 
 
 def as_json(results: Sequence[Result], device: Device) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
+from coopmat.bench import matvec, quantized
 from coopmat.bench.cases import LAYERS, Case
 from coopmat.bench.products import Product
 from coopmat.bench.trials import Trial
@@ -55,5 +56,7 @@ SUITES: dict[str, Callable[[], Sequence[Trial]]] = {
     "types": lambda: _products(_types()),
     "strategies": lambda: _products(Case(4096, 4096, 4096, float16, strategy=name) for name in strategies()),
     "epilogue": lambda: _products([Case(4096, 4096, 4096, fused=True)]),
-    "cpu": lambda: _products(_cpu()),
+    "matvec": matvec.trials,
+    "quantized": quantized.trials,
+    "cpu": lambda: [*_products(_cpu()), quantized.Layer(quantized.FOUR_BITS, 1, 4096, 14336, float32)],
 }

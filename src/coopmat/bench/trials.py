@@ -28,6 +28,8 @@ class Result:
     unit: str = ""
     # What ran, and anything else that was measured beside it.
     note: str = ""
+    # Results of one group are summarized together.
+    group: str = ""
 
     @property
     def ratio(self) -> float:

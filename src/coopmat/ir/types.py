@@ -53,6 +53,8 @@ class Buffer:
     alignment: int = BUFFER_ALIGNMENT
     # Which run-time argument a global buffer belongs to.
     argument: int = -1
+    # Whether a global buffer was last written before any launch that may still be running.
+    settled: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -24,6 +24,11 @@ class Algorithm(ABC):
         """The least length of K that is worth a split of its own."""
         return 1
 
+    @property
+    def starts_early(self) -> bool:
+        """Whether it asks for its first weights before it waits for the previous launch, as it then must."""
+        return False
+
     @abstractmethod
     def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:
         """Written with `formulas`, so that it can be exported."""
@@ -45,7 +50,8 @@ class Recipe:
     epilogue: Epilogue
 
     def run(self, a: View, b: View, output: Output) -> None:
-        cm.await_previous_launch()
+        if not self.algorithm.starts_early:
+            cm.await_previous_launch()
         cm.release_next_launch()
         if self.swapped:
             self.algorithm.run(b.mT, a, output.mT)

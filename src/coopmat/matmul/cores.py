@@ -31,7 +31,7 @@ def design(request: Request) -> Design:
             cdiv(m, algorithm.tile_rows) * cdiv(n, algorithm.tile_columns) * (1 if request.out.axis != OUTER else 1.5)
         )
     else:
-        algorithm, least_depth, cost = streamed(target, dtype, m, n), 256, m
+        algorithm, least_depth, cost = streamed(target, dtype, m, n, request.b), 256, m
         shares = batch * cdiv(n, 4096 if request.b.axis == OUTER else 32)
     room = SPLIT_BYTES // max(1, batch * m * n * dtype.itemsize)
     splits = strategy.splits or max(1, min(target.processors // max(1, shares), k // least_depth, room))

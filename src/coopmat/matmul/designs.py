@@ -8,7 +8,10 @@ from dataclasses import replace
 from coopmat.errors import CoopmatError, InvalidConfigError, UnavailableError
 from coopmat.matmul.direct import Naive
 from coopmat.matmul.kits import Kit, UnitKit, VectorKit
-from coopmat.matmul.matrix_kits import FragmentKit, WarpgroupKit
+from coopmat.matmul.matrix_kits import FragmentKit, WarpgroupKit, find_config
+from coopmat.matmul.matvec import designs as matvec
+from coopmat.matmul.quantized_kits import DecodingKit, FragmentPairKit, WarpgroupPairKit, pair_config
+from coopmat.matmul.readers import READERS, ThroughRegisters
 from coopmat.matmul.request import Design, Request
 from coopmat.matmul.schedule import Block, Schedule
 
@@ -17,6 +20,9 @@ def designs(request: Request) -> Iterator[Design]:
     """Cheapest first. If nothing fits, it raises what the cheapest ran into."""
     if request.strategy.loop == "naive":
         yield _naive(request)
+        return
+    if request.strategy.loop == "matvec":
+        yield from matvec.designs(request)
         return
     kit = _kit(request)
     failure: CoopmatError | None = None
@@ -40,7 +46,16 @@ def _kit(request: Request) -> Kit:
         return UnitKit(request)
     if request.strategy.loop.endswith("vecmat"):
         return VectorKit(request)
-    return WarpgroupKit(request) if request.strategy.tile == "wgmma" else FragmentKit(request)
+    by_warpgroups = request.strategy.tile == "wgmma"
+    if pair := pair_config(request):
+        return (WarpgroupPairKit if by_warpgroups else FragmentPairKit)(request, pair)
+    if (
+        by_warpgroups
+        and request.a.quantized
+        and not isinstance(READERS[request.strategy.reader or ""], ThroughRegisters)
+    ):
+        return DecodingKit(request)
+    return (WarpgroupKit if by_warpgroups else FragmentKit)(request, find_config(request))
 
 
 def _naive(request: Request) -> Design:

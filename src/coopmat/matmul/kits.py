@@ -86,10 +86,8 @@ class Kit(ABC):
     def _source(self, side: int, dtype: DType | None = None, axis: int | None = None) -> Source:
         """The operand as it is, if the reader can take it so and it has this type and contiguous axis."""
         source = (self.request.a, self.request.b)[side]
-        require(
-            self.converts or not source.encoding,
-            f"its reader cannot decode operand {'ab'[side ^ bool(self.strategy.swapped)]}",
-        )
+        name = "ab"[side ^ bool(self.strategy.swapped)]
+        require(self.converts or not source.encoding, f"its reader cannot decode operand {name}")
         fits = source.axis is not None and source.alignment >= self.reader.alignment
         if self.converts or (fits and dtype in (None, source.dtype) and axis in (None, source.axis)):
             return source
@@ -170,7 +168,12 @@ class Kit(ABC):
         slab = (block.m + block.n) * block.k * size // algorithm.tile.threads
         sums = math.prod(shape.share) * self.request.precision.sum.itemsize // target.subgroup_size
         factors = sum(shape.share) * _FACTOR_BYTES // target.subgroup_size
-        return 1 if target.software or (sums + factors + 2 * slab) // 4 + _SPARE_REGISTERS > target.registers else 2
+        coded = algorithm.a.coded or algorithm.b.coded  # which cannot be cut short, as a round's last steps must be
+        return (
+            1
+            if target.software or coded or (sums + factors + 2 * slab) // 4 + _SPARE_REGISTERS > target.registers
+            else 2
+        )
 
     def _specialize(self, algorithm: loops.Specialized) -> loops.Specialized:
         strategy, target, threads = self.strategy, self.request.target, algorithm.tile.threads

@@ -18,6 +18,7 @@ from coopmat.matmul.epilogue import Output
 from coopmat.matmul.formulas import Size
 from coopmat.matmul.patterns import Crew
 from coopmat.matmul.readers import Lines, Reader, Route, Task, ThroughRegisters, Tma
+from coopmat.matmul.scaled import DecodingWarpgroups, codes_of
 from coopmat.matmul.schedule import Schedule, Work
 from coopmat.matmul.stages import DEPTH, OUTER, Slab
 from coopmat.matmul.tiles import Fragments, Stage, Tile
@@ -95,12 +96,16 @@ class Staged(Algorithm):
     def _declare(self) -> Memory:
         return Memory(self.a.allocate(), self.b.allocate(), self.reader.barriers(self.stages), self.tile.prepare())
 
-    def _stages(self, memory: Memory, slot: Index) -> tuple[Stage, Stage]:
-        return Stage(self.a, memory.a[slot if self.a.stages > 1 else 0]), Stage(self.b, memory.b[slot])
+    def _stages(self, memory: Memory, work: Work, step: Index, slot: Index) -> tuple[Stage, Stage]:
+        a = Stage(self.a, memory.a[slot if self.a.stages > 1 else 0], work.a, (work.top, step * self.step))
+        return a, Stage(self.b, memory.b[slot], work.b, (work.left, step * self.step))
 
     def _routes(self, memory: Memory, work: Work, step: Index, slot: Index) -> tuple[Route, Route]:
-        (a, b), depth = self._stages(memory, slot), step * self.step
-        return Route(self.a, work.a, (work.top, depth), a.view), Route(self.b, work.b, (work.left, depth), b.view)
+        a, b = (
+            Route(slab, codes_of(source) if slab.coded else source, (corner[OUTER], step * slab.shape[DEPTH]), view)
+            for slab, view, source, corner in self._stages(memory, work, step, slot)
+        )
+        return a, b
 
 
 @dataclass(frozen=True)
@@ -154,7 +159,7 @@ class Simple(Lockstep):
             self._arrive(memory, Turn(0, step - work.first))
             if self.reader.by_threads:
                 cm.barrier()
-            sums = self.tile.multiply(sums, *self._stages(memory, 0))
+            sums = self.tile.multiply(sums, *self._stages(memory, work, step, 0))
             cm.barrier()
         return sums
 
@@ -205,9 +210,9 @@ class Prefetching(Lockstep):
             refill = [cm.barrier, *self.reader.put(routes, crew, lines)]
             if self.ahead > 1 and isinstance(self.tile, Fragments):
                 # Those lines landed long ago, so they can be stored behind the last products.
-                sums = self.tile.multiply(sums, *self._stages(memory, 0), refill, soon=True)
+                sums = self.tile.multiply(sums, *self._stages(memory, work, step, 0), refill, soon=True)
             else:
-                sums = self.tile.multiply(sums, *self._stages(memory, 0))
+                sums = self.tile.multiply(sums, *self._stages(memory, work, step, 0))
                 _run(refill)
             _run(self.reader.mend(routes, crew) if checked else ())
         return sums, waiting
@@ -236,7 +241,7 @@ class Ring(Lockstep):
                 tasks = [] if self.loaders else self._start(memory, work, step + ahead, free)
                 if self.a.stages == 1:
                     tasks = [functools.partial(cm.barrier, "subgroup"), *tasks]
-                sums = self.tile.multiply(sums, *self._stages(memory, turn.slot), tasks)
+                sums = self.tile.multiply(sums, *self._stages(memory, work, step, turn.slot), tasks)
             turn, free = turn.next(self.stages), turn.slot
         return sums
 
@@ -249,9 +254,14 @@ class Specialized(Staged):
     registers: tuple[int, int] | None = None
 
     @property
+    def _loads_itself(self) -> bool:
+        """Whether the multiplying threads read a stage by ordinary loads, and not by wgmma alone."""
+        return not isinstance(self.tile, Warpgroups) or isinstance(self.tile, DecodingWarpgroups)
+
+    @property
     def _team(self) -> int:
         """Threads that finish with a stage together, so that one of them can say so."""
-        return WARPGROUP_SIZE if isinstance(self.tile, Warpgroups) else cm.subgroup_size()
+        return cm.subgroup_size() if self._loads_itself else WARPGROUP_SIZE
 
     def run(self, a: View, b: View, output: Output) -> None:
         memory, cluster = self._declare(), self.schedule.cluster
@@ -284,12 +294,12 @@ class Specialized(Staged):
     def _consume(self, memory: Memory, empty: MbarrierArray, work: Work, turn: Turn) -> Turn:
         assert memory.full is not None
         tile = self.tile
-        if isinstance(tile, Warpgroups) and not tile.promotes:
+        if isinstance(tile, Warpgroups) and not (tile.promotes or self._loads_itself):
             # One stage's products stay in flight, so it is the stage before that is released.
             sums, previous = tile.begin(work, zeroed=False), turn.slot
             for step in range(work.first, work.last):
                 memory.full[turn.slot].wait(turn.parity)
-                tile.start(sums, *self._stages(memory, turn.slot), accumulate=step > work.first)
+                tile.start(sums, *self._stages(memory, work, step, turn.slot), accumulate=step > work.first)
                 cm.wgmma_wait(1)
                 if step > work.first:
                     self._release(empty[previous])
@@ -298,10 +308,10 @@ class Specialized(Staged):
             self._release(empty[previous])
         else:
             sums = tile.begin(work)
-            for _ in range(work.first, work.last):
+            for step in range(work.first, work.last):
                 memory.full[turn.slot].wait(turn.parity)
-                sums = tile.multiply(sums, *self._stages(memory, turn.slot))
-                if not isinstance(tile, Warpgroups):
+                sums = tile.multiply(sums, *self._stages(memory, work, step, turn.slot))
+                if self._loads_itself:
                     cm.proxy_fence()  # an arrival can overtake loads that are still on their way
                     cm.barrier("subgroup")
                 self._release(empty[turn.slot])

@@ -23,9 +23,9 @@ from coopmat.targets.nvidia import WARPGROUP_SIZE
 
 
 class _MatrixKit(Kit):
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, mma: MmaConfig) -> None:
         super().__init__(request)
-        self.mma = find_config(self.request)
+        self.mma = mma
         self.factors = (self.mma.a_dtype, self.mma.b_dtype)
         self.promotes = self.request.precision.promotes and self.mma.a_dtype.bits == 8 and not self.mma.emulated
 

@@ -105,7 +105,7 @@ class Packed(Algorithm):
         batches = math.prod([cm.cast(size, "i64") for size in a.shape[:-2]])
         tiles_down, tiles_across = cm.cdiv(m, height), cm.cdiv(n, width)
         strips = self._count_strips(batches, m, tiles_across)
-        near, depth = own_depth(k, output)
+        near, depth = own_depth(k, output, self.step)
 
         total = batches * strips * tiles_down
         position, end = (share(total, cm.workgroup_id(0) + side, cm.grid_size(0)) for side in (0, 1))

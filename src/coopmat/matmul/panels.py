@@ -44,12 +44,12 @@ def at_most(count: Index, limit: Index) -> Value:
     return result
 
 
-def own_depth(k: Index, output: Output) -> tuple[Index, Index]:
-    """Where this workgroup's split of K starts, and its length."""
+def own_depth(k: Index, output: Output, step: int) -> tuple[Index, Index]:
+    """Where this workgroup's split of K starts, at a multiple of `step`, and its length."""
     if output.alpha is not None:
         return 0, k
-    start, stop = (share(k, cm.workgroup_id(2) + side, output.splits) for side in (0, 1))
-    return start, stop - start
+    start, stop = (share(cm.cdiv(k, step), cm.workgroup_id(2) + side, output.splits) * step for side in (0, 1))
+    return start, min(stop, k) - start
 
 
 def sweep(count: Index, step: int, do: Callable[[Index, int], None]) -> None:

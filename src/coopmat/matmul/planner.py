@@ -12,11 +12,14 @@ from coopmat.errors import CoopmatError, InvalidConfigError, UnavailableError
 from coopmat.matmul import cores
 from coopmat.matmul.designs import designs
 from coopmat.matmul.matrix_kits import find_config
+from coopmat.matmul.matvec.designs import MOST_VECTORS
 from coopmat.matmul.pipeline import Pipeline
 from coopmat.matmul.problem import Problem, Sizes
+from coopmat.matmul.quantized_kits import pair_config
 from coopmat.matmul.request import Design, Request
 from coopmat.matmul.strategy import LOOPS, TILES, Strategy
-from coopmat.matmul.streamed import MOST_ROWS
+from coopmat.matmul.streamed import MOST_QUANTIZED_ROWS, MOST_ROWS
+from coopmat.quant.tensor import is_quantized
 from coopmat.targets import Target
 from coopmat.targets.nvidia import TMA_MAX_RANK
 
@@ -24,6 +27,8 @@ from coopmat.targets.nvidia import TMA_MAX_RANK
 _WORTH_REPACKING = 2**27
 # With fewer rows or columns than this, an operand is read about once, and copying it would double the work.
 _THIN = 64
+# Up to so many vectors, quantized weights are best not staged: where wgmma could take them, and where it cannot.
+_MOST_DIRECT_VECTORS = (32, 128)
 
 
 def _request(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) -> Request:
@@ -32,11 +37,20 @@ def _request(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target)
     return Request.of(strategy, problem, sizes, mappable, target)
 
 
+def _lone_quantized(problem: Problem) -> str | None:
+    """The name of the quantized operand, if the other is not."""
+    return {(True, False): "a", (False, True): "b"}.get((is_quantized(problem.a), is_quantized(problem.b)))
+
+
 def _orientations(strategy: Strategy, problem: Problem, sizes: Sizes) -> list[bool]:
     """Whether to swap the operands. Results are written along rows, and wgmma's short side is its second."""
     if strategy.swapped is not None:
         return [strategy.swapped]
-    by_columns = problem.out.unit_axis == problem.out.rank - 2
+    by_columns, quantized = problem.out.unit_axis == problem.out.rank - 2, _lone_quantized(problem)
+    if quantized and (strategy.name == "matvec/mma" or strategy.tile == "wgmma"):  # which decode their first operand
+        return [quantized == "b"]
+    if strategy.loop == "matvec":
+        return [sizes.m < sizes.n]
     if strategy.block is not None:
         return [False]
     if strategy.loop.endswith("vecmat"):
@@ -69,9 +83,10 @@ def _completions(strategy: Strategy) -> Iterator[Strategy]:
     """The strategy with its reader and tile filled in, likeliest first."""
     readers = LOOPS[strategy.loop].readers
     tiles = TILES[::-1] if strategy.loop == "specialized" else ("mma", "cmma")
-    if not readers:
-        yield strategy
-    for reader in [strategy.reader] if strategy.reader and readers else readers[:1]:
+    if not LOOPS[strategy.loop].tiles:
+        yield replace(strategy, reader=strategy.reader or next(iter(readers), None))
+        return
+    for reader in [strategy.reader] if strategy.reader else readers[:1]:
         yield from (
             replace(strategy, reader=reader, tile=tile) for tile in ([strategy.tile] if strategy.tile else tiles)
         )
@@ -93,8 +108,9 @@ def named(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) ->
 
 
 def _has_hardware(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) -> bool:
+    request = _request(strategy, problem, sizes, target)
     try:
-        return strategy.tile is None or not find_config(_request(strategy, problem, sizes, target)).emulated
+        return strategy.tile is None or pair_config(request) is not None or not find_config(request).emulated
     except UnavailableError:
         return False
 
@@ -111,14 +127,17 @@ def ladder(problem: Problem, sizes: Sizes, target: Target) -> Iterator[tuple[Str
         ("simple_unit", "there is little shared memory"),
         ("naive", "nothing else fits"),
     ]
-    contiguous = (
-        problem.b.unit_axis == problem.b.rank - 2 if sizes.m == 1 else problem.a.unit_axis == problem.a.rank - 1
-    )
-    if min(sizes.m, sizes.n) == 1 and contiguous:
-        rungs.insert(2, ("double_vecmat", "one operand is a vector"))
+    thin, quantized = min(sizes.m, sizes.n), _lone_quantized(problem)
+    if thin <= MOST_VECTORS and not target.serial:
+        # For a few vectors a matrix unit is still the quicker, if it is fed in the background.
+        place = 0 if thin == 1 or quantized else 2
+        rungs.insert(place, ("matvec/coalesced", "one operand is a few vectors, so the other is read once, in order"))
+    if quantized and (vectors := sizes.n if quantized == "a" else sizes.m) <= _MOST_DIRECT_VECTORS[1]:
+        place = 0 if vectors <= _MOST_DIRECT_VECTORS[0] else 1
+        rungs.insert(place, ("matvec/mma", "weights go from memory to the matrix unit, decoded in registers"))
     if target.serial:
         rungs.insert(0, ("packed", "it keeps panels in a core's caches and sums in its vector registers"))
-        if min(sizes.m, sizes.n) <= MOST_ROWS:
+        if thin <= (MOST_QUANTIZED_ROWS if quantized else MOST_ROWS):
             rungs.insert(0, ("streamed", "one operand is thin, so the other is read once, where it lies"))
     if not all(sizes):
         rungs = [("naive", "there is nothing to multiply")]

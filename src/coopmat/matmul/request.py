@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from coopmat.dtypes import DType
 from coopmat.ir import ViewType
+from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.matmul.algorithm import Algorithm
 from coopmat.matmul.precision import Precision
 from coopmat.matmul.problem import Problem, Sizes
 from coopmat.matmul.stages import DEPTH, OUTER
 from coopmat.matmul.strategy import Strategy
 from coopmat.quant.encoding import Encoding
+from coopmat.quant.formats import Format
 from coopmat.quant.tensor import encoding_of
 from coopmat.targets import Target
 
@@ -27,12 +29,29 @@ class Source(NamedTuple):
     alignment: int
     # If it is quantized or in blocks. The fields above then describe what a thread gets by decoding it.
     encoding: Encoding | None = None
+    # How many weights along K share a scale; 0 for all.
+    depth_extent: int = 0
+
+    @property
+    def quantized(self) -> Format | None:
+        return self.encoding.format if self.encoding and isinstance(self.encoding.format, Format) else None
+
+    @property
+    def codes(self) -> Source:
+        """The bytes that hold its codes; itself, if it is not quantized."""
+        return Source(self.quantized.values.stored_dtype, self.axis, BUFFER_ALIGNMENT) if self.quantized else self
+
+    @property
+    def element_bytes(self) -> float:
+        return self.quantized.values.bits / 8 if self.quantized else self.dtype.itemsize
 
     @staticmethod
     def of(type: ViewType, *, transposed: bool) -> Source:
         axes = {type.rank - 2: DEPTH if transposed else OUTER, type.rank - 1: OUTER if transposed else DEPTH}
         axis = axes.get(-1 if type.unit_axis is None else type.unit_axis)
-        return Source(type.dtype, axis, type.alignment * type.dtype.itemsize, encoding_of(type))
+        encoding = encoding_of(type)
+        extent = encoding.blocks[-2 if transposed else -1] if encoding else 0
+        return Source(type.dtype, axis, type.alignment * type.dtype.itemsize, encoding, extent)
 
 
 @dataclass(frozen=True)

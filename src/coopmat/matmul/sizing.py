@@ -27,6 +27,7 @@ _STORE_RATE = 30
 _BLOCK_CLOCKS = 500  # between one block's last product and the next's first, besides its stores
 _SPLIT_CLOCKS = 4000  # a second kernel
 _STEP_CLOCKS = 250  # the least in which a warpgroup turns a stage over
+_DECODING_CLOCKS = 0.05  # for a warpgroup to decode one weight
 _EMPTY_ROW_CLOCKS = 10  # for TMA to fill one row of a box that lies past the edge with zeros
 
 
@@ -77,15 +78,15 @@ def _shapes(
     `shallow` steps read DRAM in short runs, and need every processor to keep it busy. `direct` stores scatter.
     """
     batch, m, n, k = request.sizes
-    processors, size = request.target.processors, request.a.dtype.itemsize
+    processors, left, right = request.target.processors, request.a.element_bytes, request.b.element_bytes
     for splits in _splits(request, block, least_depth):
         items = max(1, batch * cdiv(m, block[0]) * cdiv(n, block[1]) * splits)
         rate = min(_LINK_RATE, _L2_RATE * processors / min(items, processors))
-        depth = max(clocks, (min(block[0], m) + min(block[1], n)) * size / rate) * cdiv(k, splits)
+        depth = max(clocks, (min(block[0], m) * left + min(block[1], n) * right) / rate) * cdiv(k, splits)
         stored = math.prod(block) * (request.precision.sum if splits > 1 else request.out.dtype).itemsize
         main = cdiv(items, processors) * (depth + _BLOCK_CLOCKS + (4 if direct else 1) * stored / _STORE_RATE)
         idle = max(0, 1 - items / processors)
-        memory = (1.06 + idle / 4 if shallow else 1) * batch * (m + n) * k * size / (_MEMORY_RATE * processors)
+        memory = (1.06 + idle / 4 if shallow else 1) * batch * (m * left + n * right) * k / (_MEMORY_RATE * processors)
         adding = _SPLIT_CLOCKS + splits * (20 + batch * m * n * 8 / (_STORE_RATE * processors)) if splits > 1 else 0
         yield Shape(block, share, splits, max(main, memory) + min(main, memory) / 8 + adding)
 
@@ -109,6 +110,16 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
         clocks = max(products, reads, turnover) * (1 + crowded)
         direct = share[1] > 32 and share[1] % 64 != 0
         yield from _shapes(request, block, share, clocks, 256, shallow=not is_thin(block), direct=direct)
+
+
+def decoding_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
+    shares = [(64, width) for width in (256, 128, 64, 32, 16)]
+    for block, share in _pairs(request, request.strategy.subgroup_tile, shares, [(2, 1), (1, 1)]):
+        warpgroups = math.prod(block) // math.prod(share)
+        products, decoding = math.prod(share) / (128 * unit.k), share[0] * _DECODING_CLOCKS
+        # Each warpgroup decodes and multiplies by turns, and they share the matrix unit and the schedulers.
+        clocks = max(products + decoding, warpgroups * max(products, 0.6 * decoding))
+        yield from _shapes(request, block, share, clocks, 512, direct=True)
 
 
 def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:

@@ -33,6 +33,8 @@ class Slab:
     tile: tuple[int, int]
     follows_depth: bool = False
     swizzle: int = 0
+    # Whether it holds a quantized operand's bytes. Its depth then counts those.
+    coded: bool = False
 
     @property
     def nbytes(self) -> int:

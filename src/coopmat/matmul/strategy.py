@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, fields, replace
@@ -20,23 +21,26 @@ class Family(NamedTuple):
 
     readers: tuple[str, ...]
     options: tuple[str, ...]
+    tiles: tuple[Kind, ...] = ()
 
 
 _COMMON = ("order", "splits", "swapped")
 _FRAGMENTS = (*_COMMON, "block", "subgroup_tile", "register_tile")
 _ASYNC = ("async_cooperative", "async_cyclic", "async_maximize_slice_length", "async_maximize_unit_count")
+_MATVEC = ("coalesced", "mma", "naive", "subgroup", "workgroup_shared")
 LOOPS = {
     "naive": Family((), _COMMON),
     "simple_unit": Family((), (*_COMMON, "block", "register_tile")),
     "double_unit": Family((), (*_COMMON, "block", "register_tile")),
     "simple_vecmat": Family((), (*_COMMON, "block")),
     "double_vecmat": Family((), (*_COMMON, "block")),
-    "simple": Family(("cyclic", "strided", "tilewise", *_ASYNC, "tma"), _FRAGMENTS),
-    "prefetching": Family(("strided",), _FRAGMENTS),
-    "double_buffering": Family(("cyclic", "tilewise", "hybrid", "tma"), (*_FRAGMENTS, "stages", "loaders")),
-    "ordered_double_buffering": Family(("ordered",), _FRAGMENTS),
-    "multistage": Family(("async_strided",), (*_FRAGMENTS, "stages", "loaders")),
-    "specialized": Family(("tma",), (*_FRAGMENTS, "stages", "loaders", "cluster", "persistent")),
+    "matvec": Family(_MATVEC, ("splits", "swapped", "block", "register_tile", "stages", "packed_dot")),
+    "simple": Family(("cyclic", "strided", "tilewise", *_ASYNC, "tma"), _FRAGMENTS, TILES),
+    "prefetching": Family(("strided",), _FRAGMENTS, TILES),
+    "double_buffering": Family(("cyclic", "tilewise", "hybrid", "tma"), (*_FRAGMENTS, "stages", "loaders"), TILES),
+    "ordered_double_buffering": Family(("ordered",), _FRAGMENTS, TILES),
+    "multistage": Family(("async_strided",), (*_FRAGMENTS, "stages", "loaders"), TILES),
+    "specialized": Family(("tma",), (*_FRAGMENTS, "stages", "loaders", "cluster", "persistent"), TILES),
     "packed": Family((), ("splits", "swapped")),
     "streamed": Family((), ("splits", "swapped")),
 }
@@ -71,6 +75,8 @@ class Strategy:
     persistent: bool | None = None
     # Whether to compute the transposed product. The sizes above then describe that one.
     swapped: bool | None = None
+    # Whether a matvec multiplies bytes four at a time by one instruction, or takes them apart.
+    packed_dot: bool | None = None
 
     def __post_init__(self) -> None:
         loop, *rest = (part.strip().lower() for part in str(self.loop).split("/"))
@@ -81,7 +87,7 @@ class Strategy:
         _check_choice("strategy", self.loop, tuple(LOOPS))
         family = LOOPS[self.loop]
         _check_choice(f"reader of {self.loop}", self.reader, family.readers)
-        _check_choice(f"tile of {self.loop}", self.tile, TILES if family.readers else ())
+        _check_choice(f"tile of {self.loop}", self.tile, family.tiles)
         _check_choice("order", self.order, get_args(Order))
         for name, value in self._forced().items():
             if name not in family.options:
@@ -127,9 +133,7 @@ def _checked_size(name: str, value: object) -> object:
 
 def _names() -> Iterator[str]:
     for loop, family in LOOPS.items():
-        yield from (
-            (f"{loop}/{reader}/{tile}" for reader in family.readers for tile in TILES) if family.readers else [loop]
-        )
+        yield from map("/".join, itertools.product(*filter(None, [[loop], family.readers, family.tiles])))
 
 
 def strategies() -> list[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType
+from coopmat.dtypes import DType, float32
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
@@ -18,10 +18,14 @@ from coopmat.matmul.batches import matrix_of
 from coopmat.matmul.epilogue import Output
 from coopmat.matmul.formulas import Size, divide_up, maximum, minimum
 from coopmat.matmul.panels import Finisher, at_most, fill_with_zeros, lanes_of, own_depth, pack, share, sweep
+from coopmat.matmul.request import Source
+from coopmat.matmul.stages import DEPTH
+from coopmat.quant import orders
+from coopmat.quant.views import QuantizedView
 from coopmat.targets import Target
 
 # With more rows than this, packing the matrix pays.
-MOST_ROWS = 4
+MOST_ROWS, MOST_QUANTIZED_ROWS = 4, 32
 # Of the sums, and of the packed rows: each stays in the first-level cache.
 _BUFFER_BYTES = 16384
 # Strips start at multiples of this many columns.
@@ -61,7 +65,7 @@ class Streamed(Algorithm):
     def run(self, a: View, b: View, output: Output) -> None:
         packed, sums = (cm.shared((self.rows, self._length + self.lanes), self.dtype) for _ in (0, 1))
         finish = Finisher(output, self._length)
-        batch, (near, length) = cm.workgroup_id(1), own_depth(a.shape[-1], output)
+        batch, (near, length) = cm.workgroup_id(1), own_depth(a.shape[-1], output, self.step)
         a, b, output = matrix_of(a, batch), matrix_of(b, batch), output.select(batch, cm.workgroup_id(2))
         m, n = a.shape[0], b.shape[0]
         left, right = (
@@ -69,22 +73,27 @@ class Streamed(Algorithm):
         )
         columns = at_most(min(right, n) - left, self._length)
 
-        def put(row: Index, column: Index, value: Value) -> None:
-            packed.store((row, column), value, checked=False)
-
         for top in range(0, m, self.rows):
             rows = at_most(m - top, self.rows)
             fill_with_zeros(sums.window((0, 0), (self.rows, columns)))
             for start in range(near, near + length, self._length):
                 depth = at_most(near + length - start, self._length)
-                pack(a.window((top, start), (rows, depth)), self.dtype, put, cold=False)
-                fill_with_zeros(packed.window((rows, 0), (self.rows - rows, depth)))
-                strip = b.window((left, start), (columns, depth))
-                if strip.contiguous_axis == 0 and self.streams > 1:
-                    self._add_multiples(packed, strip.mT, sums)
-                else:
-                    self._add_dot_products(packed, strip, sums)
+                self._add(
+                    a.window((top, start), (rows, depth)), b.window((left, start), (columns, depth)), packed, sums
+                )
             finish(sums.window((0, 0), (rows, columns)), output, top, left)
+
+    def _add(self, a: View, b: View, packed: View, sums: View) -> None:
+        def put(row: Index, column: Index, value: Value) -> None:
+            packed.store((row, column), value, checked=False)
+
+        rows, depth = a.shape
+        pack(a, self.dtype, put, cold=False)
+        fill_with_zeros(packed.window((rows, 0), (self.rows - rows, depth)))
+        if b.contiguous_axis == 0 and self.streams > 1:
+            self._add_multiples(packed, b.mT, sums)
+        else:
+            self._add_dot_products(packed, b, sums)
 
     def _add_multiples(self, a: View, b: View, sums: View) -> None:
         """For a `b` of [K, N] that lies by rows."""
@@ -118,10 +127,13 @@ class Streamed(Algorithm):
             scalars = [_sum_of_lanes(total) for total in totals]
             for k in range(whole, depth):
                 scalars = self._step(scalars, a, lines, k, 1)
-            for number, scalar in enumerate(scalars):
-                row, column = divmod(number, self.streams)
-                if left + column < columns:
-                    sums[row, left + column] += scalar
+            self._add_scalars(scalars, sums, left, columns)
+
+    def _add_scalars(self, scalars: list[Value], sums: View, left: Index, columns: Index) -> None:
+        for number, scalar in enumerate(scalars):
+            row, column = divmod(number, self.streams)
+            if left + column < columns:
+                sums[row, left + column] += scalar
 
     def _step(self, totals: list[Value], a: View, lines: list[View], k: Index, lanes: int) -> list[Value]:
         left = [a.load((row, k), lanes, checked=False) for row in cm.unroll(self.rows)]
@@ -130,14 +142,58 @@ class Streamed(Algorithm):
         return [cm.fma(x, y, total) for (x, y), total in zip(pairs, totals, strict=True)]
 
 
+@dataclass(frozen=True)
+class StreamedCodes(Streamed):
+    """For a quantized B. Each lane of a register decodes a word of its own, and A is packed in the order that gives."""
+
+    def _add(self, a: View, b: View, packed: View, sums: View) -> None:
+        assert isinstance(b, QuantizedView)
+        count = 32 // b.encoding.quantized.values.widths[0]
+        span, (columns, depth) = count * self.lanes, b.shape
+        for row in range(self.rows):
+            for k in range(0, depth, span):
+                for lane in range(self.lanes):
+                    for number in cm.unroll(count):
+                        packed[row, k + number * self.lanes + lane] = a.load((row, k + lane * count + number))
+
+        def step(lines: list[Index], k: Index, guard: bool | None, totals: list[Value]) -> list[Value]:
+            places = [k + number * self.lanes for number in cm.unroll(count)]
+            results = list(totals)
+            for number, line in enumerate(lines):
+                weights = b.fetch_lanes((line, k), self.lanes, guard)
+                for row in cm.unroll(self.rows):
+                    others = [packed.load((row, place), self.lanes, checked=False) for place in places]
+                    results[row * self.streams + number] = weights.dot(0, others, totals[row * self.streams + number])
+            return results
+
+        whole = depth // span * span
+        for left in range(0, columns, self.streams):
+            lines = [min(left + number, columns - 1) for number in cm.unroll(self.streams)]
+            totals = [cm.vector([0] * self.lanes, self.dtype)] * (self.rows * self.streams)
+            for k in range(0, whole, span):
+                totals = step(lines, k, True, totals)
+            if whole < depth:
+                totals = step(lines, whole, None, totals)
+            self._add_scalars([_sum_of_lanes(total) for total in totals], sums, left, columns)
+
+
 def _sum_of_lanes(vector: Value) -> Value:
     half = len(vector) // 2
     return _sum_of_lanes(vector[:half] + vector[half:]) if half else vector
 
 
-def streamed(target: Target, dtype: DType, m: int, n: int) -> Streamed:
+def _has_whole_words(b: Source) -> bool:
+    """Whether it is quantized so that each word holds neighbours along K, all of one block."""
+    if b.encoding is None or b.quantized is None or b.encoding.order or b.axis != DEPTH:
+        return False
+    return orders.grain(b.encoding) * b.quantized.values.widths[0] >= 32
+
+
+def streamed(target: Target, dtype: DType, m: int, n: int, b: Source) -> Streamed:
     """For a result of `m` by `n`. Any other size works too, if more slowly."""
     dtype = working_type(dtype)
     rows = max(m, 1) if m <= 2 else MOST_ROWS
+    if dtype is float32 and _has_whole_words(b):
+        return StreamedCodes(dtype, lanes_of(target, dtype), rows, 2 if rows <= 2 else 1, target.processors)
     streams = 1 if n == 1 else 8 if rows == 1 else 4
     return Streamed(dtype, lanes_of(target, dtype), rows, streams, target.processors)

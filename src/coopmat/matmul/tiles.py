@@ -16,7 +16,7 @@ from coopmat.lang.values import Index
 from coopmat.matmul.epilogue import Output
 from coopmat.matmul.readers import Task
 from coopmat.matmul.schedule import Block, Work
-from coopmat.matmul.stages import DEPTH, OUTER, Slab
+from coopmat.matmul.stages import DEPTH, OUTER, Place, Slab
 from coopmat.matmul.writers import PIECE_ROWS, Writer
 from coopmat.targets import MmaConfig
 
@@ -24,6 +24,9 @@ from coopmat.targets import MmaConfig
 class Stage(NamedTuple):
     slab: Slab
     view: View
+    # The operand, and where in it the slab begins.
+    source: View
+    corner: Place
 
 
 @dataclass(frozen=True)
@@ -123,16 +126,20 @@ class Fragments(Tile):
             fragments += [self.mma.b.cast(loaded, column=start) for start in starts] if self.wide else [loaded]
         return fragments
 
+    def _load(self, a: Stage, b: Stage, depth: int) -> tuple[list[Fragment], list[Fragment]]:
+        rows, columns = self._corners()
+        places = [a.slab.locate(a.view, row, depth) for row in rows]
+        lefts = [self.mma.a.load(matrix, *corner, checked=False) for matrix, corner in places]
+        return lefts, self._load_b(b, columns, depth)
+
     def multiply(
         self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = (), *, soon: bool = False
     ) -> tuple[Fragment, ...]:
         """Both slabs have been read before the first task. With `soon`, it follows the next product."""
-        (rows, columns), totals = self._corners(), list(sums)
+        (rows, _), totals = self._corners(), list(sums)
         products = min(len(tasks), len(totals)) if soon else len(totals)
         for depth in cm.unroll(0, self.block.k, self.mma.k):
-            places = [a.slab.locate(a.view, row, depth) for row in rows]
-            lefts = [self.mma.a.load(matrix, *corner, checked=False) for matrix, corner in places]
-            rights = self._load_b(b, columns, depth)
+            lefts, rights = self._load(a, b, depth)
             for number in cm.unroll(len(totals)):
                 left, right = lefts[number % len(rows)], rights[number // len(rows)]
                 if self.promotes:

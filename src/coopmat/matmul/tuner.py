@@ -120,10 +120,11 @@ def _check(winner: Pipeline, operands: Operands, device: Device, stream: int) ->
     total, (*batch, m, n), target = winner.problem.precision.sum, operands.out.shape, device.target
     # The naive kernel's one running sum would lose too much over a long K. Its ragged end is kept.
     k = min(operands.sizes.k, _CHECKED_DEPTH + operands.sizes.k % _CHECKED_DEPTH)
+    far = all(isinstance(each, Tensor) for each in operands[:2])  # or else a cut could go through a block
+    k = k if far else operands.sizes.k
     a, b = operands.a._replace(shape=(*batch, m, k)), operands.b._replace(shape=(*batch, k, n))
     whole = Operands(a, b, device._empty(operands.out.shape, total, stream), 1, 0, ())
     rows, columns = min(m, _CHECKED_EDGE), min(n, _CHECKED_EDGE)
-    far = isinstance(a, Tensor) and isinstance(b, Tensor)  # or else it could cut through a block
     corners = _corner(a, far, rows, k), _corner(b, far, k, columns), _corner(whole.out, far, rows, columns)
     part = Operands(*corners, 1, 0, ())
     precision, results = replace(winner.problem.precision, result=total, epilogue=working_type(total)), []

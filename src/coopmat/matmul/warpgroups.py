@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,20 +75,28 @@ class Warpgroups(Tile):
     def begin(self, work: Work, *, zeroed: bool = True) -> Sums:
         count, acc = len(self._corners()), self.mma.acc
         if self.promotes:  # which leaves no registers to read ahead into
-            return Sums((Accumulator(acc),), (acc.fill(0),) * count, ((),) * len(self._pieces(work)))
+            return Sums((Accumulator(acc),), (acc.astype("f32").fill(0),) * count, ((),) * len(self._pieces(work)))
         pieces = self._pieces(work)
         early = [work.output.inputs(self.piece.acc, row, column, only_vectors=True) for _, _, row, column in pieces]
         accumulators = [Accumulator(acc.fill(0) if zeroed else acc) for _ in range(count)]
         return Sums(tuple(accumulators), (), tuple(map(tuple, early)))
 
-    def _issue(self, targets: Sequence[Accumulator], corners: Sequence[Any], a: Stage, b: Stage, keep: Any) -> None:
+    def _issue(
+        self,
+        targets: Sequence[Accumulator],
+        corners: Sequence[Any],
+        a: Stage,
+        b: Stage,
+        keep: Any,
+        lefts: Sequence[Any] = (),
+    ) -> None:
         m, n, k = self.mma.shape
         steps = [
             (target, row, column, depth)
             for depth in range(0, self.block.k, k)
             for target, (row, column) in zip(targets, corners, strict=True)
         ]
-        lefts = [
+        lefts = lefts or [
             self.mma.a.load(a.view, row, depth, checked=False)
             if self.a_in_registers
             else a.view.window((row, depth), (m, k))
@@ -110,15 +118,20 @@ class Warpgroups(Tile):
             self._issue(sums.accumulators, group, a, b, not self.promotes)
             for task in tasks if number == len(groups) - 1 else ():
                 task()
+            promote = self._promote(a, b, group[0])
             cm.wgmma_wait()
             if self.promotes:
-                promoted.append(sums.promoted[number] + sums.accumulators[0].value)
+                promoted.append(sums.promoted[number] + promote(sums.accumulators[0].value))
         return Sums(sums.accumulators, tuple(promoted), sums.early)
+
+    def _promote(self, a: Stage, b: Stage, corner: tuple[Index, Index]) -> Callable[[Fragment], Fragment]:
+        """What a tile's sum for this stage goes through. What that needs is loaded while the products run."""
+        return lambda part: part
 
     def write(self, sums: Any, work: Work, prepared: Any) -> None:
         totals, output = sums.promoted or [each.value for each in sums.accumulators], work.output
         for number, (tile, start, row, column) in enumerate(self._pieces(work)):
-            total = self.piece.acc.cast(totals[tile], column=start)
+            total = self.piece.acc.astype(totals[tile].dtype).cast(totals[tile], column=start)
             result = output.finish(total, output.inputs(self.piece.acc, row, column, sums.early[number]))
             if self.writer is None:
                 result.store(output.view, row, column)

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType, bfloat16, float16, float32, int32, uint8, uint32
+from coopmat.dtypes import DType, bfloat16, float8_e4m3, float16, float32, int32, uint8, uint32
 from coopmat.lang import Value
 from coopmat.quant.formats import Factor, Format, Values
-from coopmat.targets.codes import e2m1, ue8m0
+from coopmat.targets.codes import e2m1, ue4m3, ue8m0
 
 _HALF = 16
 _BOTH_HALVES = 1 << _HALF | 1
@@ -97,7 +97,7 @@ def factor(factor: Factor, stored: Value) -> Value:
     if factor.format is ue8m0:  # whose least, 2^-127, is a subnormal
         bits = cm.maximum(stored.astype(uint32) << float32.mantissa_bits, 1 << float32.mantissa_bits - 1)
         return cm.bitcast(bits, float32)
-    return stored.astype(float32)
+    return (cm.bitcast(stored, float8_e4m3) if factor.format is ue4m3 else stored).astype(float32)
 
 
 def scale_terms(format: Format, scale: Value | None, dtype: DType) -> list[Value]:

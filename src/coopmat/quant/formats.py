@@ -48,7 +48,7 @@ class Factor(NamedTuple):
 
     @property
     def stored_dtype(self) -> DType:
-        return {ue8m0: uint8, ue4m3: float8_e4m3}.get(self.format, self.format)
+        return uint8 if self.format in (ue8m0, ue4m3) else self.format
 
     def extents(self, blocks: tuple[int, ...]) -> tuple[int, ...]:
         """How many weights one entry covers along each axis; 0 for all."""

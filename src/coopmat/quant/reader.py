@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from coopmat import lang as cm
 from coopmat.dtypes import DType, float32, uint32
@@ -67,35 +67,34 @@ def _gather(plane: View, at: Sequence[Index], axis: int, indices: Sequence[int],
     return loads
 
 
+class Words(NamedTuple):
+    """From one plane of codes. The start moves every code up within its word by `shift` bits."""
+
+    words: tuple[Value, ...]
+    shift: Index = 0
+
+
+def fetch_words(pattern: Pattern, plane: View, bits: int, start: Sequence[Index], guard: Any) -> Words:
+    """With no `guard`, what lies past an edge reads zero."""
+    axis, at = plane.contiguous_axis or 0, list(start)
+    at[axis], within = divmod(place_in(pattern.encoding.order, start[axis], pattern.mask), _WORD_BITS // bits)
+    loads = _gather(plane, at, axis, pattern.words(bits), _WORD_BITS // 8, guard)
+    return Words(tuple(word for load in loads for word in cm.bitcast(load, uint32)), within * bits)
+
+
 @dataclass(frozen=True, eq=False)
 class Codes:
     """Some weights' codes, as they were stored."""
 
     pattern: Pattern = field(metadata=STATIC)
-    # For each plane: its words, and by how many bits the start moves every code up within them.
-    words: tuple[tuple[Value, ...], ...]
-    shifts: tuple[Index, ...]
+    planes: tuple[Words, ...]
 
     def fields(self, offset: int) -> list[decoding.Field]:
         found = []
-        for bits, words, shift in zip(self.pattern.encoding.quantized.values.widths, self.words, self.shifts):  # noqa: B905
+        for bits, (words, shift) in zip(self.pattern.encoding.quantized.values.widths, self.planes, strict=True):
             word, bit = divmod(self.pattern.bit(offset, bits), _WORD_BITS)
             found.append(decoding.Field(words[self.pattern.words(bits).index(word)] >> shift, bit, bits))
         return found
-
-
-def fetch_codes(
-    pattern: Pattern, planes: Sequence[View], starts: Sequence[Sequence[Index]], guard: Any = None
-) -> Codes:
-    """From each plane of codes, at a start of its own. With no `guard`, what lies past an edge reads zero."""
-    encoding, words, shifts = pattern.encoding, [], []
-    for plane, start, bits in zip(planes, starts, encoding.quantized.values.widths, strict=False):
-        axis, at = plane.contiguous_axis or 0, list(start)
-        at[axis], within = divmod(place_in(encoding.order, start[axis], pattern.mask), _WORD_BITS // bits)
-        loads = _gather(plane, at, axis, pattern.words(bits), _WORD_BITS // 8, guard)
-        words.append(tuple(word for load in loads for word in cm.bitcast(load, uint32)))
-        shifts.append(within * bits)
-    return Codes(pattern, tuple(words), tuple(shifts))
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,16 +104,21 @@ class Factors:
     pattern: Pattern = field(metadata=STATIC)
     # For each factor, vectors of its entries.
     loads: tuple[tuple[Value, ...], ...]
+    # Where each lane's weights start, if the codes are vectors of words.
+    lanes: tuple[int, ...] = field(default=(0,), metadata=STATIC)
 
     def stored(self, factor: Factor, offset: int) -> Value:
         loads = self.loads[self.pattern.encoding.quantized.factors.index(factor)]
         load, lane = divmod(self.pattern.entries(factor).index(offset // self.pattern.grain(factor)), len(loads[0]))
         return loads[load][lane]
 
-    def product(self, role: Role, offset: int) -> Value | None:
-        """In f32; None if the format has no such factor."""
-        factors = self.pattern.encoding.quantized.having(role)
-        entries = [decoding.factor(each, self.stored(each, offset)) for each in factors]
+    def product(self, role: Role, offset: int, among: Sequence[Factor] | None = None) -> Any:
+        """Of all the factors that have this role, or of those among some, in f32; None if there are none."""
+        factors = [each for each in self.pattern.encoding.quantized.having(role) if among is None or each in among]
+        entries = [
+            decoding.factor(each, cm.vector([self.stored(each, offset + lane) for lane in self.lanes]))
+            for each in factors
+        ]
         return functools.reduce(operator.mul, entries) if entries else None
 
 
@@ -140,6 +144,12 @@ class Weights:
     codes: Codes
     factors: Factors
 
+    def completed(self, stage: View, start: Sequence[Index]) -> Weights:
+        """With its first plane of codes, which was left out, from a copy of that in shared memory."""
+        pattern = self.codes.pattern
+        first = fetch_words(pattern, stage, pattern.encoding.quantized.values.widths[0], start, True)
+        return Weights(Codes(pattern, (first, *self.codes.planes)), self.factors)
+
     def value(self, offset: int) -> Value:
         """Less its zero point and not yet scaled, exactly, in f32."""
         values = self.codes.pattern.encoding.quantized.values
@@ -156,8 +166,18 @@ class Weights:
         weight: Value = self.value(offset) * scale if addend is None else cm.fma(self.value(offset), scale, addend)
         return weight
 
+    def dot(self, offset: int, others: Sequence[Value], total: Value) -> Value:
+        """Adds the products of neighbours in one block with as many f32. The sum is scaled, not each weight."""
+        part = self.value(offset) * others[0]
+        for number, other in enumerate(others[1:], 1):
+            part = cm.fma(self.value(offset + number), other, part)
+        total = cast(Value, cm.fma(part, self.factors.product("scale", offset), total))
+        if (addend := self.factors.product("offset", offset)) is not None:
+            total = cast(Value, cm.fma(functools.reduce(operator.add, others), addend, total))
+        return total
+
     def weights(self, offset: int, dtype: DType) -> Value:
-        """The same for two neighbours in one block, rounded once to a float of 16 bits."""
+        """`weight` for two neighbours in one block, rounded once to a float of 16 bits."""
         format = self.codes.pattern.encoding.quantized
         terms = decoding.scale_terms(format, self.factors.product("scale", offset), dtype)
         if not terms:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from coopmat import lang as cm
@@ -18,7 +19,7 @@ from coopmat.lang.values import Index
 from coopmat.lang.views import Axis, Position, divisor_of
 from coopmat.quant import reader
 from coopmat.quant.encoding import SIDE, Encoding, place_in
-from coopmat.quant.formats import Format
+from coopmat.quant.formats import Factor, Format
 
 
 class Planes(Storage):
@@ -96,35 +97,64 @@ class QuantizedView(EncodedView):
         at[encoding.axis] = place_in(encoding.order, at[encoding.axis]) // (8 // encoding.quantized.values.widths[0])
         return self._storage.planes[0]._nearby(at)
 
-    def fetch(self, start: Position, mask: int, guard: Any = None) -> reader.Weights:
-        """Loads the weights of a `reader.Pattern` along the packed axis.
+    def fetch(self, start: Position, mask: int, guard: Any = None, *, staged: bool = False) -> reader.Weights:
+        """Loads the weights of a `reader.Pattern` along the packed axis; if `staged`, all but the first plane.
 
         With no `guard`, those past an edge are some finite number, which the other operand's zeros must cancel.
         """
         pattern, at = reader.Pattern(self.encoding, mask), self._coordinates(self._position(start))
-        codes = reader.fetch_codes(pattern, self._storage.planes, [at, at], guard)
-        return reader.Weights(codes, self.fetch_factors(start, mask, guard))
+        planes = list(zip(self._storage.planes, self.encoding.quantized.values.widths, strict=False))[staged:]
+        codes = reader.Codes(pattern, tuple(reader.fetch_words(pattern, *plane, at, guard) for plane in planes))
+        return reader.Weights(codes, self._fetch_factors(start, mask, guard))
 
-    def fetch_factors(self, start: Position, mask: int, guard: Any = None) -> reader.Factors:
+    def fetch_lanes(self, start: Position, lanes: int, guard: Any = None) -> reader.Weights:
+        """The same for vector registers and no prepared order: lane l takes the weights of word l from `start`."""
+        widths = self.encoding.quantized.values.widths
+        count = 32 // widths[0]
+        whole, planes = self.fetch(start, lanes * count - 1, guard), []
+        for bits, (words, _) in zip(widths, whole.codes.planes, strict=True):
+            planes.append(reader.Words((cm.bitcast(cm.vector(words), f"u{count * bits}").astype("u32"),)))
+        codes = reader.Codes(reader.Pattern(self.encoding, count - 1), tuple(planes))
+        return reader.Weights(codes, replace(whole.factors, lanes=tuple(range(0, lanes * count, count))))
+
+    def _fetch_factors(self, start: Position, mask: int, guard: Any) -> reader.Factors:
         planes = self._storage.planes[len(self.encoding.quantized.values.widths) :]
         at = self._coordinates(self._position(start))
         return reader.fetch_factors(reader.Pattern(self.encoding, mask), planes, at, guard)
 
-    def code_planes(self) -> list[View]:
-        """The bytes of an uncut matrix that is packed along one of its own axes."""
-        axes = [axis for axis, _ in self._axes]
-        key = tuple(slice(None) if axis in axes else index for axis, index in enumerate(self._origin))
-        planes = [plane[key] for plane in self._storage.planes[: len(self.encoding.quantized.values.widths)]]
+    def scales(self, varying: bool) -> View | None:
+        """For each weight of a matrix, the product of its scales that change along the last axis, or of the rest."""
+        axis, blocks = self._axes[-1].storage, self.encoding.blocks
+        factors = [
+            each for each in self.encoding.quantized.having("scale") if bool(each.extents(blocks)[axis]) == varying
+        ]
+        return ScalesView(self._storage, self._origin, self._axes, self.shape, tuple(factors)) if factors else None
+
+    def matrix_planes(self) -> list[View]:
+        """Those of an uncut matrix, with their axes in its order."""
+        axes, planes = [axis for axis, _ in self._axes], []
+        for view, plane in zip(self._storage.planes, self.encoding.planes, strict=True):
+            key = [index // extent if extent else 0 for index, extent in zip(self._origin, plane.extents, strict=True)]
+            planes.append(view[tuple(slice(None) if axis in axes else index for axis, index in enumerate(key))])
         return planes if axes == sorted(axes) else [plane.mT for plane in planes]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ScalesView(QuantizedView):
+    _factors: tuple[Factor, ...] = field(metadata=STATIC)
+
+    def _read_run(self, start: Sequence[Index], lanes: int, guard: Any) -> Value:
+        factors = self._fetch_factors(start, lanes - 1, guard)
+        return cm.vector([factors.product("scale", lane, self._factors) for lane in range(lanes)])
 
 
 def decoding_view(encoding: Encoding, shape: Sequence[Index], planes: Sequence[View]) -> View:
     rank, padded = len(shape), []
     for view, plane in zip(planes, encoding.planes, strict=True):
+        storage, sizes = copy.copy(view._storage), list(view.shape)
         # Which changes nothing, but tells the compiler that a wide load is wholly inside a row or wholly outside.
-        sizes = [
-            size // plane.items * plane.items if axis == encoding.axis else size for axis, size in enumerate(view.shape)
-        ]
-        padded.append(View(view._storage, view._origin, view._axes, tuple(sizes)))
+        sizes[encoding.axis] = sizes[encoding.axis] // plane.items * plane.items
+        storage.shape, storage.buffer.settled = tuple(sizes), encoding.settled
+        padded.append(View._of(storage))
     kind = QuantizedView if isinstance(encoding.format, Format) else BlockedView
     return kind(Planes(encoding, shape, padded), (0,) * rank, tuple(map(Axis, range(rank))), tuple(shape))

@@ -215,7 +215,7 @@ class GlobalMemory(Memory):
     def _admit(self, access: Access, starts: Array, width: int) -> None:
         super()._admit(access, starts, width)
         agent = access.agent
-        if not agent.may_touch_global:
+        if not (agent.may_touch_global or self.buffer.settled):
             early = agent.clocks.seen(agent.launch.actors.number(Kind.PREVIOUS_LAUNCH, 0), access.lanes) == 0
             if early.any():
                 text = f"touches {name_of(self.buffer)} before `await_previous_launch()`, while that launch may use it"

@@ -9,6 +9,7 @@ from coopmat.codegen import c_family
 from coopmat.codegen.c_family import string_literal, word_type
 from coopmat.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, int64, tfloat32, uint32, uint64
 from coopmat.ir import Buffer, Mbarriers, TensorMap, Type, ops
+from coopmat.ir.types import UINT32
 from coopmat.targets import nvidia
 
 # A constraint letter, and the C expression that it applies to.
@@ -27,10 +28,21 @@ _ATOMICS = {
 }  # fmt: skip
 _FORMATS = {int32: "%d", uint32: "%u", int64: "%lld", uint64: "%llu", float32: "%.9g", float64: "%.17g", bool_: "%s"}
 _MAX_PRINT_ARGUMENTS = 32
+# For lop3, the truth tables of `x & y | z` and `x & y ^ z`.
+_MASK_TABLES = {"or": 0xEA, "xor": 0x6A}
+_STREAMING = "ld.global.nc.L1::no_allocate"
 
 
 def ptx_type(dtype: DType) -> str:
     return f"s{dtype.bits}" if dtype.is_signed else dtype.short_name
+
+
+def _masked_by_constants(operation: ops.Binary) -> ops.Binary | None:
+    """Its left operand, if it is of the form `(x & constant) op constant`. ptxas would make two instructions of it."""
+    inner = operation.left
+    if isinstance(inner, ops.Binary) and inner.operator == "and":
+        return inner if isinstance(inner.right, ops.Constant) and isinstance(operation.right, ops.Constant) else None
+    return None
 
 
 class ScalarWriter(c_family.Writer):
@@ -153,6 +165,10 @@ class ScalarWriter(c_family.Writer):
         name, dtype = operation.operator[:3], operation.type.dtype
         if dtype.is_narrow:
             return self._narrow(name, operation.type, left, right)
+        if name in _MASK_TABLES and operation.type == UINT32 and (masked := _masked_by_constants(operation)):
+            words = (self.word(masked.left), self.word(masked.right), right)
+            text = f"lop3.b32 %0, %1, %2, %3, {_MASK_TABLES[name]:#x};"
+            return self.instruction(text, uint32, *(("r", word) for word in words))
         if name in ("min", "max") and dtype is float32 and self.version >= 80:
             return self.instruction(f"{name}.NaN.f32 %0, %1, %2;", float32, ("f", left), ("f", right))
         return super().binary(operation, left, right)
@@ -168,6 +184,18 @@ class ScalarWriter(c_family.Writer):
         types = ".".join("s32" if signed else "u32" for signed in (operation.left_signed, operation.right_signed))
         inputs = [each for operand in ops.operands(operation) for each in self.operands(operand)]
         self.known[operation] = [self.instruction(f"dp4a.{types} %0, %1, %2, %3;", operation.type.dtype, *inputs)]
+
+    def write_load(self, operation: ops.Load) -> None:
+        """Weights that are read once, a whole line at a time, are kept from pushing anything else out of the L1."""
+        if not (operation.buffer.settled and operation.type.nbytes == 16 and operation.type.dtype.bits == 8):
+            super().write_load(operation)
+            return
+        results = [(f"+{letter[1:]}", word) for letter, word in self.results(operation)]
+        self.line(" = ".join([*self.words(operation), "0;"]))
+        guard = self.word(operation.guard) if operation.guard else "true"
+        text = f"{{.reg .pred p; setp.ne.b32 p, %5, 0; @p {_STREAMING}.v4.u32 {{%0, %1, %2, %3}}, [%4];}}"
+        inputs = [("l", self.pointer(operation.buffer, operation.index)), ("r", f"(int){guard}")]
+        self.asm(text, inputs, results, memory=False)
 
     # ---- Atomics and printing
 

@@ -1,0 +1,162 @@
+"""Sizes the matrix-vector kernels. The aim is to have enough loads in flight on every processor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from coopmat.dtypes import float32
+from coopmat.errors import UnavailableError
+from coopmat.ir.types import BUFFER_ALIGNMENT, VECTOR_LANES
+from coopmat.lang import cdiv
+from coopmat.lang.conversions import working_type
+from coopmat.matmul.kits import require
+from coopmat.matmul.matvec import simple
+from coopmat.matmul.matvec.base import Dot, Matvec
+from coopmat.matmul.matvec.coalesced import ByColumns, ByRows
+from coopmat.matmul.matvec.fragments import OnFragments
+from coopmat.matmul.request import Design, Request
+from coopmat.matmul.schedule import Block
+from coopmat.matmul.sizing import SPLIT_BYTES
+from coopmat.matmul.stages import DEPTH, OUTER
+from coopmat.quant import orders
+from coopmat.quant.encoding import SIDE
+
+# With more vectors than this, staging both operands pays.
+MOST_VECTORS = 8
+
+_SIMPLE_THREADS = 64
+# So many threads on each processor hide the latency of memory.
+_BUSY_THREADS = 1024
+
+
+def _power_of_two(least: int, low: int, high: int) -> int:
+    """The first that is at least `least`, kept between two others."""
+    return max(low, min(1 << max(least - 1, 0).bit_length(), high))
+
+
+def designs(request: Request) -> Iterator[Design]:
+    strategy, target = request.strategy, request.target
+    kernels = {"coalesced": _coalesced, "mma": _on_fragments}
+    if strategy.reader not in kernels:
+        require(not (strategy.block or strategy.register_tile or strategy.stages), "its sizes are fixed")
+    algorithm, inferred = kernels.get(strategy.reader or "", _simple)(request)
+    if algorithm.threads > target.max_workgroup_size:
+        raise UnavailableError(
+            f"it needs {algorithm.threads} threads, and {target.name} allows {target.max_workgroup_size}"
+        )
+    splits = strategy.splits or (_splits(request, algorithm) if strategy.reader in kernels else 1)
+    yield Design(algorithm, replace(strategy, splits=splits, **inferred), request.a, request.b)  # type: ignore[arg-type]
+
+
+def _splits(request: Request, algorithm: Matvec) -> int:
+    """Only a matrix with few rows, and long ones, needs them."""
+    (batch, m, n, k), target = request.sizes, request.target
+    workgroups = max(1, batch * cdiv(m, algorithm.block.m) * cdiv(n, algorithm.block.n))
+    room = SPLIT_BYTES // max(1, batch * m * n * request.precision.sum.itemsize)
+    most = min(2 * target.processors // workgroups, k // max(8 * algorithm.step, 2048), room)
+    return most if most >= 4 and not target.software else 1
+
+
+def _dot(request: Request) -> tuple[Dot, dict[str, object]]:
+    total, wanted = request.precision.sum, request.strategy.packed_dot
+    possible = Dot.can_pack(request.a.dtype, request.b.dtype, total)
+    require(possible or not wanted, "`packed_dot` is for 8-bit integers that are summed in 32 bits")
+    packed = possible and wanted is not False
+    return Dot(total, packed), {"packed_dot": packed if possible else None}
+
+
+def _simple(request: Request) -> tuple[Matvec, dict[str, object]]:
+    (dot, inferred), lanes = _dot(request), request.target.subgroup_size
+    threads = min(max(_SIMPLE_THREADS, lanes), request.target.max_workgroup_size)
+    if request.strategy.reader == "workgroup_shared":
+        return simple.WorkgroupShared(Block(SIDE, 1, SIDE), threads, dot), inferred
+    if request.strategy.reader == "subgroup":
+        return simple.Broadcasting(Block(SIDE * threads, 1, SIDE * lanes), threads, dot), inferred
+    return simple.Naive(Block(SIDE * threads, 1, SIDE), threads, dot), inferred
+
+
+def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
+    strategy, target, a = request.strategy, request.target, request.a
+    require(not strategy.stages, "it has no `stages`")
+    require(not a.quantized or request.precision.sum is float32, "it sums quantized weights in f32")
+    by_columns, (dot, inferred) = a.axis == OUTER, _dot(request)
+    line = SIDE if a.encoding and not a.quantized else BUFFER_ALIGNMENT // a.dtype.itemsize
+    if a.quantized:
+        line = 8 if by_columns else min(32, 8 * BUFFER_ALIGNMENT // a.quantized.values.widths[0])
+    block, share = (_column_sizes if by_columns else _row_sizes)(request, line)
+    block, share = Block(*(strategy.block or block)), strategy.register_tile or share
+    teams, team = block.m // share[0], block.k // share[-1]
+    require(
+        len(share) == 2
+        and (teams * share[0], team * share[1]) == (block.m, block.k)
+        and (share[0] == line if by_columns else share[1] % line == 0 and share[0] in (1, *VECTOR_LANES))
+        and team & team - 1 == 0,
+        f"a block of {block} must hold a power of two of {share} along K, and a thread whole lines of {line}",
+    )
+    require(by_columns or teams * team % target.subgroup_size == 0, f"a block of {block} needs whole subgroups")
+    parts = team if by_columns else cdiv(team, target.subgroup_size)
+    _check_room(request, parts * block.n * block.m)
+    algorithm = (ByColumns if by_columns else ByRows)(block, teams * team, dot, (share[0], share[1]), line)
+    return algorithm, inferred | {"block": tuple(block), "register_tile": share}
+
+
+def _check_room(request: Request, sums: int) -> None:
+    needed, target = sums * working_type(request.precision.sum).itemsize, request.target
+    if needed > target.max_shared_bytes:
+        raise UnavailableError(
+            f"it needs {needed:,} bytes of shared memory, and {target.name} allows {target.max_shared_bytes:,}"
+        )
+
+
+def _row_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
+    (batch, m, n, k), target = request.sizes, request.target
+    vectors, small = _power_of_two(n, 1, MOST_VECTORS), target.software or target.serial
+    # A thread converts the vectors' elements once for all its rows.
+    rows = 1 if small else _power_of_two(m, 1, 4 if request.a.encoding or vectors > 1 else 2)
+    threads = min(max(16 if small else 128, target.subgroup_size), target.max_workgroup_size)
+    wanted = _BUSY_THREADS * target.processors // max(1, batch * cdiv(m, rows))
+    team = min(_power_of_two(wanted, 32, threads), _power_of_two(k // line, 1, threads))
+    lines = 1 if small or request.a.quantized else _power_of_two(k // (team * line), 1, 8 // rows)
+    return Block(threads // team * rows, vectors, team * lines * line), (rows, lines * line)
+
+
+def _column_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
+    (_, m, n, k), target = request.sizes, request.target
+    vectors, small = _power_of_two(n, 1, min(MOST_VECTORS, 64 // line)), target.software or target.serial
+    room = min(target.max_shared_bytes, 32768) // (line * vectors * working_type(request.precision.sum).itemsize)
+    threads = min(16 if small else 256, target.max_workgroup_size, 1 << max(room, 1).bit_length() - 1)
+    teams = _power_of_two(cdiv(m, line), 1, min(8, threads))  # which read a whole cache line between them
+    team = _power_of_two(k, 1, threads // teams)
+    lines = 1 if small else _power_of_two(k // team, 1, 8)
+    return Block(teams * line, vectors, team * lines), (line, lines)
+
+
+def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
+    strategy, target, a, (batch, m, n, k) = request.strategy, request.target, request.a, request.sizes
+    require(not strategy.register_tile and not strategy.packed_dot, "it takes only `block`, `stages` and `splits`")
+    require(a.quantized and a.axis == DEPTH, "it needs a quantized matrix that is packed along K")
+    assert a.encoding is not None
+    require(orders.grain(a.encoding) >= 16, "it needs blocks of a multiple of 16 weights along K")
+    wanted = ("mma", request.b.dtype, request.precision.sum)
+    matches = (each for each in target.hardware_mma if (each.kind, each.b_dtype, each.acc_dtype) == wanted)
+    mma = next(filter(orders.shares_rows, matches), None)
+    if mma is None or mma.acc_dtype is not float32:
+        raise UnavailableError(f"{target.name} has no suitable mma for {request.b.dtype} vectors summed in f32")
+
+    vectors = _power_of_two(n, mma.n, 4 * mma.n)
+    # Taller blocks read the vectors fewer times, but there must be enough to go round.
+    tiles = batch * cdiv(m, mma.m) * cdiv(n, vectors) // target.processors
+    rows = mma.m * (2 if tiles >= 2 or vectors > mma.n else 1)
+    subgroups = _power_of_two(cdiv(k, 2 * orders.STEP), 1, 8)
+    rows, vectors, depth = strategy.block or (rows, vectors, subgroups * orders.STEP)
+    require(
+        rows % mma.m == vectors % mma.n == depth % orders.STEP == 0,
+        f"its block is a multiple of {mma.m}×{mma.n}×{orders.STEP}",
+    )
+    _check_room(request, depth // orders.STEP * vectors * (rows + 4))
+    # An order fixes which lane takes what. Without one, longer runs make wider loads.
+    run = orders.lane_run(a.encoding) if a.encoding.order else min(16, orders.grain(a.encoding) // orders.ROW_LANES)
+    threads, stages = depth // orders.STEP * target.subgroup_size, strategy.stages or 2
+    algorithm = OnFragments(Block(rows, vectors, orders.STEP), threads, mma, run, stages, a.encoding.settled)
+    return algorithm, {"block": (rows, vectors, depth), "stages": stages}

@@ -1,0 +1,164 @@
+"""The kits that stage a quantized operand's codes rather than its weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+from coopmat.dtypes import DType, float32, int8, int32, uint8
+from coopmat.matmul import sizing
+from coopmat.matmul.kits import WIDEST_SWIZZLE, require
+from coopmat.matmul.matrix_kits import FragmentKit, WarpgroupKit, find_config
+from coopmat.matmul.precision import PROMOTION_DEPTH
+from coopmat.matmul.request import Request, Source
+from coopmat.matmul.scaled import DecodingWarpgroups, ScaledFragments, ScaledWarpgroups
+from coopmat.matmul.schedule import Block
+from coopmat.matmul.sizing import Shape
+from coopmat.matmul.stages import DEPTH, Slab
+from coopmat.matmul.tiles import Tile
+from coopmat.quant import orders
+from coopmat.targets import MmaConfig
+
+
+def _as(kind: type[Any], tile: Tile, **changes: Any) -> Tile:
+    result: Tile = kind(**{each.name: getattr(tile, each.name) for each in fields(tile)} | changes)
+    return result
+
+
+def _grain(source: Source) -> int:
+    """So much of K, up to the depth at which sums are promoted anyway, has one scale."""
+    extent = source.depth_extent
+    return min(extent & -extent or PROMOTION_DEPTH, PROMOTION_DEPTH)
+
+
+def _factor_type(source: Source, along_k: bool) -> DType | None:
+    """As what a matrix unit could take it undecoded, if it need only be scaled afterwards."""
+    if source.encoding is None:
+        return source.dtype
+    format = source.quantized
+    if format is None or source.encoding.order or format.having("scale") != format.factors:
+        return None
+    return None if along_k and source.axis != DEPTH else format.values.float or {8: int8}.get(format.values.bits)
+
+
+def pair_config(request: Request) -> MmaConfig | None:
+    """An instruction of the strategy's kind that multiplies both operands' codes as they are, if there is one."""
+    sources, strategy = (request.a, request.b), request.strategy
+    types = tuple(_factor_type(each, strategy.tile == "wgmma") for each in sources)
+    if not any(each.quantized for each in sources) or request.precision.sum is not float32:
+        return None
+
+    def takes_scales(config: MmaConfig) -> bool:
+        if config.scale_dtype is None:
+            return config.a_dtype.bits == 8 and min(map(_grain, sources)) >= config.k
+        whole_bytes = config.packs_pairs or config.a_dtype.bits == config.b_dtype.bits == 8
+        return whole_bytes and all(
+            each.encoding is not None
+            and each.axis == DEPTH
+            and each.encoding.quantized.factors[0].format is config.scale_dtype
+            and math.prod(each.encoding.blocks) == each.depth_extent == config.scale_block
+            for each in sources
+        )
+
+    matches = [
+        config
+        for config in request.target.hardware_mma
+        if (config.kind, config.a_dtype, config.b_dtype) == (strategy.tile, *types)
+        and config.acc_dtype in (int32, float32)
+        and not config.saturating
+        and strategy.register_tile in (None, config.shape)
+        and takes_scales(config)
+    ]
+    return min(matches, key=lambda config: config.scale_dtype is None, default=None)
+
+
+def _with_codes(request: Request) -> Request:
+    """The same product of plain bytes."""
+    return replace(request, a=request.a.codes, b=request.b.codes)
+
+
+class FragmentPairKit(FragmentKit):
+    def __init__(self, request: Request, mma: MmaConfig) -> None:
+        super().__init__(_with_codes(request), mma)
+        self._sources, self.promotes = (request.a, request.b), False
+
+    def shapes(self) -> Iterator[Shape]:
+        """A block's sums need registers beside the running ones."""
+        forced = self.strategy.block or self.strategy.subgroup_tile
+        return (shape for shape in super().shapes() if forced or math.prod(shape.share) <= 2048)
+
+    def _depths(self, *lengths: int) -> list[int]:
+        return [
+            depth * (2 if self.mma.packs_pairs else 1)
+            for depth in lengths
+            if depth * 8 >= self.mma.k * self.mma.a_dtype.bits
+        ]
+
+    def _stage_dtype(self, side: int) -> DType:
+        return self.mma.dtype_of("b" if side else "a")
+
+    def tile(self, shape: Shape, block: Block) -> Tile:
+        grain = self.mma.k if self.mma.scale_dtype else math.gcd(block.k, *map(_grain, self._sources))
+        return _as(ScaledFragments, super().tile(shape, block), grain=grain)
+
+    def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
+        if self.mma.packs_pairs:
+            bytewise = replace(self.mma, k=self.mma.k // 2, a_dtype=uint8)
+            tile = replace(tile, block=tile.block._replace(k=tile.block.k // 2), mma=bytewise)  # type: ignore[call-arg]
+        return _coded(self._sources[side], *super().operand(side, tile))
+
+
+class WarpgroupPairKit(WarpgroupKit):
+    def __init__(self, request: Request, mma: MmaConfig) -> None:
+        super().__init__(_with_codes(request), mma)
+        self._sources, self.promotes = (request.a, request.b), True
+
+    def shapes(self) -> Iterator[Shape]:
+        forced = self.strategy.block or self.strategy.subgroup_tile
+        return (shape for shape in super().shapes() if forced or shape.share[1] <= 128)
+
+    def depths(self, shape: Shape) -> list[int]:
+        return [depth for depth in super().depths(shape) if depth <= min(map(_grain, self._sources))]
+
+    def tile(self, shape: Shape, block: Block) -> Tile:
+        require(min(map(_grain, self._sources)) % block.k == 0, "a stage must lie within one block of scales")
+        return _as(ScaledWarpgroups, super().tile(shape, block))
+
+    def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
+        return _coded(self._sources[side], *super().operand(side, tile))
+
+
+def _coded(original: Source, source: Source, slab: Slab) -> tuple[Source, Slab]:
+    return (original, replace(slab, coded=True)) if original.encoding else (source, slab)
+
+
+class DecodingKit(WarpgroupKit):
+    """For a quantized A that is copied in the background, and a B of 16-bit floats."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request, find_config(request))
+        assert request.a.encoding is not None
+        self._encoding = request.a.encoding
+        require(orders.shares_rows(self.mma), "it decodes weights for 16-bit floats only")
+        require(request.a.axis == DEPTH, "it needs weights that are packed along K")
+        require(orders.grain(self._encoding) >= 8, "it needs blocks of a multiple of 8 weights along K")
+
+    def shapes(self) -> Iterator[Shape]:
+        return sizing.decoding_shapes(self.request, self.mma)
+
+    def depths(self, shape: Shape) -> list[int]:
+        return [orders.STEP]
+
+    def tile(self, shape: Shape, block: Block) -> Tile:
+        require(block.k in (orders.STEP, 2 * orders.STEP), f"it decodes {orders.STEP} weights at a time, or twice that")
+        require(not self.strategy.register_tile or self.mma.n == shape.share[1], "one instruction must span a share")
+        return _as(DecodingWarpgroups, super().tile(shape, block))
+
+    def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
+        if side:
+            return super().operand(side, tile)
+        codes, bits = self.request.a.codes, self._encoding.quantized.values.widths[0]
+        block = tile.block._replace(k=tile.block.k * bits // 8)
+        return _coded(self.request.a, codes, self._swizzled(side, block, codes, codes.dtype, DEPTH, WIDEST_SWIZZLE))
