@@ -30,7 +30,7 @@ def test_an_example_checks_its_own_result(example, capsys):
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "vulkan", "gfx942"])
-@pytest.mark.parametrize("name", ["1_matmul", "2_shared_memory", "6_attention"])
+@pytest.mark.parametrize("name", ["1_matmul", "2_shared_memory", "6_attention", "7_gated_mlp", "8_mixture_of_experts"])
 def test_a_portable_example_runs_clean_on_other_targets(name, target, monkeypatch, capsys):
     monkeypatch.setenv("COOPMAT_DEVICE", f"sim:{target}")
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")

@@ -1,4 +1,4 @@
-"""The example page runs an exported matmul in Chromium, from the manifest alone."""
+"""The example page runs an exported matmul and a 4-bit matvec in Chromium, from the manifest alone."""
 
 import contextlib
 import functools
@@ -18,6 +18,7 @@ from support import require_program
 import coopmat as cm
 
 PAGE = Path(__file__).parents[2] / "examples" / "browser"
+FOLDERS = ("matmul", "matvec")
 
 # Opens each copy of the page in turn, and posts what it shows once it has finished.
 OBSERVER = """<!doctype html><body><script type="module">
@@ -68,28 +69,36 @@ def browse(chromium, site, profile):
 def pages(tmp_path_factory):
     chromium, site = require_program("chromium", "chromium-browser"), tmp_path_factory.mktemp("site")
     a, b = cm.Spec((200, 72), cm.float32), cm.Spec((72, 96), cm.float32)
+    vector, weights = cm.Spec((1, 328), cm.float32), cm.Spec((96, 328), cm.QuantScheme("q4s", block=32)).mT
+    plain, matvec = cm.plan(a, b, target="webgpu"), cm.plan(vector, weights, target="webgpu")
+    naive = functools.partial(cm.plan, target="webgpu", strategy="naive")
     plans = {
-        "plain": cm.plan(a, b, target="webgpu"),
-        "transposed": cm.plan(a, cm.Spec((96, 72), cm.float32).mT, target="webgpu", strategy="naive"),
-        "altered": cm.plan(a, b, target="webgpu", strategy="naive", epilogue=lambda total: total + 0.001),
-        "missing": None,
+        "plain": (plain, matvec),
+        "transposed": (naive(a, cm.Spec((96, 72), cm.float32).mT), naive(vector, weights)),
+        "altered": [naive(*operands, epilogue=lambda total: total + 0.02) for operands in [(a, b), (vector, weights)]],
+        "missing": (),
     }
-    for name, plan in plans.items():
-        shutil.copytree(PAGE, site / name, ignore=shutil.ignore_patterns("matmul"))
-        if plan is not None:
-            plan.export(site / name / "matmul")
+    for name, exports in plans.items():
+        shutil.copytree(PAGE, site / name, ignore=shutil.ignore_patterns(*FOLDERS))
+        for plan, folder in zip(exports, FOLDERS, strict=False):
+            plan.export(site / name / folder)
     (site / "index.html").write_text(OBSERVER.replace("NAMES", json.dumps(list(plans))))
     return browse(chromium, site, tmp_path_factory.mktemp("profile"))
 
 
 @pytest.mark.parametrize("name", ["plain", "transposed"])
-def test_the_page_gets_the_right_answers_at_two_values_of_m(pages, name):
+def test_the_page_gets_the_right_answers_at_two_values_of_m_and_in_four_bits(pages, name):
     assert pages[name]["status"] == "Every answer is right."
-    assert [(row[0], row[3]) for row in pages[name]["rows"]] == [("37×96×72", "0 of 3552"), ("200×96×72", "0 of 19200")]
+    assert [(*row[:2], row[-1]) for row in pages[name]["rows"]] == [
+        ("37×96×72", "f32", "0 of 3552"),
+        ("200×96×72", "f32", "0 of 19200"),
+        ("1×96×328", "q4s,block=32x1", "0 of 96"),
+    ]
 
 
 def test_the_page_notices_wrong_answers(pages):
     assert pages["altered"]["status"] == "Some answers are wrong."
+    assert [row[-1] for row in pages["altered"]["rows"]] == ["3552 of 3552", "19200 of 19200", "96 of 96"]
 
 
 def test_the_page_says_when_the_export_is_missing(pages):
