@@ -140,7 +140,7 @@ def test_matmul_takes_quantized_tensors_from_both_kinds_of_file():
     write_gguf("model.GGUF", {"blk.0:up": blocks, "other": x})
     cm.save("w.safetensors", {"w": cm.load("model.GGUF")["blk.0:up"].mT})
     for weights in ("model.GGUF:blk.0:up --transpose-b", "w.safetensors", "w.safetensors:w"):
-        assert "f16 × q4f" in run(f"matmul x.npy {weights} -o c.npy --device cpu").stdout
+        assert "f16 × q4f" in run(f"matmul x.npy {weights} -o c.npy --device cpu --strategy naive").stdout
         result = np.load("c.npy")
         assert result.dtype == np.float16
         assert_product(result, x, gguf.dequantize(*blocks).T, factor_epsilon=cm.float16.epsilon)

@@ -165,5 +165,5 @@ def test_any_file_of_a_split_model_gives_all_of_it(path):
 
 def test_the_missing_extra_is_named(written, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(cm.FileError, match=r"model\.gguf: .*coopmat\[gguf\]"):
+    with pytest.raises(cm.FileError, match=r"model\.gguf: .*\[gguf\]"):
         cm.load(written)

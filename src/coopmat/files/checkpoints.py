@@ -76,7 +76,7 @@ def load(path: str | os.PathLike[str], device: str | Device | None = None) -> Ch
         if source.read(0, min(source.size, 4)).tobytes() != b"GGUF":
             return Checkpoint(path, *safetensors_files.read(source), chosen)
         if importlib.util.find_spec("gguf") is None:
-            raise FileError('it is a GGUF file, which needs the `gguf` package: pip install "coopmat[gguf]"')
+            raise FileError('it is a GGUF file, which needs an extra: `pip install ".[gguf]"` in a clone of coopmat')
         from coopmat.files import gguf_files
 
         return Checkpoint(path, *gguf_files.read(source), chosen)

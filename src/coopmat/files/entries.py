@@ -19,6 +19,7 @@ from coopmat.errors import FileError, OperandTypeError, OperandValueError
 from coopmat.quant.encoding import count_blocks
 from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of
 from coopmat.runtime import Device
+from coopmat.targets.codes import ue4m3, ue8m0
 
 # By their names in safetensors, which GGUF's plain types have too.
 TYPES = {
@@ -27,6 +28,8 @@ TYPES = {
     if dtype is not dtypes.tfloat32
 }
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
+# The format fixes these, whatever type kernels read them as.
+_SCALE_TYPES = {ue8m0: dtypes.uint8, ue4m3: dtypes.float8_e4m3}
 
 Shape = tuple[int, ...]
 Contents = Sequence[NDArray[Any]]
@@ -81,7 +84,8 @@ class Packing(NamedTuple):
             for name, bits in zip(("codes", "high_bits"), format.values.widths, strict=False)
         }
         for factor in format.factors:
-            parts[factor.name] = Part.of(factor.stored_dtype, count_blocks(shape, factor.extents(self._blocks)))
+            dtype = _SCALE_TYPES.get(factor.format, factor.format)
+            parts[factor.name] = Part.of(dtype, count_blocks(shape, factor.extents(self._blocks)))
         return parts
 
     def take_apart(self, weights: QuantArray) -> Contents:
