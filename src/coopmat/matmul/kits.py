@@ -129,7 +129,7 @@ class Kit(ABC):
             m % (2 * block.m) == 0
             and block.n >= 128
             and block.m >= 128
-            and (m + n) * k * self.request.a.dtype.itemsize >= _SHARING_BYTES
+            and (m + n) * k * self.request.a.element_bytes >= _SHARING_BYTES
         )
         inferred = self.strategy.loop == "specialized" and self.request.target.has(Feature.WGMMA) and large
         return self.strategy.cluster or (2 if inferred else 1)

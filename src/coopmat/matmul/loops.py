@@ -288,18 +288,20 @@ class Specialized(Staged):
         return turn
 
     def _release(self, barrier: cm.Mbarrier) -> None:
+        if self._loads_itself:
+            cm.barrier("subgroup")
         if cm.local_id() % self._team < self.schedule.cluster:
             barrier.arrive(rank=cm.lane_id())
 
     def _consume(self, memory: Memory, empty: MbarrierArray, work: Work, turn: Turn) -> Turn:
         assert memory.full is not None
         tile = self.tile
-        if isinstance(tile, Warpgroups) and not (tile.promotes or self._loads_itself):
+        if isinstance(tile, Warpgroups) and not tile.promotes:
             # One stage's products stay in flight, so it is the stage before that is released.
             sums, previous = tile.begin(work, zeroed=False), turn.slot
             for step in range(work.first, work.last):
                 memory.full[turn.slot].wait(turn.parity)
-                tile.start(sums, *self._stages(memory, work, step, turn.slot), accumulate=step > work.first)
+                sums = tile.start(sums, *self._stages(memory, work, step, turn.slot), accumulate=step > work.first)
                 cm.wgmma_wait(1)
                 if step > work.first:
                     self._release(empty[previous])
@@ -313,7 +315,6 @@ class Specialized(Staged):
                 sums = tile.multiply(sums, *self._stages(memory, work, step, turn.slot))
                 if self._loads_itself:
                     cm.proxy_fence()  # an arrival can overtake loads that are still on their way
-                    cm.barrier("subgroup")
                 self._release(empty[turn.slot])
                 turn = turn.next(self.stages)
         tile.write(sums, work, memory.prepared)

@@ -151,6 +151,16 @@ class DecodingKit(WarpgroupKit):
     def depths(self, shape: Shape) -> list[int]:
         return [orders.STEP]
 
+    def _cluster(self, block: Block) -> int:
+        """B is most of the traffic, so sharing it pays once there are many blocks."""
+        _, m, n, _ = self.request.sizes
+        shares = self.strategy.loop == "specialized" and m % (2 * block.m) == 0 and n >= 4 * block.n >= 512
+        return self.strategy.cluster or 1 + shares
+
+    def _stages_columns(self, shape: Shape) -> bool:
+        """The result usually lies so, since the weights must come first. Wider blocks leave no room for it."""
+        return shape.block[1] <= 128
+
     def tile(self, shape: Shape, block: Block) -> Tile:
         require(block.k in (orders.STEP, 2 * orders.STEP), f"it decodes {orders.STEP} weights at a time, or twice that")
         require(not self.strategy.register_tile or self.mma.n == shape.share[1], "one instruction must span a share")

@@ -20,6 +20,10 @@ from coopmat.quant.orders import ROW_LANES
 from coopmat.quant.views import QuantizedView
 
 
+# So much of K is decoded at a time.
+_BATCH = 64
+
+
 def codes_of(view: View) -> View:
     assert isinstance(view, QuantizedView)
     return view.matrix_planes()[0]
@@ -113,7 +117,7 @@ class Ahead(NamedTuple):
 
 @dataclass(frozen=True)
 class DecodingWarpgroups(Warpgroups):
-    """Each lane decodes its part of A into registers. One warpgroup does that while another multiplies."""
+    """Each lane decodes its part of A into registers, while the products of the batch before run."""
 
     def describe(self) -> str:
         return f"{super().describe()}; weights are decoded into registers"
@@ -129,25 +133,33 @@ class DecodingWarpgroups(Warpgroups):
         rows, column, mask = self._own()
         return tuple([a.fetch((top + row, k + column), mask, staged=True) for row in rows])
 
-    def begin(self, work: Work, *, zeroed: bool = True) -> Ahead:  # type: ignore[override]
-        return Ahead(super().begin(work), self._fetch(work.a, work.top, work.first * self.block.k))
+    def begin(self, work: Work, *, zeroed: bool = True) -> Any:
+        return Ahead(super().begin(work, zeroed=zeroed), self._fetch(work.a, work.top, work.first * self.block.k))
 
-    def multiply(self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = ()) -> Ahead:  # type: ignore[override]
-        (rows, column, _), dtype = self._own(), self.mma.a_dtype
+    def start(self, sums: Any, a: Stage, b: Stage, accumulate: Any) -> Ahead:
+        (rows, column, _), dtype, following = self._own(), self.mma.a_dtype, sums.unstaged
         weights = [each.completed(a.view, (row, column)) for each, row in zip(sums.unstaged, rows, strict=True)]
-        following = self._fetch(a.source, a.corner[OUTER], a.corner[DEPTH] + self.block.k)
-        lefts = [
-            self.mma.a.from_elements(
-                [row.weights(depth + pair, dtype) for pair in (0, 8) for row in weights[at : at + 2]]
-            )
-            for depth in cm.unroll(0, self.block.k, self.mma.k)
-            for at in cm.unroll(0, len(weights), 2)
-        ]
-        self._issue(sums.sums.accumulators, self._corners(), a, b, True, lefts)
+        for first in cm.unroll(0, self.block.k, _BATCH):
+            depths = [*cm.unroll(first, first + _BATCH, self.mma.k)]
+            if first:
+                cm.wgmma_wait(1)  # which frees the registers of the batch before last
+            lefts = [
+                self.mma.a.from_elements([row.weights(depth + pair, dtype) for pair in (0, 8) for row in weights[at : at + 2]])
+                for depth in depths
+                for at in cm.unroll(0, len(weights), 2)
+            ]
+            self._issue(sums.sums.accumulators, self._corners(), a, b, accumulate, depths, lefts)
+            if not first:
+                cm.proxy_fence()  # TMA may refill the stage. It would also wait for the loads below, so it is first
+                following = self._fetch(a.source, a.corner[OUTER], a.corner[DEPTH] + self.block.k)
+        return Ahead(sums.sums, following)
+
+    def multiply(self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = ()) -> Any:
+        sums = self.start(sums, a, b, True)
         for task in tasks:
             task()
         cm.wgmma_wait()
-        return Ahead(sums.sums, following)
+        return sums
 
     def write(self, sums: Any, work: Work, prepared: Any) -> None:
         super().write(sums.sums, work, prepared)

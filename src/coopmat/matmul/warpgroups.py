@@ -72,7 +72,7 @@ class Warpgroups(Tile):
     def expose(self) -> None:
         cm.proxy_fence()
 
-    def begin(self, work: Work, *, zeroed: bool = True) -> Sums:
+    def begin(self, work: Work, *, zeroed: bool = True) -> Any:
         count, acc = len(self._corners()), self.mma.acc
         if self.promotes:  # which leaves no registers to read ahead into
             return Sums((Accumulator(acc),), (acc.astype("f32").fill(0),) * count, ((),) * len(self._pieces(work)))
@@ -88,12 +88,14 @@ class Warpgroups(Tile):
         a: Stage,
         b: Stage,
         keep: Any,
+        depths: Sequence[int] = (),
         lefts: Sequence[Any] = (),
     ) -> None:
+        """One group of products: those of the whole stage, unless `depths` and their fragments of A are given."""
         m, n, k = self.mma.shape
         steps = [
             (target, row, column, depth)
-            for depth in range(0, self.block.k, k)
+            for depth in depths or range(0, self.block.k, k)
             for target, (row, column) in zip(targets, corners, strict=True)
         ]
         lefts = lefts or [
@@ -107,11 +109,12 @@ class Warpgroups(Tile):
             target.mul_add(left, b.view.window((column, depth), (n, k)).mT, accumulate=depth > 0 or keep)
         cm.wgmma_commit()
 
-    def start(self, sums: Sums, a: Stage, b: Stage, accumulate: Any) -> None:
+    def start(self, sums: Any, a: Stage, b: Stage, accumulate: Any) -> Any:
         """Begins a stage's products, and returns while they run."""
         self._issue(sums.accumulators, self._corners(), a, b, accumulate)
+        return sums
 
-    def multiply(self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = ()) -> Sums:
+    def multiply(self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = ()) -> Any:
         promoted, corners = [], self._corners()
         groups = [[corner] for corner in corners] if self.promotes else [corners]
         for number, group in enumerate(groups):

@@ -22,6 +22,8 @@ class Writer:
     pieces: int
     # Otherwise the lanes copy each row themselves, which works at any address.
     by_tma: bool
+    # Whether the result is contiguous along its columns.
+    transposed: bool = False
 
     def __str__(self) -> str:
         return "TMA stores" if self.by_tma else "staged stores"
@@ -39,7 +41,10 @@ class Writer:
         return self._buffers * self.subgroups * PIECE_ROWS * PIECE_BYTES
 
     def prepare(self) -> View:
-        return cm.shared((self._buffers, self.subgroups * PIECE_ROWS, self.columns), self.dtype, swizzle=PIECE_BYTES)
+        rows = self.subgroups * PIECE_ROWS
+        if self.transposed:
+            return cm.shared((self._buffers, self.columns, rows), self.dtype, swizzle=PIECE_ROWS * self.dtype.itemsize).mT
+        return cm.shared((self._buffers, rows, self.columns), self.dtype, swizzle=PIECE_BYTES)
 
     def write(
         self, buffers: View, number: int, own: Index, fill: Callable[[View], None], out: View, top: Index, left: Index

@@ -72,10 +72,7 @@ def pair(
     """`single` for two codes at once, in a float of 16 bits."""
     direct = dtype in cm.current_target().narrow_arithmetic
     if direct and values.float is e2m1:
-        both = _side_by_side(first[0], second[0])
-        magnitudes = both._replace(bits=3).at(dtype.mantissa_bits - 1, _BOTH_HALVES)
-        signs = Field(both.word, both.start + 3, 1).at(_HALF - 1, _BOTH_HALVES)
-        return cm.bitcast(magnitudes | signs, dtype) * math.ldexp(1, dtype.bias - e2m1.bias)
+        return cm.bitcast(_e2m1_halves(_side_by_side(first[0], second[0]), dtype), dtype) * 2.0 ** (dtype.bias - e2m1.bias)
     if direct and values.float is None and values.bits < dtype.mantissa_bits:
         base = 1 << dtype.mantissa_bits
         codes = _joined([_side_by_side(*each) for each in zip(first, second, strict=True)], 0, _BOTH_HALVES)
@@ -83,6 +80,16 @@ def pair(
         bias = base + values.sign_bit
         return planted - (bias if zero_point is None else cm.vector([zero_point + bias] * 2).astype(dtype))
     return cm.vector([single(values, fields, zero_point) for fields in (first, second)]).astype(dtype)
+
+
+def _e2m1_halves(both: Field, dtype: DType) -> Value:
+    """Each code's sign as the float's, and the rest of it at the bottom of the exponent."""
+    low, high = dtype.mantissa_bits - 1, _HALF - both.bits
+    if low + both.bits <= high:  # so one multiplication puts a copy in both places
+        start = both.start % 8
+        copies = both.at(start, _BOTH_HALVES) * ((1 << high | 1 << low) >> start)
+        return copies & (7 << low | 8 << high) * _BOTH_HALVES
+    return both._replace(bits=3).at(low, _BOTH_HALVES) | Field(both.word, both.start + 3, 1).at(_HALF - 1, _BOTH_HALVES)
 
 
 def _side_by_side(first: Field, second: Field) -> Field:

@@ -22,6 +22,7 @@ class Feature(enum.Enum):
 
     ASYNC_COPY = "asynchronous copies"
     CLUSTERS = "clusters"
+    FLOAT16_WIDENING = "an exact conversion from f16, though perhaps none to it"
     FLOAT64 = "64-bit floats"
     FLOAT64_MATH = "64-bit exp, log, pow, erf and trigonometry"
     FRAGMENT_ELEMENTS = "element access to opaque fragments"
@@ -105,6 +106,10 @@ class Target:
     def holds(self, dtype: DType) -> bool:
         """Whether kernels can use values of this type."""
         return dtype.bits < 64 or self.has(Feature.FLOAT64 if dtype.is_float else Feature.INT64)
+
+    def widens(self, dtype: DType) -> bool:
+        """Whether an instruction converts this narrow float to f32."""
+        return dtype in self.conversions or (dtype is dtypes.float16 and self.has(Feature.FLOAT16_WIDENING))
 
     @cached_property
     def mma(self) -> tuple[MmaConfig, ...]:

@@ -30,7 +30,7 @@ _FORMATS = {int32: "%d", uint32: "%u", int64: "%lld", uint64: "%llu", float32: "
 _MAX_PRINT_ARGUMENTS = 32
 # For lop3, the truth tables of `x & y | z` and `x & y ^ z`.
 _MASK_TABLES = {"or": 0xEA, "xor": 0x6A}
-_STREAMING = "ld.global.nc.L1::no_allocate"
+_STREAMING = "ld.global.L1::no_allocate"
 
 
 def ptx_type(dtype: DType) -> str:

@@ -134,7 +134,7 @@ def _column_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
 
 def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
     strategy, target, a, (batch, m, n, k) = request.strategy, request.target, request.a, request.sizes
-    require(not strategy.register_tile and not strategy.packed_dot, "it takes only `block`, `stages` and `splits`")
+    require(not strategy.packed_dot, "it has no `packed_dot`")
     require(a.quantized and a.axis == DEPTH, "it needs a quantized matrix that is packed along K")
     assert a.encoding is not None
     require(orders.grain(a.encoding) >= 16, "it needs blocks of a multiple of 16 weights along K")
@@ -148,15 +148,20 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
     # Taller blocks read the vectors fewer times, but there must be enough to go round.
     tiles = batch * cdiv(m, mma.m) * cdiv(n, vectors) // target.processors
     rows = mma.m * (2 if tiles >= 2 or vectors > mma.n else 1)
-    subgroups = _power_of_two(cdiv(k, 2 * orders.STEP), 1, 8)
-    rows, vectors, depth = strategy.block or (rows, vectors, subgroups * orders.STEP)
+    step = strategy.register_tile[-1] if strategy.register_tile else orders.STEP
+    subgroups = _power_of_two(cdiv(k, 2 * step), 1, 8)
+    rows, vectors, depth = strategy.block or (rows, vectors, subgroups * step)
     require(
-        rows % mma.m == vectors % mma.n == depth % orders.STEP == 0,
-        f"its block is a multiple of {mma.m}×{mma.n}×{orders.STEP}",
+        rows % mma.m == vectors % mma.n == depth % step == 0 and step == _power_of_two(step, orders.STEP, 1024),
+        f"its block is a multiple of {mma.m}×{mma.n}, and of a step that is a power of two from {orders.STEP} to 1024",
     )
-    _check_room(request, depth // orders.STEP * vectors * (rows + 4))
+    require(strategy.register_tile in (None, (rows, step)), f"each subgroup takes all {rows} rows of the block")
+    require((stages := strategy.stages or 1) <= 2, "it has one or two `stages`")
+    _check_room(request, depth // step * vectors * (rows + 4))
     # An order fixes which lane takes what. Without one, longer runs make wider loads.
     run = orders.lane_run(a.encoding) if a.encoding.order else min(16, orders.grain(a.encoding) // orders.ROW_LANES)
-    threads, stages = depth // orders.STEP * target.subgroup_size, strategy.stages or 2
-    algorithm = OnFragments(Block(rows, vectors, orders.STEP), threads, mma, run, stages, a.encoding.settled)
-    return algorithm, {"block": (rows, vectors, depth), "stages": stages}
+    threads = depth // step * target.subgroup_size
+    occupancy = max(1, 65536 // (threads * REGS))
+    algorithm = OnFragments(Block(rows, vectors, step), threads, mma, run, stages, occupancy, a.encoding.settled)
+    return algorithm, {"block": (rows, vectors, depth), "register_tile": (rows, step), "stages": stages}
+REGS = 128

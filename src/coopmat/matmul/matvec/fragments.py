@@ -7,22 +7,26 @@ instruction's layout names: it takes a run of neighbours from both operands, whi
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from coopmat import lang as cm
-from coopmat.lang import Fragment, View
+from coopmat.ir import Geometry
+from coopmat.lang import Fragment, Value
 from coopmat.lang.values import Index
 from coopmat.matmul.matvec.base import Matvec, add_up, within
 from coopmat.matmul.schedule import Work
 from coopmat.quant import orders
 from coopmat.quant.formats import Role
-from coopmat.quant.orders import ROW_LANES, STEP
+from coopmat.quant.orders import ROW_LANES
 from coopmat.quant.reader import Weights
 from coopmat.quant.views import QuantizedView
 from coopmat.targets import MmaConfig
 
 # For each tile of rows, the lane's two rows; and a sum for each tile of vectors.
-Fetched = tuple[tuple[Weights, Weights], ...]
+Fetched = tuple[tuple[Weights, ...], ...]
 Sums = list[list[Fragment]]
+# For each of the lane's runs, its elements of each tile of vectors.
+Runs = list[list[Value]]
 
 # Of one instruction's K, a lane holds two pairs.
 _HELD = 4
@@ -35,9 +39,14 @@ class OnFragments(Matvec):
     mma: MmaConfig
     # How many neighbours a lane takes before the next lane's.
     run_length: int
-    # How many steps each subgroup has asked for at any time.
+    # With two, the next step's weights are asked for before this one's are multiplied.
     stages: int
+    occupancy: int
     settled: bool
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry((self.threads, 1, 1), occupancy=self.occupancy)
 
     @property
     def starts_early(self) -> bool:
@@ -45,25 +54,30 @@ class OnFragments(Matvec):
 
     def describe(self) -> dict[str, str]:
         return {
-            "block": f"{self.block.m}×{self.block.n}; {self.threads} threads split K, {self.stages} steps ahead",
+            "block": f"{self.block.m}×{self.block.n}; {self.threads} threads split K in steps of {self.step}",
             "tile": f"{self.mma}; each block of weights is scaled after it is summed",
         }
 
     def _multiply(self, work: Work) -> None:
         subgroups, whole = self.threads // cm.subgroup_size(), self._whole_steps(work)
         first = work.first + cm.subgroup_id()
-        ring = [self._fetch(work, first + stage * subgroups) for stage in cm.unroll(self.stages)]
+        fetched = self._fetch(work, first * self.step, self.step, first < whole)
         if self.starts_early:
             cm.await_previous_launch()
         sums = [[self.mma.acc.fill(0) for _ in self._columns()] for _ in self._rows()]
-        for lap in range(first, whole, self.stages * subgroups):
-            for stage in cm.unroll(self.stages):
-                step = lap + stage * subgroups
-                if step < whole:
-                    sums = self._add_step(work, ring[stage], step, False, sums)
-                ring[stage] = self._fetch(work, step + self.stages * subgroups)
-        if whole < work.last and cm.subgroup_id() == subgroups - 1:
-            sums = self._add_step(work, self._fetch(work, whole), whole, True, sums)
+        for step in range(first, whole, subgroups):
+            runs, following = self._load_runs(work, step * self.step, self.step, False), step + subgroups
+            if self.stages == 1:
+                sums = self._add_step(fetched, runs, sums)
+                if following < whole:
+                    fetched = self._fetch(work, following * self.step, self.step, True)
+            else:
+                current, fetched = fetched, self._fetch(work, following * self.step, self.step, following < whole)
+                sums = self._add_step(current, runs, sums)
+        # What is left of K is shared out a chunk at a time.
+        rest = cm.maximum(whole, work.first) * self.step + cm.subgroup_id() * self._chunk
+        for k in range(rest, cm.minimum(work.last * self.step, work.a.shape[1]), subgroups * self._chunk):
+            sums = self._add_step(self._fetch(work, k, self._chunk, None), self._load_runs(work, k, self._chunk, True), sums)
         # Padded, so that the lanes of a fragment store to different banks.
         partial = cm.shared((subgroups, self.block.n, self.block.m + 4), "f32")[..., : self.block.m]
         for row, totals in zip(self._rows(), sums, strict=True):
@@ -77,40 +91,36 @@ class OnFragments(Matvec):
     def _columns(self) -> list[int]:
         return [*cm.unroll(0, self.block.n, self.mma.n)]
 
-    def _start(self, step: Index) -> Index:
-        return step * STEP + cm.lane_id() % ROW_LANES * self.run_length
+    @property
+    def _chunk(self) -> int:
+        """The length of K in which each lane has one run."""
+        return ROW_LANES * self.run_length
 
-    def _fetch(self, work: Work, step: Index) -> Fetched:
-        a, top, mask = work.a, work.top + cm.lane_id() // ROW_LANES, STEP - 1 - (ROW_LANES - 1) * self.run_length
+    def _own(self, k: Index) -> Index:
+        return k + cm.lane_id() % ROW_LANES * self.run_length
+
+    def _fetch(self, work: Work, k: Index, length: int, guard: Any) -> Fetched:
+        a, top, mask = work.a, work.top + cm.lane_id() // ROW_LANES, length - 1 - (self._chunk - self.run_length)
         assert isinstance(a, QuantizedView)
         pairs = [within(a, [top + row, top + row + self.mma.m // 2]) for row in self._rows()]
-        return tuple(
-            [
-                (a.fetch((upper, self._start(step)), mask), a.fetch((lower, self._start(step)), mask))
-                for upper, lower in pairs
-            ]
-        )
+        return tuple([tuple([a.fetch((row, self._own(k)), mask, guard) for row in pair]) for pair in pairs])
 
-    def _load_vectors(self, work: Work, k: Index, checked: bool) -> list[list[Fragment]]:
-        """For each instruction that a run is good for, a fragment for each tile of vectors."""
-        b: View = work.b
-        vectors = within(b, [work.left + column + cm.lane_id() // ROW_LANES for column in self._columns()])
-        runs = [b.load((vector, k), self.run_length, checked=checked).astype(self.mma.b_dtype) for vector in vectors]
-        return [
-            [self.mma.b.from_elements([run[start : start + _HELD]]) for run in runs]
-            for start in cm.unroll(0, self.run_length, _HELD)
-        ]
+    def _load_runs(self, work: Work, k: Index, length: int, checked: bool) -> Runs:
+        vectors = within(work.b, [work.left + column + cm.lane_id() // ROW_LANES for column in self._columns()])
+        places = [self._own(k) + chunk for chunk in cm.unroll(0, length, self._chunk)]
+        return [[work.b.load((each, place), self.run_length, checked=checked) for each in vectors] for place in places]
 
-    def _add_step(self, work: Work, fetched: Fetched, step: Index, checked: bool, sums: Sums) -> Sums:
-        encoding, mma = fetched[0][0].codes.pattern.encoding, self.mma
-        grain, has_offsets = orders.grain(encoding), bool(encoding.quantized.having("offset"))
-        for first in cm.unroll(0, STEP, grain):
+    def _add_step(self, fetched: Fetched, runs: Runs, sums: Sums) -> Sums:
+        encoding, mma, length = fetched[0][0].codes.pattern.encoding, self.mma, len(runs) * self._chunk
+        grain, has_offsets = min(orders.grain(encoding), length), bool(encoding.quantized.having("offset"))
+        for first in cm.unroll(0, length, grain):
             parts = [[mma.acc.fill(0) for _ in totals] for totals in sums]
             # An offset multiplies the plain sum of a vector's elements, which a row of ones gives.
             plain = [mma.acc.fill(0) for _ in self._columns()]
-            for chunk in cm.unroll(first, first + grain, ROW_LANES * self.run_length):
-                for number, rights in enumerate(self._load_vectors(work, self._start(step) + chunk, checked)):
-                    lefts = [self._values(rows, chunk + number * _HELD) for rows in fetched]
+            for chunk in cm.unroll(first, first + grain, self._chunk):
+                for start in cm.unroll(0, self.run_length, _HELD):
+                    rights = [mma.b.from_elements([run[start : start + _HELD]]) for run in runs[chunk // self._chunk]]
+                    lefts = [self._values(rows, chunk + start) for rows in fetched]
                     parts = [_add_products(left, rights, own) for left, own in zip(lefts, parts, strict=True)]
                     if has_offsets:
                         plain = _add_products(mma.a.fill(1), rights, plain)
@@ -119,7 +129,7 @@ class OnFragments(Matvec):
                 sums = self._add_multiples(fetched, "offset", first, [plain] * len(sums), sums)
         return sums
 
-    def _values(self, rows: tuple[Weights, Weights], offset: int) -> Fragment:
+    def _values(self, rows: tuple[Weights, ...], offset: int) -> Fragment:
         return self.mma.a.from_elements(
             [row.values(offset + pair, self.mma.a_dtype) for pair in (0, 2) for row in rows]
         )

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from coopmat.dtypes import float16
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.runtime.webgpu import native
-from coopmat.targets import Target, as_target
+from coopmat.targets import Feature, Target, as_target
 from coopmat.targets.webgpu import COMPONENT_STORES, F16, NAGA
 
 FEATURES = ("shader-f16", "subgroup", "timestamp-query")
@@ -37,6 +37,12 @@ var<workgroup> halves: array<f16, 128>;
   workgroupBarrier();
   let stored = pack2x16float(vec2f(f32(halves[at ^ 1]), 0));
   data[at] = vec4u(packed, bitcast<u32>(unpack2x16float(packed).x), stored, 0);
+}
+"""
+_WIDENING_TRIAL = """
+@group(0) @binding(0) var<storage, read_write> data: array<u32>;
+@compute @workgroup_size(128) fn main(@builtin(local_invocation_index) at: u32) {
+  data[at] = bitcast<u32>(unpack2x16float(data[at]).x);
 }
 """
 # Four threads store one vector between them.
@@ -98,6 +104,14 @@ def _has_exact_float16(device: Any) -> bool:
     return all(np.array_equal(each, expected, equal_nan=True) for each in found)
 
 
+def _widens_float16(device: Any) -> bool:
+    """Whether unpacking an f16 keeps subnormals, infinities and NaN, even if packing one cannot be trusted."""
+    codes = np.arange(_TRIAL_THREADS, dtype=np.uint32)
+    codes = codes // 2 << 10 | codes % 2  # of each sign and exponent, the least two
+    expected = codes.astype(np.uint16).view(np.float16)
+    return np.array_equal(_run(device, _WIDENING_TRIAL, codes).view(np.float32), expected, equal_nan=True)
+
+
 def _has_component_stores(device: Any) -> bool:
     if device.adapter.info["backend_type"] != "Vulkan":
         return False
@@ -118,6 +132,7 @@ def describe(device: Any, name: str) -> Target:
         max_grid=(min(limits["max-compute-workgroups-per-dimension"], 2**31 - 1),) * 3,
         max_buffer_bytes=largest // BUFFER_ALIGNMENT * BUFFER_ALIGNMENT,
         processors=(os.cpu_count() or 1) if software else portable.processors,
+        features=portable.features | ({Feature.FLOAT16_WIDENING} if _widens_float16(device) else set()),
         conversions=frozenset([float16] if exact else []),
         software=software,
         extensions=frozenset(extension for extension, present in extensions.items() if present),
