@@ -42,7 +42,7 @@ def on_cuda(folder, manifest, launch):
     check(api.cuFuncSetAttribute(function, limit, launch["shared_bytes"]))
 
     def encode(described, address):
-        itemsize = {"f16": 2, "bf16": 2, "f32": 4}[described["dtype"]]
+        itemsize = {"u8": 1, "f16": 2, "bf16": 2, "f32": 4}[described["dtype"]]
         swizzle = f"{described['swizzle']}B" if described["swizzle"] else "NONE"
         encoded = check(
             api.cuTensorMapEncodeTiled(

@@ -17,8 +17,11 @@ from numpy.typing import NDArray
 
 from coopmat.errors import FileError, OperandTypeError
 
+# macOS refuses a read of 2 GiB.
+_LONGEST_READ = 1 << 30
 
-class PlacedError(FileError):
+
+class NamedFileError(FileError):
     """It names its file already."""
 
 
@@ -27,11 +30,11 @@ def blame(path: Path, tensor: str | None = None) -> Iterator[None]:
     """What goes wrong within, other than on a device, is the fault of this file or of this tensor in it."""
     try:
         yield
-    except PlacedError:
+    except NamedFileError:
         raise
     except (OSError, FileError, ValueError, OperandTypeError, MemoryError) as error:
         reason = " ".join(str(getattr(error, "strerror", None) or error).split())
-        raise PlacedError(f"{path}: {f'tensor {tensor!r}: ' * (tensor is not None)}{reason}") from None
+        raise NamedFileError(f"{path}: {f'tensor {tensor!r}: ' * (tensor is not None)}{reason}") from None
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
@@ -67,7 +70,9 @@ class Source:
         """Safe from any thread or forked process, since it moves no shared position."""
         self.require(start + count)
         data, done = np.empty(count, np.uint8), 0
-        while done < count and (length := os.preadv(self.file.fileno(), [data[done:].data], start + done)):
+        while done < count and (
+            length := os.preadv(self.file.fileno(), [data[done:][:_LONGEST_READ].data], start + done)
+        ):
             done += length
         if done < count or self._state() != self._opened_as:
             raise FileError("the file has been changed since it was opened; load it again")
@@ -101,4 +106,4 @@ def write_file(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
                 draft.chmod(final.stat().st_mode)
             os.replace(draft, final)
     except OSError as error:
-        raise PlacedError(f"{path}: {error.strerror or error}") from None
+        raise NamedFileError(f"{path}: {error.strerror or error}") from None

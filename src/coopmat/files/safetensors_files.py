@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from coopmat.errors import FileError, OperandValueError
-from coopmat.files.disk import PlacedError, Source, blame, write_file
+from coopmat.files.disk import NamedFileError, Source, blame, write_file
 from coopmat.files.entries import TYPES, Contents, Entry, Packing, Part, bytes_of
 from coopmat.quant.scheme import QuantScheme
 
@@ -132,7 +132,7 @@ def _read_description(description: Any, tensors: Mapping[str, _Placed]) -> tuple
 def write(path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
     """Fetches each entry in turn, and keeps none."""
     if path.suffix.lower() == ".gguf":
-        raise PlacedError(f"{path}: coopmat reads GGUF, but writes safetensors; give the file another suffix")
+        raise NamedFileError(f"{path}: coopmat reads GGUF, but writes safetensors; give the file another suffix")
     if _METADATA in entries or {_VERSION_KEY, _ARRAYS_KEY} & metadata.keys():
         raise OperandValueError(f"the name {_METADATA} and the keys {_VERSION_KEY} and {_ARRAYS_KEY} are reserved")
     names = _name_parts(entries)
