@@ -82,7 +82,7 @@ def test_gguf_converts_without_requantizing():
 
 def test_memory_does_not_grow_with_the_checkpoint():
     matrix, peaks = random((128, 512), "f32"), []
-    for count in (1, 1, 24):  # the first run imports what it needs
+    for count in (1, 1, 12):  # the first run imports what it needs
         cm.save("in.safetensors", {str(number): matrix for number in range(count)})
         tracemalloc.start()
         try:

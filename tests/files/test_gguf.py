@@ -35,12 +35,13 @@ def test_every_type_decodes_bit_for_bit_and_survives_saving(path, name):
 def test_every_type_multiplies_as_it_is(path, name):
     blocks = random_blocks(name, (7, 512), tame=True)
     weights, expected = cm.load(write_gguf(path, {"w": blocks}))["w"], gguf.dequantize(*blocks)
-    assert_same(cm.dequantize(weights), expected)
-    # The first rows pick single weights, which must come through exactly but for how a sum's terms are grouped.
-    x = np.concatenate([np.eye(512, dtype=np.float32)[::37], random((3, 512), "f32")])
-    result = cm.matmul(x, weights.mT)
+    # The identity picks out every weight, and adding zeros to one changes nothing.
+    x = np.concatenate([np.eye(512, dtype=np.float32), random((3, 512), "f32")])
+    result = cm.matmul(x, weights.mT, strategy="naive")
+    np.testing.assert_array_equal(result[:512], expected.T)
     assert_product(result, x, expected.T)
-    np.testing.assert_allclose(result[:-3], expected.T[::37], rtol=0, atol=2**-22 * abs(expected).max())
+    if name in ("Q4_K", "MXFP4"):  # tests/quant runs the planner's own choice on every scheme
+        assert_product(cm.matmul(x[-1], weights.mT), x[-1], expected.T)
 
 
 def test_a_file_loads_onto_any_device(path, device):

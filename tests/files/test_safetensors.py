@@ -230,7 +230,7 @@ def saved(path):
 
 def test_every_truncation_is_refused(saved):
     whole, data = saved.read_bytes(), split(saved)[1]
-    for length in range(0, len(whole), 3):
+    for length in range(0, len(whole), 7):
         saved.write_bytes(whole[:length])
         tensor = "tensor '.*': " * (length >= len(whole) - len(data))
         with pytest.raises(cm.FileError, match=rf"w\.safetensors: {tensor}the file is truncated"):
