@@ -46,7 +46,11 @@ class _MatrixKit(Kit):
         out = request.out if shape.splits == 1 else Source(request.precision.sum, request.sums_axis, BUFFER_ALIGNMENT)
         columns, by_tma = PIECE_BYTES // out.dtype.itemsize, out.alignment >= BUFFER_ALIGNMENT and request.mappable
         transposed = out.axis == 0 and by_tma and out.dtype.bits in (16, 32) and self._stages_columns(shape)
-        if not (out.axis == 1 or transposed) or width % columns or (not by_tma and columns < request.target.subgroup_size):
+        if (
+            not (out.axis == 1 or transposed)
+            or width % columns
+            or (not by_tma and columns < request.target.subgroup_size)
+        ):
             return None
         subgroups = math.prod(shape.block) // math.prod(held)
         return Writer(out.dtype, subgroups, math.prod(held) // (PIECE_ROWS * columns), by_tma, transposed)

@@ -122,8 +122,12 @@ class Pipeline:
         if self.sums is None:
             recipe = Recipe(algorithm, swapped, problem.epilogue)
             return *copies, Specialization(matmul, recipe, (*factors, *ending), algorithm.geometry)
-        sums, threads = self.sums.type, min(64, self.target.max_workgroup_size)
-        summation = Summation(problem.epilogue, threads, sums.unit_axis != sums.rank - 1, sums.alignment)
+        # Small workgroups reach every processor; a large result would need so many that starting them is the limit.
+        many = math.prod(self.sizes[:3]) >= 1024 * self.target.processors
+        sums, threads = self.sums.type, min(256 if many else 64, self.target.max_workgroup_size)
+        summation = Summation(
+            problem.epilogue, threads, sums.unit_axis != sums.rank - 1, sums.alignment, self.strategy.splits or 1
+        )
         return (
             *copies,
             Specialization(partial_sums, Recipe(algorithm, swapped, Epilogue()), (*factors, sums), algorithm.geometry),

@@ -149,7 +149,8 @@ class DecodingKit(WarpgroupKit):
         return sizing.decoding_shapes(self.request, self.mma)
 
     def depths(self, shape: Shape) -> list[int]:
-        return [orders.STEP]
+        deep = shape.block[1] <= 64 and self.request.sizes.k >= 2048  # each stage costs a wait and a fence
+        return [2 * orders.STEP] * deep + [orders.STEP]
 
     def _cluster(self, block: Block) -> int:
         """B is most of the traffic, so sharing it pays once there are many blocks."""

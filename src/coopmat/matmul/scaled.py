@@ -19,7 +19,6 @@ from coopmat.quant import reader
 from coopmat.quant.orders import ROW_LANES
 from coopmat.quant.views import QuantizedView
 
-
 # So much of K is decoded at a time.
 _BATCH = 64
 
@@ -144,7 +143,9 @@ class DecodingWarpgroups(Warpgroups):
             if first:
                 cm.wgmma_wait(1)  # which frees the registers of the batch before last
             lefts = [
-                self.mma.a.from_elements([row.weights(depth + pair, dtype) for pair in (0, 8) for row in weights[at : at + 2]])
+                self.mma.a.from_elements(
+                    [row.weights(depth + pair, dtype) for pair in (0, 8) for row in weights[at : at + 2]]
+                )
                 for depth in depths
                 for at in cm.unroll(0, len(weights), 2)
             ]

@@ -27,7 +27,7 @@ _STORE_RATE = 30
 _BLOCK_CLOCKS = 500  # between one block's last product and the next's first, besides its stores
 _SPLIT_CLOCKS = 4000  # a second kernel
 _STEP_CLOCKS = 250  # the least in which a warpgroup turns a stage over
-_DECODING_CLOCKS = 0.05  # for a warpgroup to decode one weight
+_DECODING_CLOCKS = 0.11  # for a warpgroup to decode one weight
 _EMPTY_ROW_CLOCKS = 10  # for TMA to fill one row of a box that lies past the edge with zeros
 
 
@@ -115,11 +115,9 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
 def decoding_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
     shares = [(64, width) for width in (256, 128, 64, 32, 16)]
     for block, share in _pairs(request, request.strategy.subgroup_tile, shares, [(2, 1), (1, 1)]):
-        warpgroups = math.prod(block) // math.prod(share)
-        products, decoding = math.prod(share) / (128 * unit.k), share[0] * _DECODING_CLOCKS
-        # Each warpgroup decodes and multiplies by turns, and they share the matrix unit and the schedulers.
-        clocks = max(products + decoding, warpgroups * max(products, 0.6 * decoding))
-        yield from _shapes(request, block, share, clocks, 512, direct=True)
+        products = math.prod(block) / (128 * unit.k) * 1.15
+        clocks = max(products, share[0] * _DECODING_CLOCKS + products / 3)
+        yield from _shapes(request, block, share, clocks, 512, direct=block[1] > 128)
 
 
 def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:

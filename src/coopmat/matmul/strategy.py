@@ -34,7 +34,7 @@ LOOPS = {
     "double_unit": Family((), (*_COMMON, "block", "register_tile")),
     "simple_vecmat": Family((), (*_COMMON, "block")),
     "double_vecmat": Family((), (*_COMMON, "block")),
-    "matvec": Family(_MATVEC, ("splits", "swapped", "block", "register_tile", "stages", "packed_dot")),
+    "matvec": Family(_MATVEC, ("splits", "swapped", "block", "register_tile", "packed_dot")),
     "simple": Family(("cyclic", "strided", "tilewise", *_ASYNC, "tma"), _FRAGMENTS, TILES),
     "prefetching": Family(("strided",), _FRAGMENTS, TILES),
     "double_buffering": Family(("cyclic", "tilewise", "hybrid", "tma"), (*_FRAGMENTS, "stages", "loaders"), TILES),
@@ -45,7 +45,7 @@ LOOPS = {
     "streamed": Family((), ("splits", "swapped")),
 }
 _LENGTHS = {"block": (3,), "subgroup_tile": (2,), "register_tile": (2, 3)}
-_LEAST = {"stages": 1, "loaders": 0, "splits": 1, "cluster": 1}
+_LEAST = {"stages": 2, "loaders": 0, "splits": 1, "cluster": 1}
 
 
 @dataclass(frozen=True, repr=False)
@@ -93,8 +93,6 @@ class Strategy:
             if name not in family.options:
                 raise InvalidConfigError(f"{self.loop} has no `{name}`; it takes {', '.join(family.options)}")
             object.__setattr__(self, name, _checked_size(name, value))
-        if self.stages == 1 and family.tiles:
-            raise InvalidConfigError(f"`stages` must be at least 2, since {self.loop} fills one while it reads another")
 
     def _forced(self) -> dict[str, object]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.kw_only}

@@ -43,7 +43,9 @@ class Writer:
     def prepare(self) -> View:
         rows = self.subgroups * PIECE_ROWS
         if self.transposed:
-            return cm.shared((self._buffers, self.columns, rows), self.dtype, swizzle=PIECE_ROWS * self.dtype.itemsize).mT
+            return cm.shared(
+                (self._buffers, self.columns, rows), self.dtype, swizzle=PIECE_ROWS * self.dtype.itemsize
+            ).mT
         return cm.shared((self._buffers, rows, self.columns), self.dtype, swizzle=PIECE_BYTES)
 
     def write(

@@ -14,13 +14,15 @@ from coopmat.matmul.kits import require
 from coopmat.matmul.matvec import simple
 from coopmat.matmul.matvec.base import Dot, Matvec
 from coopmat.matmul.matvec.coalesced import ByColumns, ByRows
-from coopmat.matmul.matvec.fragments import OnFragments
+from coopmat.matmul.matvec.fragments import PADDING, OnFragments
 from coopmat.matmul.request import Design, Request
 from coopmat.matmul.schedule import Block
 from coopmat.matmul.sizing import SPLIT_BYTES
 from coopmat.matmul.stages import DEPTH, OUTER
 from coopmat.quant import orders
 from coopmat.quant.encoding import SIDE
+from coopmat.targets import MmaConfig
+from coopmat.targets.nvidia import REGISTER_FILE
 
 # With more vectors than this, staging both operands pays.
 MOST_VECTORS = 8
@@ -39,7 +41,7 @@ def designs(request: Request) -> Iterator[Design]:
     strategy, target = request.strategy, request.target
     kernels = {"coalesced": _coalesced, "mma": _on_fragments}
     if strategy.reader not in kernels:
-        require(not (strategy.block or strategy.register_tile or strategy.stages), "its sizes are fixed")
+        require(not (strategy.block or strategy.register_tile), "its sizes are fixed")
     algorithm, inferred = kernels.get(strategy.reader or "", _simple)(request)
     if algorithm.threads > target.max_workgroup_size:
         raise UnavailableError(
@@ -78,7 +80,6 @@ def _simple(request: Request) -> tuple[Matvec, dict[str, object]]:
 
 def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
     strategy, target, a = request.strategy, request.target, request.a
-    require(not strategy.stages, "it has no `stages`")
     require(not a.quantized or request.precision.sum is float32, "it sums quantized weights in f32")
     by_columns, (dot, inferred) = a.axis == OUTER, _dot(request)
     line = SIDE if a.encoding and not a.quantized else BUFFER_ALIGNMENT // a.dtype.itemsize
@@ -133,7 +134,7 @@ def _column_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
 
 
 def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
-    strategy, target, a, (batch, m, n, k) = request.strategy, request.target, request.a, request.sizes
+    strategy, target, a = request.strategy, request.target, request.a
     require(not strategy.packed_dot, "it has no `packed_dot`")
     require(a.quantized and a.axis == DEPTH, "it needs a quantized matrix that is packed along K")
     assert a.encoding is not None
@@ -144,24 +145,43 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
     if mma is None or mma.acc_dtype is not float32:
         raise UnavailableError(f"{target.name} has no suitable mma for {request.b.dtype} vectors summed in f32")
 
-    vectors = _power_of_two(n, mma.n, 4 * mma.n)
-    # Taller blocks read the vectors fewer times, but there must be enough to go round.
-    tiles = batch * cdiv(m, mma.m) * cdiv(n, vectors) // target.processors
-    rows = mma.m * (2 if tiles >= 2 or vectors > mma.n else 1)
-    step = strategy.register_tile[-1] if strategy.register_tile else orders.STEP
-    subgroups = _power_of_two(cdiv(k, 2 * step), 1, 8)
-    rows, vectors, depth = strategy.block or (rows, vectors, subgroups * step)
+    rows, vectors, subgroups, step, registers = _fragment_sizes(request, mma)
+    step = strategy.register_tile[-1] if strategy.register_tile else step if not strategy.block else orders.STEP
+    if (block := strategy.block or (rows, vectors, subgroups * step)) != (rows, vectors, subgroups * step):
+        (rows, vectors, _), registers = block, 128 if block[0] * block[1] <= 768 else 256
     require(
-        rows % mma.m == vectors % mma.n == depth % step == 0 and step == _power_of_two(step, orders.STEP, 1024),
+        rows % mma.m == vectors % mma.n == block[2] % step == 0 and step == _power_of_two(step, orders.STEP, 1024),
         f"its block is a multiple of {mma.m}×{mma.n}, and of a step that is a power of two from {orders.STEP} to 1024",
     )
     require(strategy.register_tile in (None, (rows, step)), f"each subgroup takes all {rows} rows of the block")
-    require((stages := strategy.stages or 1) <= 2, "it has one or two `stages`")
-    _check_room(request, depth // step * vectors * (rows + 4))
+    _check_room(request, block[2] // step * vectors * (rows + PADDING))
     # An order fixes which lane takes what. Without one, longer runs make wider loads.
     run = orders.lane_run(a.encoding) if a.encoding.order else min(16, orders.grain(a.encoding) // orders.ROW_LANES)
-    threads = depth // step * target.subgroup_size
-    occupancy = max(1, 65536 // (threads * REGS))
-    algorithm = OnFragments(Block(rows, vectors, step), threads, mma, run, stages, occupancy, a.encoding.settled)
-    return algorithm, {"block": (rows, vectors, depth), "register_tile": (rows, step), "stages": stages}
-REGS = 128
+    threads = block[2] // step * target.subgroup_size
+    # Given no budget, ptxas saves registers by waiting for each load before it issues the next.
+    occupancy = max(1, REGISTER_FILE // registers // max(threads, 128))
+    algorithm = OnFragments(Block(rows, vectors, step), threads, mma, run, occupancy, a.encoding.settled)
+    return algorithm, {"block": block, "register_tile": (rows, step)}
+
+
+def _fragment_sizes(request: Request, mma: MmaConfig) -> tuple[int, int, int, int, int]:
+    """Rows, vectors, subgroups, the length of a step, and each thread's registers.
+
+    Where one wave of workgroups does it all, they are made just large enough to fill the processors. Smaller ones
+    would be placed unevenly, since they start while the previous launch is ending.
+    """
+    (batch, m, n, k), target, encoding = request.sizes, request.target, request.a.encoding
+    assert encoding is not None
+    vectors, format = _power_of_two(n, mma.n, 4 * mma.n), encoding.quantized
+    tiles = cdiv(batch * cdiv(m, mma.m) * cdiv(n, vectors), target.processors)
+    light = format.values.bits <= 4 and len(format.factors) == 1 and orders.grain(encoding) == orders.STEP
+    if vectors == mma.n:
+        rows, step = mma.m, orders.STEP * (2 if k >= 2048 else 1)
+        subgroups = 16 if light and tiles <= 2 else 8
+        registers = 64 if light and tiles != 3 else 128 if tiles <= 2 or format.values.widths[1:] else 80
+    else:  # taller blocks read the vectors fewer times
+        rows, step = mma.m * (tiles if tiles <= 3 else 2), orders.STEP
+        registers = 128 if rows * vectors <= (768 if light else 512) else 256
+        subgroups = REGISTER_FILE // registers // target.subgroup_size // (1 if tiles <= 3 else 2 if tiles <= 8 else 4)
+    room = target.max_shared_bytes // (vectors * (rows + PADDING) * float32.itemsize)
+    return rows, vectors, max(1, min(subgroups, k // step, room)), step, registers

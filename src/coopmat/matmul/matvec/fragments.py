@@ -30,6 +30,8 @@ Runs = list[list[Value]]
 
 # Of one instruction's K, a lane holds two pairs.
 _HELD = 4
+# After each row of partial sums, so that the lanes of a fragment store to different banks.
+PADDING = 4
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,6 @@ class OnFragments(Matvec):
     mma: MmaConfig
     # How many neighbours a lane takes before the next lane's.
     run_length: int
-    # With two, the next step's weights are asked for before this one's are multiplied.
-    stages: int
     occupancy: int
     settled: bool
 
@@ -66,20 +66,16 @@ class OnFragments(Matvec):
             cm.await_previous_launch()
         sums = [[self.mma.acc.fill(0) for _ in self._columns()] for _ in self._rows()]
         for step in range(first, whole, subgroups):
-            runs, following = self._load_runs(work, step * self.step, self.step, False), step + subgroups
-            if self.stages == 1:
-                sums = self._add_step(fetched, runs, sums)
-                if following < whole:
-                    fetched = self._fetch(work, following * self.step, self.step, True)
-            else:
-                current, fetched = fetched, self._fetch(work, following * self.step, self.step, following < whole)
-                sums = self._add_step(current, runs, sums)
+            sums = self._add_step(fetched, self._load_runs(work, step * self.step, self.step, False), sums)
+            if step + subgroups < whole:
+                fetched = self._fetch(work, (step + subgroups) * self.step, self.step, True)
         # What is left of K is shared out a chunk at a time.
         rest = cm.maximum(whole, work.first) * self.step + cm.subgroup_id() * self._chunk
         for k in range(rest, cm.minimum(work.last * self.step, work.a.shape[1]), subgroups * self._chunk):
-            sums = self._add_step(self._fetch(work, k, self._chunk, None), self._load_runs(work, k, self._chunk, True), sums)
-        # Padded, so that the lanes of a fragment store to different banks.
-        partial = cm.shared((subgroups, self.block.n, self.block.m + 4), "f32")[..., : self.block.m]
+            sums = self._add_step(
+                self._fetch(work, k, self._chunk, None), self._load_runs(work, k, self._chunk, True), sums
+            )
+        partial = cm.shared((subgroups, self.block.n, self.block.m + PADDING), "f32")[..., : self.block.m]
         for row, totals in zip(self._rows(), sums, strict=True):
             for column, total in zip(self._columns(), totals, strict=True):
                 total.store(partial[cm.subgroup_id()].mT, row, column, checked=False)

@@ -106,8 +106,8 @@ def _has_exact_float16(device: Any) -> bool:
 
 def _widens_float16(device: Any) -> bool:
     """Whether unpacking an f16 keeps subnormals, infinities and NaN, even if packing one cannot be trusted."""
-    codes = np.arange(_TRIAL_THREADS, dtype=np.uint32)
-    codes = codes // 2 << 10 | codes % 2  # of each sign and exponent, the least two
+    # Of each sign and exponent, the least two.
+    codes = np.array([number // 2 << 10 | number % 2 for number in range(_TRIAL_THREADS)], np.uint32)
     expected = codes.astype(np.uint16).view(np.float16)
     return np.array_equal(_run(device, _WIDENING_TRIAL, codes).view(np.float32), expected, equal_nan=True)
 
