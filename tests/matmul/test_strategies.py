@@ -36,9 +36,9 @@ def containing(*words):
         ("sm_90a", ()),
         ("sm_120a", ("wgmma",)),
         ("sm_80", ("wgmma", "tma")),
-        ("sm_75", ("wgmma", "tma", "async")),
-        ("gfx942", ("wgmma", "tma", "async")),
-        ("gfx1100", ("wgmma", "tma", "async")),
+        ("sm_75", ("wgmma", "tma", "async", "matvec/mma")),
+        ("gfx942", ("wgmma", "tma", "async", "matvec/mma")),
+        ("gfx1100", ("wgmma", "tma", "async", "matvec/mma")),
         ("apple7", ("wgmma", "/mma", "tma", "async")),
         ("vulkan", ("wgmma", "/mma", "tma", "async")),
         ("webgpu", ("wgmma", "/mma", "tma", "async")),
@@ -57,7 +57,7 @@ def test_f32_reaches_a_matrix_unit_only_when_asked():
 
 def check_strategy(device, name):
     """Ragged on every side, with an odd number of stages, and with a layout that depends on the name."""
-    m, n, k = (3, 10, 300) if "vecmat" in name else (70, 44, 150)
+    m, n, k = (3, 10, 300) if "vec" in name else (70, 44, 150)
     layout = ("NNN", "NTN", "TNN", "TTT")[cm.strategies().index(name) % 4]
     a, b = random((m, k), "f16"), random((k, n), "f16")
     assert_product(multiply(device, a, b, layout=layout, strategy=name), a, b)

@@ -43,6 +43,8 @@ class Scenario(NamedTuple):
     # Columns of padding after each row of the result; an odd number rules out TMA and vectors.
     padding: int = 0
     targets: tuple = ("sm_90a", "cpu")
+    # If so, A is quantized.
+    scheme: str | None = None
 
 
 def scenarios(name):
@@ -50,6 +52,8 @@ def scenarios(name):
     strategy = cm.Strategy(name)
     family, small = LOOPS[strategy.loop], SMALL.get(strategy.tile, {})
     yield Scenario(small)
+    if name in ("specialized/tma/wgmma", "double_buffering/tma/wgmma"):
+        yield Scenario({"block": (128, 32, 128), "subgroup_tile": (64, 32), "stages": 2}, scheme="q4s")
     if strategy.reader not in (None, *family.readers[-1:]):
         return
     if strategy.tile == "cmma":
@@ -93,7 +97,8 @@ def operands(scenario, m, n, k):
     generator = np.random.default_rng(0)
     a, b = (generator.integers(-1, 2, shape).astype(np.float32) for shape in ((m, k), (k, n)))
     out = np.zeros((m, n + scenario.padding), np.float16)[:, :n]
-    return a.astype(scenario.dtype.numpy), b.astype(scenario.dtype.numpy, order=scenario.b_order), out
+    a = cm.QuantArray.from_parts(a, 1.0, scenario.scheme) if scenario.scheme else a.astype(scenario.dtype.numpy)
+    return a, b.astype(scenario.dtype.numpy, order=scenario.b_order), out
 
 
 def launches(name, scenario):
@@ -112,7 +117,7 @@ def launches(name, scenario):
     a, b, out = operands(scenario, max(m, 2), max(n, 16), k)
     device.launches = []
     cm.matmul(a, b, out=out, strategy=strategy, device=device)
-    np.testing.assert_array_equal(out, a.astype(np.float64) @ b.astype(np.float64))
+    np.testing.assert_array_equal(out, np.asarray(a, np.float64) @ b.astype(np.float64))
     assert device.launches
     return device.launches
 
@@ -165,7 +170,7 @@ def test_every_removal_is_caught(name):
 
 def written_sites():
     """Each line of the library's source that calls the language to synchronize."""
-    for path in Path(loops.__file__).parent.glob("*.py"):
+    for path in Path(loops.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
             if called.endswith(CALLS) and not called.startswith("self."):

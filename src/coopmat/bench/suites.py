@@ -54,7 +54,9 @@ SUITES: dict[str, Callable[[], Sequence[Trial]]] = {
     "small": lambda: _products(_small()),
     "unaligned": lambda: _products([Case(4097, 4095, 4093), Case(1024, 50257, 768), Case(2049, 2049, 2049)]),
     "types": lambda: _products(_types()),
-    "strategies": lambda: _products(Case(4096, 4096, 4096, float16, strategy=name) for name in strategies()),
+    "strategies": lambda: _products(
+        Case(4096, 4096, 4096, float16, strategy=name) for name in strategies() if "matvec" not in name
+    ),
     "epilogue": lambda: _products([Case(4096, 4096, 4096, fused=True)]),
     "matvec": matvec.trials,
     "quantized": quantized.trials,

@@ -28,7 +28,7 @@ _WORTH_REPACKING = 2**27
 # With fewer rows or columns than this, an operand is read about once, and copying it would double the work.
 _THIN = 64
 # Up to so many vectors, quantized weights are best not staged: where wgmma could take them, and where it cannot.
-_MOST_DIRECT_VECTORS = (32, 128)
+_MOST_DIRECT_VECTORS = (16, 128)
 
 
 def _request(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) -> Request:

@@ -135,13 +135,14 @@ class DecodingWarpgroups(Warpgroups):
     def begin(self, work: Work, *, zeroed: bool = True) -> Any:
         return Ahead(super().begin(work, zeroed=zeroed), self._fetch(work.a, work.top, work.first * self.block.k))
 
-    def start(self, sums: Any, a: Stage, b: Stage, accumulate: Any) -> Ahead:
+    def start(self, sums: Any, a: Stage, b: Stage, accumulate: Any, *, releases: bool = True) -> Ahead:
+        """If it `releases` the stage, that is by an mbarrier, with no barrier of the whole workgroup between."""
         (rows, column, _), dtype, following = self._own(), self.mma.a_dtype, sums.unstaged
         weights = [each.completed(a.view, (row, column)) for each, row in zip(sums.unstaged, rows, strict=True)]
         for first in cm.unroll(0, self.block.k, _BATCH):
             depths = [*cm.unroll(first, first + _BATCH, self.mma.k)]
             if first:
-                cm.wgmma_wait(1)  # which frees the registers of the batch before last
+                cm.wgmma_wait(1)  # hardware needs this, to free the registers of the batch before last
             lefts = [
                 self.mma.a.from_elements(
                     [row.weights(depth + pair, dtype) for pair in (0, 8) for row in weights[at : at + 2]]
@@ -151,12 +152,13 @@ class DecodingWarpgroups(Warpgroups):
             ]
             self._issue(sums.sums.accumulators, self._corners(), a, b, accumulate, depths, lefts)
             if not first:
-                cm.proxy_fence()  # TMA may refill the stage. It would also wait for the loads below, so it is first
+                if releases:
+                    cm.proxy_fence()  # which would also wait for the loads below, so it comes first
                 following = self._fetch(a.source, a.corner[OUTER], a.corner[DEPTH] + self.block.k)
         return Ahead(sums.sums, following)
 
     def multiply(self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = ()) -> Any:
-        sums = self.start(sums, a, b, True)
+        sums = self.start(sums, a, b, True, releases=False)
         for task in tasks:
             task()
         cm.wgmma_wait()

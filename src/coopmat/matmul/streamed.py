@@ -160,6 +160,7 @@ class StreamedCodes(Streamed):
             places = [k + number * self.lanes for number in cm.unroll(count)]
             results = list(totals)
             for number, line in enumerate(lines):
+                cm.prefetch(b, (line + 2 * self.streams, k))  # the hardware would start afresh on each row
                 weights = b.fetch_lanes((line, k), self.lanes, guard)
                 for row in cm.unroll(self.rows):
                     others = [packed.load((row, place), self.lanes, checked=False) for place in places]

@@ -14,7 +14,7 @@ from coopmat.matmul.kits import require
 from coopmat.matmul.matvec import simple
 from coopmat.matmul.matvec.base import Dot, Matvec
 from coopmat.matmul.matvec.coalesced import ByColumns, ByRows
-from coopmat.matmul.matvec.fragments import PADDING, OnFragments
+from coopmat.matmul.matvec.fragments import PADDING, DenseFragments, QuantizedFragments
 from coopmat.matmul.request import Design, Request
 from coopmat.matmul.schedule import Block
 from coopmat.matmul.sizing import SPLIT_BYTES
@@ -113,12 +113,17 @@ def _check_room(request: Request, sums: int) -> None:
 def _row_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
     (batch, m, n, k), target = request.sizes, request.target
     vectors, small = _power_of_two(n, 1, MOST_VECTORS), target.software or target.serial
-    # A thread converts the vectors' elements once for all its rows.
-    rows = 1 if small else _power_of_two(m, 1, 4 if request.a.encoding or vectors > 1 else 2)
     threads = min(max(16 if small else 128, target.subgroup_size), target.max_workgroup_size)
-    wanted = _BUSY_THREADS * target.processors // max(1, batch * cdiv(m, rows))
-    team = min(_power_of_two(wanted, 32, threads), _power_of_two(k // line, 1, threads))
-    lines = 1 if small or request.a.quantized else _power_of_two(k // (team * line), 1, 8 // rows)
+    if small:
+        rows, lines, team = 1, 1, _power_of_two(k // line, 1, threads)
+    elif vectors == 1 and not request.a.encoding:  # the less each workgroup does, the more evenly the launch ends
+        threads, lines = min(2 * threads, target.max_workgroup_size), 2
+        rows, team = 1 if line <= 4 else 2, _power_of_two(k // (lines * line), 1, threads)
+    else:  # a thread converts the vectors' elements once for all its rows
+        rows = _power_of_two(m, 1, 4)
+        wanted = _BUSY_THREADS * target.processors // max(1, batch * cdiv(m, rows))
+        team = min(_power_of_two(wanted, 64, threads), _power_of_two(k // line, 1, threads))
+        lines = 1 if request.a.quantized else _power_of_two(k // (team * line), 1, 8 // rows)
     return Block(threads // team * rows, vectors, team * lines * line), (rows, lines * line)
 
 
@@ -136,14 +141,18 @@ def _column_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
 def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
     strategy, target, a = request.strategy, request.target, request.a
     require(not strategy.packed_dot, "it has no `packed_dot`")
-    require(a.quantized and a.axis == DEPTH, "it needs a quantized matrix that is packed along K")
-    assert a.encoding is not None
-    require(orders.grain(a.encoding) >= 16, "it needs blocks of a multiple of 16 weights along K")
-    wanted = ("mma", request.b.dtype, request.precision.sum)
-    matches = (each for each in target.hardware_mma if (each.kind, each.b_dtype, each.acc_dtype) == wanted)
+    encoding = a.encoding if a.quantized else None
+    if encoding:
+        require(
+            a.axis == DEPTH and orders.grain(encoding) >= 16, "it needs blocks of 16 weights or more, packed along K"
+        )
+    wanted = ("mma", request.b.dtype if encoding else a.dtype, request.b.dtype, request.precision.sum)
+    matches = (
+        each for each in target.hardware_mma if (each.kind, each.a_dtype, each.b_dtype, each.acc_dtype) == wanted
+    )
     mma = next(filter(orders.shares_rows, matches), None)
     if mma is None or mma.acc_dtype is not float32:
-        raise UnavailableError(f"{target.name} has no suitable mma for {request.b.dtype} vectors summed in f32")
+        raise UnavailableError(f"{target.name} has no suitable mma for {wanted[1]} × {wanted[2]} summed in {wanted[3]}")
 
     rows, vectors, subgroups, step, registers = _fragment_sizes(request, mma)
     step = strategy.register_tile[-1] if strategy.register_tile else step if not strategy.block else orders.STEP
@@ -155,12 +164,14 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
     )
     require(strategy.register_tile in (None, (rows, step)), f"each subgroup takes all {rows} rows of the block")
     _check_room(request, block[2] // step * vectors * (rows + PADDING))
-    # An order fixes which lane takes what. Without one, longer runs make wider loads.
-    run = orders.lane_run(a.encoding) if a.encoding.order else min(16, orders.grain(a.encoding) // orders.ROW_LANES)
     threads = block[2] // step * target.subgroup_size
     # Given no budget, ptxas saves registers by waiting for each load before it issues the next.
     occupancy = max(1, REGISTER_FILE // registers // max(threads, 128))
-    algorithm = OnFragments(Block(rows, vectors, step), threads, mma, run, occupancy, a.encoding.settled)
+    algorithm: Matvec = DenseFragments(Block(rows, vectors, step), threads, mma, 8, occupancy, False)
+    if encoding:
+        # An order fixes which lane takes what. Without one, longer runs make wider loads.
+        run = orders.lane_run(encoding) if encoding.order else min(16, orders.grain(encoding) // orders.ROW_LANES)
+        algorithm = QuantizedFragments(algorithm.block, threads, mma, run, occupancy, encoding.settled)
     return algorithm, {"block": block, "register_tile": (rows, step)}
 
 
@@ -170,18 +181,17 @@ def _fragment_sizes(request: Request, mma: MmaConfig) -> tuple[int, int, int, in
     Where one wave of workgroups does it all, they are made just large enough to fill the processors. Smaller ones
     would be placed unevenly, since they start while the previous launch is ending.
     """
-    (batch, m, n, k), target, encoding = request.sizes, request.target, request.a.encoding
-    assert encoding is not None
-    vectors, format = _power_of_two(n, mma.n, 4 * mma.n), encoding.quantized
+    (batch, m, n, k), target, format = request.sizes, request.target, request.a.quantized
+    vectors, bits = _power_of_two(n, mma.n, 4 * mma.n), 8 * request.a.element_bytes
     tiles = cdiv(batch * cdiv(m, mma.m) * cdiv(n, vectors), target.processors)
-    light = format.values.bits <= 4 and len(format.factors) == 1 and orders.grain(encoding) == orders.STEP
+    light = format and bits <= 4 and len(format.factors) == 1 and request.a.depth_extent % orders.STEP == 0
     if vectors == mma.n:
-        rows, step = mma.m, orders.STEP * (2 if k >= 2048 else 1)
+        rows, step = mma.m, orders.STEP * (2 if k >= 2048 and format else 1)
         subgroups = 16 if light and tiles <= 2 else 8
-        registers = 64 if light and tiles != 3 else 128 if tiles <= 2 or format.values.widths[1:] else 80
+        registers = 64 if light and tiles != 3 else 128 if tiles <= 2 or bits in (5, 6) else 80
     else:  # taller blocks read the vectors fewer times
         rows, step = mma.m * (tiles if tiles <= 3 else 2), orders.STEP
-        registers = 128 if rows * vectors <= (768 if light else 512) else 256
+        registers = 128 if rows * vectors <= (768 if light else 512 if format else 256) else 256
         subgroups = REGISTER_FILE // registers // target.subgroup_size // (1 if tiles <= 3 else 2 if tiles <= 8 else 4)
     room = target.max_shared_bytes // (vectors * (rows + PADDING) * float32.itemsize)
     return rows, vectors, max(1, min(subgroups, k // step, room)), step, registers

@@ -1,32 +1,33 @@
-"""Quantized weights against a few dozen vectors, on the matrix unit, straight from global memory.
+"""A matrix against a few dozen vectors, on the matrix unit, straight from global memory.
 
-The weights are the 16-row operand. A sum may be taken in any order, so a lane does not take the columns that the
+The matrix is the 16-row operand. A sum may be taken in any order, so a lane does not take the columns that the
 instruction's layout names: it takes a run of neighbours from both operands, which makes each load 16 bytes wide.
 """
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from coopmat import lang as cm
 from coopmat.ir import Geometry
-from coopmat.lang import Fragment, Value
+from coopmat.lang import Fragment, Value, View
 from coopmat.lang.values import Index
 from coopmat.matmul.matvec.base import Matvec, add_up, within
 from coopmat.matmul.schedule import Work
 from coopmat.quant import orders
 from coopmat.quant.formats import Role
 from coopmat.quant.orders import ROW_LANES
-from coopmat.quant.reader import Weights
 from coopmat.quant.views import QuantizedView
 from coopmat.targets import MmaConfig
 
-# For each tile of rows, the lane's two rows; and a sum for each tile of vectors.
-Fetched = tuple[tuple[Weights, ...], ...]
+# For each tile of rows, what the lane has loaded of its two rows; and a sum for each tile of vectors.
+Fetched = tuple[tuple[Any, ...], ...]
 Sums = list[list[Fragment]]
-# For each of the lane's runs, its elements of each tile of vectors.
-Runs = list[list[Value]]
+# For each tile of vectors, the lane's runs.
+Runs = list[tuple[Value, ...]]
 
 # Of one instruction's K, a lane holds two pairs.
 _HELD = 4
@@ -55,37 +56,55 @@ class OnFragments(Matvec):
     def describe(self) -> dict[str, str]:
         return {
             "block": f"{self.block.m}×{self.block.n}; {self.threads} threads split K in steps of {self.step}",
-            "tile": f"{self.mma}; each block of weights is scaled after it is summed",
+            "tile": str(self.mma),
         }
+
+    @abstractmethod
+    def _fetch_row(self, a: View, row: Index, k: Index, length: int, checked: bool) -> Any: ...
+
+    @abstractmethod
+    def _pair(self, row: Any, offset: int) -> Value:
+        """Two neighbours, so far past the lane's first."""
+
+    @abstractmethod
+    def _add_step(self, fetched: Fetched, runs: Runs, length: int, sums: Sums) -> Sums: ...
 
     def _multiply(self, work: Work) -> None:
         subgroups, whole = self.threads // cm.subgroup_size(), self._whole_steps(work)
-        first = work.first + cm.subgroup_id()
-        fetched = self._fetch(work, first * self.step, self.step, first < whole)
-        if self.starts_early:
-            cm.await_previous_launch()
-        sums = [[self.mma.acc.fill(0) for _ in self._columns()] for _ in self._rows()]
-        for step in range(first, whole, subgroups):
-            sums = self._add_step(fetched, self._load_runs(work, step * self.step, self.step, False), sums)
-            if step + subgroups < whole:
-                fetched = self._fetch(work, (step + subgroups) * self.step, self.step, True)
+        first, sums = work.first + cm.subgroup_id(), self._zeros(len(self._rows()))
+        if first < whole:
+            fetched = self._fetch(work, first * self.step, self.step, False)
+            self._await()
+            for step in range(first, whole, subgroups):
+                runs = self._load_vectors(work, step * self.step, self.step, False)
+                sums = self._add_step(fetched, runs, self.step, sums)
+                if step + subgroups < whole:
+                    fetched = self._fetch(work, (step + subgroups) * self.step, self.step, False)
+        else:
+            self._await()
         # What is left of K is shared out a chunk at a time.
         rest = cm.maximum(whole, work.first) * self.step + cm.subgroup_id() * self._chunk
         for k in range(rest, cm.minimum(work.last * self.step, work.a.shape[1]), subgroups * self._chunk):
-            sums = self._add_step(
-                self._fetch(work, k, self._chunk, None), self._load_runs(work, k, self._chunk, True), sums
-            )
+            last = self._fetch(work, k, self._chunk, True)
+            sums = self._add_step(last, self._load_vectors(work, k, self._chunk, True), self._chunk, sums)
         partial = cm.shared((subgroups, self.block.n, self.block.m + PADDING), "f32")[..., : self.block.m]
         for row, totals in zip(self._rows(), sums, strict=True):
             for column, total in zip(self._columns(), totals, strict=True):
                 total.store(partial[cm.subgroup_id()].mT, row, column, checked=False)
         add_up(partial, work)
 
+    def _await(self) -> None:
+        if self.starts_early:
+            cm.await_previous_launch()
+
     def _rows(self) -> list[int]:
         return [*cm.unroll(0, self.block.m, self.mma.m)]
 
     def _columns(self) -> list[int]:
         return [*cm.unroll(0, self.block.n, self.mma.n)]
+
+    def _zeros(self, tiles: int) -> Sums:
+        return [[self.mma.acc.fill(0) for _ in self._columns()] for _ in cm.unroll(tiles)]
 
     @property
     def _chunk(self) -> int:
@@ -95,40 +114,72 @@ class OnFragments(Matvec):
     def _own(self, k: Index) -> Index:
         return k + cm.lane_id() % ROW_LANES * self.run_length
 
-    def _fetch(self, work: Work, k: Index, length: int, guard: Any) -> Fetched:
-        a, top, mask = work.a, work.top + cm.lane_id() // ROW_LANES, length - 1 - (self._chunk - self.run_length)
-        assert isinstance(a, QuantizedView)
-        pairs = [within(a, [top + row, top + row + self.mma.m // 2]) for row in self._rows()]
-        return tuple([tuple([a.fetch((row, self._own(k)), mask, guard) for row in pair]) for pair in pairs])
-
-    def _load_runs(self, work: Work, k: Index, length: int, checked: bool) -> Runs:
-        vectors = within(work.b, [work.left + column + cm.lane_id() // ROW_LANES for column in self._columns()])
+    def _load_runs(self, view: View, row: Index, k: Index, length: int, checked: bool) -> tuple[Value, ...]:
         places = [self._own(k) + chunk for chunk in cm.unroll(0, length, self._chunk)]
-        return [[work.b.load((each, place), self.run_length, checked=checked) for each in vectors] for place in places]
+        return tuple([view.load((row, place), self.run_length, checked=checked) for place in places])
 
-    def _add_step(self, fetched: Fetched, runs: Runs, sums: Sums) -> Sums:
-        encoding, mma, length = fetched[0][0].codes.pattern.encoding, self.mma, len(runs) * self._chunk
-        grain, has_offsets = min(orders.grain(encoding), length), bool(encoding.quantized.having("offset"))
-        for first in cm.unroll(0, length, grain):
-            parts = [[mma.acc.fill(0) for _ in totals] for totals in sums]
-            # An offset multiplies the plain sum of a vector's elements, which a row of ones gives.
-            plain = [mma.acc.fill(0) for _ in self._columns()]
-            for chunk in cm.unroll(first, first + grain, self._chunk):
-                for start in cm.unroll(0, self.run_length, _HELD):
-                    rights = [mma.b.from_elements([run[start : start + _HELD]]) for run in runs[chunk // self._chunk]]
-                    lefts = [self._values(rows, chunk + start) for rows in fetched]
-                    parts = [_add_products(left, rights, own) for left, own in zip(lefts, parts, strict=True)]
-                    if has_offsets:
-                        plain = _add_products(mma.a.fill(1), rights, plain)
-            sums = self._add_multiples(fetched, "scale", first, parts, sums)
-            if has_offsets:
-                sums = self._add_multiples(fetched, "offset", first, [plain] * len(sums), sums)
+    def _fetch(self, work: Work, k: Index, length: int, checked: bool) -> Fetched:
+        top = work.top + cm.lane_id() // ROW_LANES
+        pairs = [within(work.a, [top + row, top + row + self.mma.m // 2]) for row in self._rows()]
+        return tuple([tuple([self._fetch_row(work.a, row, k, length, checked) for row in pair]) for pair in pairs])
+
+    def _load_vectors(self, work: Work, k: Index, length: int, checked: bool) -> Runs:
+        vectors = within(work.b, [work.left + column + cm.lane_id() // ROW_LANES for column in self._columns()])
+        return [self._load_runs(work.b, vector, k, length, checked) for vector in vectors]
+
+    def _elements(self, runs: Sequence[Value], offset: int, count: int) -> Value:
+        chunk, start = divmod(offset, self._chunk)
+        return runs[chunk][start : start + count]
+
+    def _add_products(self, fetched: Fetched, runs: Runs, first: int, length: int, sums: Sums) -> Sums:
+        """Of a part of a step. If there is one more row of sums than of tiles, its matrix is all ones."""
+        for chunk in cm.unroll(first, first + length, self._chunk):
+            for offset in cm.unroll(chunk, chunk + self.run_length, _HELD):
+                rights = [self.mma.b.from_elements([self._elements(each, offset, _HELD)]) for each in runs]
+                lefts = [
+                    self.mma.a.from_elements([self._pair(row, offset + pair) for pair in (0, 2) for row in rows])
+                    for rows in fetched
+                ]
+                sums = [
+                    [cm.mul_add(left, right, total) for right, total in zip(rights, totals, strict=True)]
+                    for left, totals in zip([*lefts, self.mma.a.fill(1)], sums, strict=False)
+                ]
         return sums
 
-    def _values(self, rows: tuple[Weights, ...], offset: int) -> Fragment:
-        return self.mma.a.from_elements(
-            [row.values(offset + pair, self.mma.a_dtype) for pair in (0, 2) for row in rows]
-        )
+
+@dataclass(frozen=True)
+class DenseFragments(OnFragments):
+    def _fetch_row(self, a: View, row: Index, k: Index, length: int, checked: bool) -> Any:
+        return self._load_runs(a, row, k, length, checked)
+
+    def _pair(self, row: Any, offset: int) -> Value:
+        return self._elements(row, offset, 2)
+
+    def _add_step(self, fetched: Fetched, runs: Runs, length: int, sums: Sums) -> Sums:
+        return self._add_products(fetched, runs, 0, length, sums)
+
+
+@dataclass(frozen=True)
+class QuantizedFragments(OnFragments):
+    """Values are multiplied as they are, and each block's sum is then scaled, so no weight is ever rounded."""
+
+    def _fetch_row(self, a: View, row: Index, k: Index, length: int, checked: bool) -> Any:
+        assert isinstance(a, QuantizedView)
+        return a.fetch((row, self._own(k)), length - 1 - (self._chunk - self.run_length), None if checked else True)
+
+    def _pair(self, row: Any, offset: int) -> Value:
+        pair: Value = row.values(offset, self.mma.a_dtype)
+        return pair
+
+    def _add_step(self, fetched: Fetched, runs: Runs, length: int, sums: Sums) -> Sums:
+        encoding, tiles = fetched[0][0].codes.pattern.encoding, len(fetched)
+        grain, has_offsets = min(orders.grain(encoding), length), bool(encoding.quantized.having("offset"))
+        for first in cm.unroll(0, length, grain):
+            parts = self._add_products(fetched, runs, first, grain, self._zeros(tiles + has_offsets))
+            sums = self._add_multiples(fetched, "scale", first, parts[:tiles], sums)
+            if has_offsets:  # which multiply the plain sum of a vector's elements
+                sums = self._add_multiples(fetched, "offset", first, parts[tiles:] * tiles, sums)
+        return sums
 
     def _add_multiples(self, fetched: Fetched, role: Role, offset: int, parts: Sums, sums: Sums) -> Sums:
         column = self.mma.acc.reduced(1)
@@ -137,7 +188,3 @@ class OnFragments(Matvec):
             [cm.fma(part, factor, total) for part, total in zip(own, totals, strict=True)]
             for factor, own, totals in zip(factors, parts, sums, strict=True)
         ]
-
-
-def _add_products(left: Fragment, rights: list[Fragment], totals: list[Fragment]) -> list[Fragment]:
-    return [cm.mul_add(left, right, total) for right, total in zip(rights, totals, strict=True)]
