@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --editable
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/demo-installed
 	$(BIN)/coopmat devices
@@ -11,6 +11,10 @@ demo: .venv/demo-installed
 
 test: .venv/test-installed
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal --quiet -rfEs $(ARGUMENTS)
+
+# A real model, torchrun and PyTorch's compiler. They need PyTorch and transformers in .venv.
+test-slow: .venv/test-installed
+	$(BIN)/python -m pytest -m slow --quiet -rfEs $(ARGUMENTS)
 
 lint: .venv/lint-installed
 	$(BIN)/ruff check .

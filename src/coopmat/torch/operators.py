@@ -1,0 +1,219 @@
+"""The operators under `torch.ops.coopmat`. Each has a kernel, a fake kernel, and a gradient made of these operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from coopmat.api import products
+from coopmat.errors import OperandTypeError, OperandValueError, UnavailableError
+from coopmat.matmul.problem import result_shape
+from coopmat.torch.planes import Packing, Planes, arrays_of
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+# `torch.library.custom_op` would add several microseconds of Python to every call.
+_library = torch.library.Library("coopmat", "DEF")
+
+
+def _define(name: str, arguments: str) -> Any:
+    _library.define(f"{name}({arguments}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    return getattr(torch.ops.coopmat, name).default
+
+
+# a @ b + c
+MATMUL = _define("matmul", "Tensor a, Tensor b, Tensor? c")
+# a.T @ b, summed over every axis but the last: a weight's gradient. Flattening those first would undo their sharding.
+OUTER_SUM = _define("outer_sum", "Tensor a, Tensor b")
+# a @ W.T + c, or a @ W + c if `backward`. DTensor keys its cache only on arguments from the first integer on.
+QUANTIZED = _define("quantized_linear", "Tensor a, Tensor[] planes, Tensor? c, int columns, str packing, bool backward")
+
+
+def matmul(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    """`a @ b + c`, rounded once, for tensors of one float type. `c` broadcasts to the result.
+
+    Unlike `coopmat.matmul` it has a gradient, follows autocast, compiles, and takes DTensors.
+    """
+    return MATMUL(a, b, c)
+
+
+def _check(a: Tensor, *others: Tensor | None) -> None:
+    dtype, device = a.dtype, a.device
+    if dtype not in _FLOATS:
+        raise OperandTypeError(f"these operators take floats of 16 bits or more, not {dtype}; use `coopmat.matmul`")
+    for each in others:
+        if each is not None and each.dtype != dtype:
+            raise OperandTypeError(f"operands are {dtype} and {each.dtype}; convert one, or use `torch.autocast`")
+        if each is not None and each.device != device:
+            raise OperandValueError(f"operands are on {device} and {each.device}; move one")
+    if forward_ad._current_level >= 0:  # PyTorch would take the tangent to be zero
+        raise UnavailableError("coopmat's operators have no forward-mode derivative; use reverse mode")
+
+
+def _precision(a: Tensor) -> str:
+    allowed = a.dtype == torch.float32 and a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "fast" if allowed else "full"
+
+
+def _fake_result(a: Tensor, shape: Sequence[int], c: Tensor | None) -> Tensor:
+    if c is not None and (
+        c.ndim > len(shape) or any(own != 1 and own != size for own, size in zip(c.shape[::-1], shape[::-1]))  # noqa: B905
+    ):
+        raise OperandValueError(f"c has shape {tuple(c.shape)}, which does not broadcast to {tuple(shape)}")
+    return a.new_empty(shape)
+
+
+def _matmul(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+    _check(a, b, c)
+    return products.matmul(a, b, c, precision=_precision(a))
+
+
+def _fake_matmul(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+    _check(a, b, c)
+    return _fake_result(a, result_shape(a.shape, b.shape), c)
+
+
+def _save_matmul(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, c = inputs
+    ctx.shapes, ctx.by_columns = (a.shape, b.shape, None if c is None else c.shape), b.stride(-1) != 1
+    # A frozen layer does not keep its input alive.
+    ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
+
+
+def _matmul_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (a, b), (a_shape, b_shape, c_shape) = ctx.saved_tensors, ctx.shapes
+    of_a = of_b = None
+    of_c = gradient.sum_to_size(c_shape) if c_shape is not None and ctx.needs_input_grad[2] else None
+    if len(b_shape) == 1:
+        gradient, b = gradient.unsqueeze(-1), None if b is None else b.unsqueeze(-1)
+    if len(a_shape) == 1:
+        gradient, a = gradient.unsqueeze(-2), None if a is None else a.unsqueeze(0)
+    if b is not None:
+        of_a = MATMUL(gradient, b.mT, None).sum_to_size(a_shape)
+    if a is not None and len(b_shape) > 2:
+        of_b = MATMUL(a.mT, gradient, None).sum_to_size(b_shape)
+    elif a is not None:
+        # Laid out as `b` is, or PyTorch would copy it.
+        of_b = OUTER_SUM(gradient, a).mT if ctx.by_columns else OUTER_SUM(a, gradient)
+        of_b = of_b.squeeze(-1) if len(b_shape) == 1 else of_b
+    return of_a, of_b, of_c
+
+
+def _check_outer_sum(a: Tensor, b: Tensor) -> None:
+    _check(a, b)
+    if not a.ndim or not b.ndim or a.shape[:-1] != b.shape[:-1]:
+        raise OperandValueError(f"shapes {tuple(a.shape)} and {tuple(b.shape)} must differ only in their last axis")
+
+
+def _outer_sum(a: Tensor, b: Tensor) -> Tensor:
+    _check_outer_sum(a, b)
+    a, b = (each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in (a, b))
+    return products.matmul(a.mT, b, precision=_precision(a))
+
+
+def _fake_outer_sum(a: Tensor, b: Tensor) -> Tensor:
+    _check_outer_sum(a, b)
+    return a.new_empty((a.shape[-1], b.shape[-1]))
+
+
+def _save_outer_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _outer_sum_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (a, b), (for_a, for_b) = ctx.saved_tensors, ctx.needs_input_grad
+    return MATMUL(b, gradient.mT, None) if for_a else None, MATMUL(a, gradient, None) if for_b else None
+
+
+def _check_quantized(a: Tensor, planes: Planes, c: Tensor | None) -> None:
+    _check(a, c)
+    if planes and a.device != planes[0].device:
+        raise OperandValueError(f"the input is on {a.device} and the weights are on {planes[0].device}; move one")
+
+
+def _quantized(a: Tensor, planes: Planes, c: Tensor | None, columns: int, packing: str, backward: bool) -> Tensor:
+    _check_quantized(a, planes, c)
+    pieces, precision = arrays_of(planes, columns, packing), _precision(a)
+    if len(pieces) == 1:
+        return products.matmul(a, pieces[0] if backward else pieces[0].mT, c, precision=precision)
+    # Only a weight that was sharded along K, and then gathered, gets here.
+    result = _fake_quantized(a, planes, c, columns, packing, backward)
+    total = torch.zeros_like(result, dtype=torch.promote_types(a.dtype, torch.float32))
+    if c is not None:
+        total += c
+    for number, piece in enumerate(pieces):
+        own = (..., slice(number * columns, (number + 1) * columns))
+        left, right, out = (a, piece, total[own]) if backward else (a[own], piece.mT, total)
+        products.matmul(left, right, out, out=out, precision=precision)
+    return result.copy_(total)
+
+
+def _fake_quantized(a: Tensor, planes: Planes, c: Tensor | None, columns: int, packing: str, backward: bool) -> Tensor:
+    _check_quantized(a, planes, c)
+    shape = Packing.parse(columns, packing).check(planes)
+    return _fake_result(a, result_shape(a.shape, shape if backward else shape[::-1]), c)
+
+
+def _save_quantized(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, planes, c, *ctx.settings = inputs
+    ctx.c_shape = None if c is None else c.shape
+    ctx.save_for_backward(*planes)
+
+
+def _quantized_gradients(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    planes, (columns, packing, backward) = ctx.saved_tensors, ctx.settings
+    of_a = QUANTIZED(gradient, planes, None, columns, packing, not backward) if ctx.needs_input_grad[0] else None
+    of_c = gradient.sum_to_size(ctx.c_shape) if ctx.c_shape is not None and ctx.needs_input_grad[2] else None
+    return of_a, [None] * len(planes), of_c, None, None, None
+
+
+def _keys(name: str) -> Any:
+    return torch.DispatchKeySet(getattr(torch.DispatchKey, name))
+
+
+def _register_autocast(operator: Any, back_end: str) -> None:
+    """`torch.library.register_autocast` casts to one fixed type, and not to the one that is in force."""
+    keys, device_type = _keys(f"Autocast{back_end}"), back_end.lower()
+
+    def cast(argument: Any) -> Any:
+        eligible = isinstance(argument, Tensor) and argument.dtype in _FLOATS and argument.dtype != torch.float64
+        return argument.to(torch.get_autocast_dtype(device_type)) if eligible else argument
+
+    def kernel(*arguments: Any) -> Tensor:
+        with torch._C._ExcludeDispatchKeyGuard(keys):
+            return operator(*map(cast, arguments))
+
+    _library.impl(operator, kernel, f"Autocast{back_end}")
+
+
+def _register_shortcut(operator: Any, back_end: str, kernel: Callable[..., Tensor]) -> None:
+    """Under `no_grad`, plain tensors skip a second trip through the dispatcher, which costs more than the first."""
+    key = f"Autograd{back_end}"
+    general, plain = torch.library.get_kernel(operator, key), (_keys(back_end) | _keys(key)).raw_repr()
+
+    def choose(keys: Any, *arguments: Any) -> Tensor:
+        if keys.raw_repr() == plain and not torch.is_grad_enabled():
+            return kernel(*arguments)
+        return general.call_boxed(keys, *arguments)
+
+    _library.impl(operator, choose, key, with_keyset=True)
+
+
+def _register(operator: Any, *functions: Callable[..., Any]) -> None:
+    kernel, fake, save, gradients = functions
+    _library.impl(operator, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=_library)
+    torch.library.register_autograd(operator, gradients, setup_context=save, lib=_library)
+    for back_end in ("CPU", "CUDA"):
+        _register_autocast(operator, back_end)
+        _register_shortcut(operator, back_end, kernel)
+
+
+_register(MATMUL, _matmul, _fake_matmul, _save_matmul, _matmul_gradients)
+_register(OUTER_SUM, _outer_sum, _fake_outer_sum, _save_outer_sum, _outer_sum_gradients)
+_register(QUANTIZED, _quantized, _fake_quantized, _save_quantized, _quantized_gradients)

@@ -1,0 +1,47 @@
+"""Several processes, joined by gloo on the loopback interface, get what one gets."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tensors
+
+HERE = Path(__file__).parent
+SLOW_CHECKS = [
+    "dense_rules",
+    "quantized_rules",
+    "more_parallel_layers",
+    "uneven_and_impossible_shards",
+    "the_first_ranks_weights_count",
+    "data_parallel_layers",
+    "checkpoints",
+    "compiled_layers",
+]
+
+
+@pytest.mark.parametrize(
+    ("size", "checks"),
+    [
+        pytest.param(2, ["parallel_layers"], id="layers"),
+        pytest.param(2, SLOW_CHECKS, id="rules and checkpoints", marks=pytest.mark.slow),
+        pytest.param(4, ["two_axes"], id="two by two", marks=pytest.mark.slow),
+    ],
+)
+def test_ranks_match_one_process(size, checks, tmp_path):
+    environment = tensors.on_loopback() | {"PYTHONPATH": os.pathsep.join([str(HERE.parent), *sys.path])}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, HERE / "ranks.py", str(rank), str(size), tmp_path, *checks],
+            env=environment,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(size)
+    ]
+    try:
+        assert [(each.communicate(timeout=600)[0].split(), each.returncode) for each in ranks] == [(checks, 0)] * size
+    finally:
+        for each in ranks:
+            each.kill()
