@@ -49,4 +49,6 @@ def test_a_pages_code_runs(page, tmp_path):
     script.write_text("\n".join(lines), "utf-8")
     for name in re.findall(r"""device ?[(=] ?"(cuda|vulkan|webgpu)""", "\n".join(lines)):
         open_device(name)
+    if "import torch" in lines:
+        pytest.importorskip("torch")
     runpy.run_path(str(script), run_name="__main__")
