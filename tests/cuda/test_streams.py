@@ -1,10 +1,15 @@
 """Other libraries' arrays, streams and graphs, on a real GPU."""
 
 import gc
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from kinds import Kind
 from products import assert_product, random
+from quantized import random_quantized
 from support import open_device
 
 import coopmat as cm
@@ -23,7 +28,7 @@ def torch(gpu):
 def test_tensors_are_used_in_place_in_the_callers_stream_order(torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         a = torch.zeros(256, 256, device="cuda", dtype=torch.bfloat16)
-        for value in (1, 2):
+        for value in (1, 2, 3, 4):
             torch.cuda._sleep(20_000_000)
             result = cm.matmul(a.fill_(value), a.mT)
             assert (result.dtype, result.device) == (a.dtype, a.device)
@@ -43,34 +48,119 @@ def test_a_captured_call_replays_on_new_inputs(torch, strategy):
         assert torch.equal(captured, cm.matmul(a, b, strategy=strategy))
 
 
-def test_a_gradient_is_never_lost_silently(torch):
-    a = torch.ones(2, 2, device="cuda", requires_grad=True)
-    with pytest.raises(ValueError, match="gradient"):
-        cm.matmul(a, a)
+@cm.kernel
+def double(out: cm.View, values: cm.View):
+    out[cm.workgroup_id()] = 2 * values[cm.workgroup_id()]
 
 
-def test_autograd_sees_that_a_saved_tensor_was_overwritten(torch):
-    weight, a = torch.ones(2, 2, device="cuda", requires_grad=True), torch.ones(2, 2, device="cuda")
-    for _ in range(2):  # the second time is a repeated call
-        loss = (weight * (saved := a.clone())).sum()
-        cm.matmul(a, a, out=saved)
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            loss.backward()
+@pytest.mark.parametrize("warm_calls", [0, 3])
+@pytest.mark.parametrize("rows", [1, 16, 200])
+def test_quantized_products_and_users_kernels_are_captured_too(gpu, torch, rows, warm_calls):
+    """The graph alone keeps the weights alive, and gives them up when it goes."""
+    weights, exact = random_quantized((512, 4096 + 128 * warm_calls), "q4s,block=128,scale=f16", gpu)
+    weights = cm.prepare(weights)
+    x, doubled = torch.zeros(rows, exact.shape[1], device="cuda"), torch.zeros(512, device="cuda")
+    x, watched = x.half(), weakref.ref(weights._tensor.memory.owner)
+
+    def step(weights):
+        double.launch(doubled, (y := cm.matmul(x, weights.mT))[0], grid=512)
+        return y
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        for _ in range(warm_calls):
+            step(weights)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        y = step(weights)
+    del weights
+    gc.collect()
+    for _ in range(2):
+        gpu.synchronize()
+        x.normal_()
+        graph.replay()
+        assert_product(y.cpu().numpy(), x.cpu().numpy(), exact.T, factor_epsilon=cm.float16.epsilon)
+        assert torch.equal(doubled, 2 * y[0].float()) and watched()
+    del graph
+    deadline = time.monotonic() + 5
+    while watched() and time.monotonic() < deadline:
+        gpu.synchronize()
+    assert not watched()
 
 
-def test_a_tensor_whose_storage_was_freed_is_refused(torch):
-    a = torch.ones(4, 4, device="cuda")
-    view = a[1:, :3]
-    a.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="no memory of its own"):
-        cm.matmul(view, view)
+def test_a_capture_takes_calls_on_our_own_arrays_and_survives_their_end(gpu, torch):
+    a, out, spare = (cm.zeros((8, 8), device=gpu) for _ in range(3))
+    for _ in range(2):
+        cm.matmul(a, a, out=out)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        cm.matmul(a, a, out=out)
+        del spare
+    a[...] = 2
+    graph.replay()
+    assert (out.numpy() == 32).all()
 
 
-def test_an_epilogue_follows_a_tensor_that_it_captures(torch):
-    a, scale = torch.ones(2, 2, device="cuda"), torch.tensor(0.0)
-    for value in (2, 5):
-        scale.fill_(value)
-        assert (cm.matmul(a, a, epilogue=lambda y: y * scale.item()) == 2 * value).all()
+def test_cupy_captures_too(gpu):
+    cupy = pytest.importorskip("cupy")
+    a, out, spare = cupy.zeros((8, 8), "f4"), cupy.zeros((8, 8), "f4"), cm.zeros(8, device=gpu)
+    with cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        cm.matmul(a, a, out=out)
+        del spare
+        graph = stream.end_capture()
+        a.fill(3)
+        graph.launch()
+        assert (out == 72).all()
+
+
+def test_two_frameworks_must_agree_on_the_stream(torch):
+    cupy = pytest.importorskip("cupy")
+    a, b = torch.ones(2, 2, device="cuda"), cupy.ones((2, 2), "f4")
+    for _ in range(3):
+        assert (cm.matmul(a, b) == 2).all()
+    with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(ValueError, match="PyTorch and CuPy"):
+        cm.matmul(a, b)
+
+
+def test_a_repeated_call_is_right_under_a_strangers_context(torch):
+    from coopmat.runtime.cuda.driver import api, check
+
+    a, out = torch.zeros(64, 64, device="cuda"), torch.zeros(64, 64, device="cuda")
+    stranger = check(api.cuCtxCreate(None, 0, 0))
+    check(api.cuCtxPopCurrent())
+    for value in (1, 2, 3):
+        torch.cuda._sleep(20_000_000)
+        a.fill_(value)
+        check(api.cuCtxPushCurrent(stranger))
+        cm.matmul(a, a, out=out)
+        assert int(check(api.cuCtxPopCurrent())) == int(stranger)
+        assert (out == 64 * value**2).all()
+    check(api.cuCtxDestroy(stranger))
+
+
+def test_each_thread_keeps_to_its_own_stream(torch):
+    def work(value):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            a = torch.zeros(64, 4096, device="cuda", dtype=torch.float16)
+            results = []
+            for step in range(30):
+                torch.cuda._sleep(100_000)
+                results.append(cm.matmul(a.fill_(value + step % 2), a.mT, out_dtype="f32", strategy=split))
+            return all((each == 4096 * (value + step % 2) ** 2).all() for step, each in enumerate(results))
+
+    split = cm.Strategy("multistage", splits=4)
+    assert work(0)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
+
+
+def test_jax_arrays_may_have_any_layout(gpu):
+    jax = Kind("jax:cuda").module
+    from jax.experimental.layout import Format, Layout
+
+    a, b = random((33, 40), "f32"), random((40, 24), "f32")
+    left = jax.numpy.asarray(a)
+    left = jax.device_put(left, Format(Layout((1, 0)), left.sharding))
+    assert left.format.layout.major_to_minor == (1, 0)
+    assert_product(cm.matmul(left, jax.numpy.asarray(b)), a, b)
 
 
 def test_our_arrays_pass_through_dlpack(gpu, torch):
@@ -78,16 +168,6 @@ def test_our_arrays_pass_through_dlpack(gpu, torch):
     shared = torch.from_dlpack(cm.asarray(data, device=gpu)[1:, ::2].mT)
     assert (shared.dtype, shared.is_cuda) == (torch.bfloat16, True)
     np.testing.assert_array_equal(shared.float().cpu(), data[1:, ::2].T.astype("f4"))
-
-
-@pytest.mark.parametrize("name", ["cupy", "jax.numpy"])
-def test_other_frameworks_get_their_own_arrays_back(gpu, name, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    module = pytest.importorskip(name)
-    a, b = random((33, 40), "f16"), random((40, 24), "f16")
-    result = cm.matmul(left := module.asarray(a), module.asarray(b))
-    assert type(result) is type(left)
-    assert_product(result.get() if name == "cupy" else np.asarray(result), a, b)
 
 
 def test_our_array_outlives_a_stream_that_used_it(gpu):

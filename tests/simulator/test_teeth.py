@@ -79,8 +79,8 @@ class Recorder(SimulatedDevice):
         super().__init__(cm.target(target).replace(processors=1), seed=0)
         self.launches = []
 
-    def _load(self, kernel):
-        program = super()._load(kernel)
+    def _load(self, origin):
+        program, kernel = super()._load(origin), origin.kernel
 
         def dispatch(arguments, scalars, grid, stream):
             self.launches.append((kernel, arguments, grid))

@@ -20,8 +20,9 @@ from coopmat.codegen import wgsl
 from coopmat.dtypes import as_dtype
 from coopmat.ir.passes import without_checks
 from coopmat.runtime.device import Device, Program
+from coopmat.runtime.origin import Image, Interface
 from coopmat.runtime.tensor import Memory
-from coopmat.runtime.vulkan.program import Pipeline, VulkanProgram
+from coopmat.runtime.vulkan.program import VulkanProgram
 
 # SPIR-V opcodes.
 _CAPABILITY, _TYPE_ARRAY, _DECORATE, _CONTROL_BARRIER = 17, 28, 71, 224
@@ -81,6 +82,10 @@ def dawn_validate(source, details):
 
 
 class _DawnProgram(Program):
+    def __init__(self, kernel):
+        super().__init__(Interface.of(kernel))
+        self.kernel = kernel
+
     def dispatch(self, arguments, scalars, grid, stream):
         stores = [arguments[buffer.argument].memory.owner for buffer in self.kernel.buffers("global")]
         bindings = [list(map(id, stores)).index(id(store)) for store in stores]
@@ -104,8 +109,8 @@ class Dawn(Device):
     def synchronize(self):
         pass
 
-    def _load(self, kernel):
-        return _DawnProgram(without_checks(kernel))
+    def _load(self, origin):
+        return _DawnProgram(without_checks(origin.kernel))
 
     def _allocate(self, nbytes, stream):
         return Memory(self, 0, nbytes, np.zeros(nbytes, np.uint8))
@@ -138,15 +143,14 @@ def dawn(operands=("f16", "f32")):
 
 
 class _NagaProgram(VulkanProgram):
-    def _compile(self, overlapping):
+    def _image(self, overlapping):
         assert not overlapping
-        code = wgsl.generate(self.kernel)
+        code = wgsl.generate(without_checks(self._origin.kernel))
         naga_spirv(code.source)
         # Our Vulkan runtime has no uniform buffers, and a storage buffer of scalars is laid out the same.
         binary = naga_spirv(code.source.replace("var<uniform>", "var<storage>"))
         details = {"push_constants": False, "required_subgroup_size": code.details["subgroup_size"]}
-        with self._device.engine() as engine:
-            return Pipeline(engine.context, dataclasses.replace(code, binary=binary, details=details))
+        return Image.of(dataclasses.replace(code, binary=binary, details=details))
 
 
 @functools.cache

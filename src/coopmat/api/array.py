@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from coopmat.api import dlpack
+from coopmat.cache import token_of
 from coopmat.dtypes import DType
 from coopmat.errors import OperandIndexError, OperandTypeError, OperandValueError
-from coopmat.runtime import Device, Tensor, transfer
+from coopmat.quant.tensor import planes_of
+from coopmat.runtime import Device, Memory, Tensor, transfer
 
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+# An array's layout and its place, as `Framework.sketch` describes them.
+Sketch = tuple[object, object]
 
 
 class BaseArray(ABC):
@@ -29,6 +35,18 @@ class BaseArray(ABC):
     def __init__(self, tensor: Any, device: Device) -> None:
         self._tensor = tensor
         self._device = device
+
+    @cached_property
+    def _memories(self) -> list[Memory]:
+        return [plane.memory for plane in planes_of(self._tensor)]
+
+    @cached_property
+    def _sketch(self) -> Sketch:
+        tensor, devices = self._tensor, (self._device, self._tensor.memory.device)
+        if isinstance(tensor, Tensor):
+            return (devices, tensor[1:]), tensor.memory.address
+        layout = devices, tensor.encoding, tensor.shape, *(plane[1:] for plane in tensor.planes)
+        return token_of(layout), tuple(memory.address for memory in self._memories)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from coopmat import runtime
@@ -11,6 +11,7 @@ from coopmat.api.array import Array, BaseArray
 from coopmat.api.frameworks import NUMPY, OURS, Framework, framework_of
 from coopmat.api.numbers import as_number, is_number, number_type
 from coopmat.api.placement import Placement
+from coopmat.api.repeats import Repeat
 from coopmat.api.spec import Spec
 from coopmat.dtypes import DType, float32, float64
 from coopmat.errors import OperandTypeError
@@ -19,7 +20,7 @@ from coopmat.matmul.copying import copy
 from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.problem import Problem, normalize
 from coopmat.quant.tensor import Matrix, planes_of
-from coopmat.runtime import Argument, Device, Tensor, transfer
+from coopmat.runtime import Argument, Device, Routine, Tensor, transfer
 from coopmat.targets import Target
 
 
@@ -35,15 +36,8 @@ def is_hazard(out: Tensor, inputs: Sequence[Matrix]) -> bool:
     )
 
 
-def new_result(
-    arrays: Iterable[Any], shape: tuple[int, ...], dtype: DType, device: Device, stream: int
-) -> tuple[Framework, Any]:
-    """An array of the kind of the first that is not ours."""
-    for each in arrays:
-        if not isinstance(each, BaseArray):
-            framework = framework_of(each) or NUMPY
-            return framework, framework.empty(shape, dtype, each)
-    return OURS, Array(device._empty(shape, dtype, stream), device)
+def _is_safe(tensors: Sequence[Any]) -> bool:
+    return not is_hazard(tensors[-1], tensors[:-1])
 
 
 class Call:
@@ -77,13 +71,12 @@ class Call:
         self._scalar_types = self._type_scalars(inputs, planned)
 
         self._framework: Framework = OURS
+        self._like: Any = None
         self._result, self._destination = arguments.out, tensors.pop("out", None)
         given = list(tensors.values())
-        used = given if self.is_abstract else self._placement.bring(len(given))
         if self._result is None and self.device is not None and not planning:
-            dtype = self.precision.result
-            self._framework, self._result = new_result(arrays.values(), self.shape, dtype, self.device, self.stream)
-            self._destination = self._framework.adopt(self._result)
+            self._make_result(self.device, [each for each in arrays.values() if not isinstance(each, BaseArray)])
+        used = given if self.is_abstract else self.placement.bring(len(given))
         a, b, *extra_arrays = used[:2] + [each.broadcast_to(self.shape) for each in used[2:]]
         self._written = self._choose_output([a, b, *extra_arrays])
         # Whether its kernels use the caller's own memory throughout.
@@ -93,17 +86,24 @@ class Call:
         ]
         self.operands = normalize(a, b, self._written, alpha, beta, extras)
 
+    def _make_result(self, device: Device, foreign: Sequence[Any]) -> None:
+        """Of the kind of the first operand that is not ours."""
+        if foreign:
+            self._framework, self._like = framework_of(foreign[0]) or NUMPY, foreign[0]
+            self._result = self._framework.empty(self.shape, self.precision.result, self._like)
+        else:
+            self._result = Array(device._empty(self.shape, self.precision.result, self.stream), device)
+        self._destination = self._framework.adopt(self._result)
+
     def _place(self, arrays: dict[str, Any], arguments: Arguments, target: Target | None) -> dict[str, Tensor]:
         real = {name: each for name, each in arrays.items() if not isinstance(each, Spec)}
         self.is_abstract = target is not None or len(real) < len(arrays)
         self.device: Device | None = None
         self.stream = 0
         if target is None:
-            self._placement = Placement(
-                [*real.values()], arguments.device if real else runtime.device(arguments.device)
-            )
-            self.device, self.stream = self._placement.device, self._placement.stream
-            target, adopted = self.device.target, self._placement.tensors
+            self.placement = Placement([*real.values()], arguments.device if real else runtime.device(arguments.device))
+            self.device, self.stream = self.placement.device, self.placement.stream
+            target, adopted = self.device.target, self.placement.tensors
         else:
             adopted = [(framework_of(each) or NUMPY).adopt(each) for each in real.values()]
         self.target = target
@@ -133,6 +133,19 @@ class Call:
     def problem(self) -> Problem:
         return Problem.of(self.operands, self._scalar_types, self.epilogue, self.precision, self.target)
 
+    def repeat(self, routine: Routine, items: Sequence[Any], has_out: bool) -> Repeat | None:
+        """For calls like it. Among `items` the arrays are in the order of `Operands.memories`, with `out` last."""
+        arrays = [position for position, each in enumerate(items) if framework_of(each)]
+        if not self.is_in_place or len(arrays) + (not has_out) != len(self.operands.arrays):
+            return None
+        if has_out:
+            return Repeat(routine, self.placement, items, arrays, arrays[-1:], is_safe=_is_safe)
+        if self._framework.adopt(self._result).offset:
+            return None
+        return Repeat(
+            routine, self.placement, items, arrays, (), (self._framework, self.shape, self.precision.result, self._like)
+        )
+
     def finish(self) -> Any:
         out, written, device = self._destination, self._written, self.device
         assert out is not None and device is not None
@@ -141,4 +154,4 @@ class Call:
         elif written is not out:
             transfer.download(written, out, self.stream)
         (framework_of(self._result) or OURS).note_write(self._result)
-        return self._framework.finish(self._result)
+        return self._framework.finish(self._result, self._like)

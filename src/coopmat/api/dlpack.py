@@ -40,8 +40,7 @@ def export(tensor: Tensor, stream: int | None, max_version: tuple[int, int] | No
     if any(stride < 0 < size - 1 for stride, size in zip(tensor.strides, tensor.shape, strict=True)):
         raise BufferError("a reversed view ends the process in some consumers; export `coopmat.contiguous` of it")
     if device is not None and stream != -1:
-        with device.context:
-            device.claim(stream or 0, [tensor.memory])
+        device._claim(stream or 0, [tensor.memory])
     array = raw_elements(tensor)  # never read, so its address may be the GPU's
     array.flags.writeable = tensor.writable
     capsule = array.__dlpack__(max_version=max_version)

@@ -7,11 +7,12 @@ import inspect
 import itertools
 import operator
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args
 
 from coopmat import dtypes, ir
+from coopmat.api import repeats
 from coopmat.api.export import CompiledKernel, compile_kernel
 from coopmat.api.frameworks import NUMPY, framework_of
 from coopmat.api.numbers import as_number, is_number, number_type
@@ -24,8 +25,10 @@ from coopmat.lang import View, context, source
 from coopmat.lang.activation import traced
 from coopmat.lang.fingerprint import fingerprint
 from coopmat.lang.tracing import RunTime, trace
-from coopmat.quant.tensor import Matrix, flatten
-from coopmat.runtime import Argument, Device, Grid, Program, Tensor
+from coopmat.lang.watch import key_of
+from coopmat.matmul.launches import open_up
+from coopmat.quant.tensor import Matrix, flatten, planes_of
+from coopmat.runtime import Argument, Device, Grid, Origin, Program, Routine, Tensor
 from coopmat.targets import Target, as_target
 
 T = TypeVar("T")
@@ -47,10 +50,13 @@ def _role(annotation: object) -> object:
 
 
 def _three(sizes: Shape, name: str) -> Grid:
+    if type(sizes) is int:
+        return sizes, 1, 1
     try:
-        x, y, z = (*map(operator.index, sizes if isinstance(sizes, Sequence) else [sizes]), 1, 1)[:3]
-        if isinstance(sizes, Sequence) and len(sizes) > 3:
+        given = sizes if isinstance(sizes, (tuple, Sequence)) else [sizes]
+        if len(given) > 3:
             raise ValueError
+        x, y, z = (*map(operator.index, given), 1, 1)[:3]
     except (TypeError, ValueError):
         raise InvalidConfigError(f"{name} must be one to three integers, not {sizes!r}") from None
     return x, y, z
@@ -62,6 +68,10 @@ def _geometry(target: Target, workgroup: Shape | None, subgroups: int | None, cl
     if workgroup is None:
         workgroup = _three(1 if subgroups is None else subgroups, "subgroups")[0] * target.subgroup_size
     return ir.Geometry(_three(workgroup, "workgroup"), _three(cluster, "cluster")[0])
+
+
+class _Mark(NamedTuple):
+    position: int
 
 
 class _Call:
@@ -149,19 +159,51 @@ class Kernel:
         **keywords: Any,
     ) -> None:
         """Runs `grid` workgroups, each of `workgroup` threads or `subgroups` subgroups (by default, one)."""
-        call, counts = _Call(self, arguments, keywords), _three(grid, "grid")
+        given = (*arguments, *keywords.values())
+        items, others = repeats.split(given)
+        counts = _three(grid, "grid")
+        threads = None if workgroup is None else _three(workgroup, "workgroup")
+        groups = None if subgroups is None else _three(subgroups, "subgroups")
+        settings = self, counts, threads, groups, _three(cluster, "cluster"), device, *keywords, *map(type, given)
+        key: list[Any] = [settings, key_of(self._function, others)]
+        repeat, places = repeats.find(key, items)
+        if repeat is not None and repeat.run(items, places):
+            return
+        call = _Call(self, arguments, keywords)
         placement = Placement([call.items[position] for position in call.arrays], device)
         chosen = placement.device
         geometry = _geometry(chosen.target, workgroup, subgroups, cluster)
         placeholders, values = call.bind(placement.bring(), chosen.target)
         constants = [None if isinstance(each, RunTime) else each for each in placeholders]
         types = tuple(each.type if isinstance(each, RunTime) else None for each in placeholders)
-        key: Hashable = (chosen, geometry, types, call.keywords, fingerprint((self._function, *constants)))
-        program = _programs.get(key, lambda: chosen._load(call.trace(self, placeholders, chosen.target, geometry)))
-        program.launch(flatten(values), counts, placement.stream)
+        program = _programs.get(
+            (chosen, geometry, types, call.keywords, fingerprint((self._function, *constants))),
+            lambda: chosen._load(Origin(lambda: call.trace(self, placeholders, chosen.target, geometry))),
+        )
+        routine = Routine(chosen)
+        routine.add(program, flatten(open_up(routine, values)), counts)
+        routine.run([plane.memory for each in placement.tensors for plane in planes_of(each)], placement.stream)
         arrays = itertools.accumulate(isinstance(value, Matrix) for value in values)
         owners = [count - 1 for count, value in zip(arrays, values, strict=True) for _ in flatten([value])]
-        placement.send_back(owners[buffer.argument] for buffer in program.kernel.written)
+        written = [owners[number] for number in program.interface.written]
+        placement.send_back(written)
+        if key and not placement.has_copies and (positions := self._positions(call, arguments, keywords)) is not None:
+            repeat = repeats.Repeat(routine, placement, items, positions, [positions[number] for number in written])
+            repeats.remember(key, items, repeat)
+
+    def _positions(self, call: _Call, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[int] | None:
+        """Of the call's arrays, among the items that were sketched; None if any array is a constant or a default."""
+        given = [*arguments, *keywords.values()]
+        marks = [_Mark(count - 1) for count in itertools.accumulate(bool(repeats.sketcher_of(each)) for each in given)]
+        bound = self._signature.bind(
+            *marks[: len(arguments)], **dict(zip(keywords, marks[len(arguments) :], strict=True))
+        )
+        bound.apply_defaults()
+        found = [(*bound.args, *bound.kwargs.values())[position] for position in call.arrays]
+        complete = all(isinstance(each, _Mark) for each in found) and len(found) == sum(
+            map(bool, map(framework_of, given))
+        )
+        return [each.position for each in found] if complete else None
 
     def compile(
         self,

@@ -2,42 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from coopmat import runtime
 from coopmat.api.array import BaseArray
-from coopmat.api.frameworks import NUMPY, Framework, framework_of
+from coopmat.api.frameworks import NUMPY, OURS, Framework, framework_of, imported
 from coopmat.errors import OperandValueError
 from coopmat.quant.tensor import planes_of, with_planes
-from coopmat.runtime import Device, Tensor, transfer
+from coopmat.runtime import Device, transfer
 from coopmat.runtime.registry import chosen_by_environment
 
 
-def stream_for(frameworks: Iterable[Framework], tensors: Iterable[Tensor], device: Device) -> int:
-    """The stream of the first framework that has one, among those whose arrays are on the device."""
-    for framework, tensor in zip(frameworks, tensors, strict=True):
-        if tensor.memory.device is not None and (stream := framework.stream(device)):
-            return stream
-    return device._stream
+def _stream_finder(frameworks: Iterable[Framework], device: Device) -> Callable[[], int]:
+    """For a call on arrays that these frameworks hold on the device."""
+    if device._home is None or device.target.language != "cuda":
+        return int
+    finders = {each.name: find for each in frameworks if (find := each.stream_finder(device))}
+
+    def recorded() -> int:
+        """Our arrays have no stream of their own, but a graph that is being captured must not miss the call."""
+        current = (find() for _, each in imported() if (find := each.stream_finder(device)))
+        return device._stream or next(filter(device._is_capturing, current), 0)
+
+    def agreed() -> int:
+        first, *others = (find() for find in finders.values())
+        if any(each != first for each in others):
+            raise OperandValueError(
+                f"the operands belong to {' and '.join(finders)}, whose current streams differ; give them the same one"
+            )
+        return first or device._stream
+
+    if len(finders) != 1:
+        return agreed if finders else recorded
+    (find,) = finders.values()
+    return lambda: find() or device._stream
 
 
 class Placement:
-    """Work happens where the data lives. Only host arrays travel, and only when told to."""
+    """Work happens where the data lives. NumPy's arrays travel there; others on the host do only when told to."""
 
     def __init__(self, arrays: Sequence[Any], device: str | Device | None) -> None:
         frameworks = [framework_of(array) or NUMPY for array in arrays]
         self.tensors = [framework.adopt(array) for framework, array in zip(frameworks, arrays, strict=True)]
-        homes = dict.fromkeys(tensor.memory.device for tensor in self.tensors if tensor.memory.device)
+        homes = [tensor.memory.device for tensor in self.tensors]
+        residents = {framework: home for framework, home in zip(frameworks, homes, strict=True) if home}
+        for framework, array, home in zip(frameworks, arrays, homes, strict=True):
+            # A framework's array that was left behind while another of its kind went is a mistake either way.
+            untold = device is None or (framework is not OURS and framework in residents)
+            if residents and home is None and framework is not NUMPY and untold:
+                here, there = array.device if framework is OURS else "cpu", next(iter(residents.values()))
+                raise OperandValueError(f"the operands are on {here} and {there}; move them to one device")
+        # The value of COOPMAT_DEVICE, if that had a say.
+        self.environment: str | None = None
         if device is None:
             ours = (array.device for array in arrays if isinstance(array, BaseArray))
-            device = next(iter(homes), None) or next(ours, None) or chosen_by_environment() or "cpu"
-        self.device = runtime.device(device)
-        if strangers := [home for home in homes if home is not self.device]:
+            device = next(filter(None, homes), None) or next(ours, None)
+        if device is None:
+            self.environment = chosen_by_environment() or ""
+        self.device = runtime.device((self.environment or "cpu") if device is None else device)
+        if strangers := [home for home in homes if home and home is not self.device]:
             raise OperandValueError(
                 f"an operand is on {strangers[0]}, but the work is on {self.device}; move it with `coopmat.asarray`"
             )
-        self.stream = stream_for(frameworks, self.tensors, self.device)
+        self.find_stream = _stream_finder(residents, self.device)
+        self.stream = self.find_stream()
         self._owners = list(zip(frameworks, arrays, strict=True))
         self._originals: dict[int, Any] = {}
 
@@ -51,6 +80,10 @@ class Placement:
             for number, original in self._originals.items():
                 self.tensors[number] = with_planes(original, lambda _: next(copies))
         return self.tensors
+
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._originals)
 
     def send_back(self, written: Iterable[int]) -> None:
         for number in written:

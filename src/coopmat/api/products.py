@@ -8,16 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from coopmat.api import export
+from coopmat.api import export, repeats
 from coopmat.api.arguments import Arguments
 from coopmat.api.array import BaseArray
 from coopmat.api.call import Call
-from coopmat.api.repeats import Signature
+from coopmat.api.frameworks import Recognizer
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
+from coopmat.lang.watch import key_of
 from coopmat.matmul import planner, tuner
-from coopmat.matmul.pipeline import Pipeline, Routine
+from coopmat.matmul.pipeline import Pipeline
 from coopmat.matmul.problem import Operands, Problem
 from coopmat.matmul.strategy import Strategy
 from coopmat.quant.scheme import scheme_of
@@ -26,6 +27,8 @@ from coopmat.runtime import Device
 from coopmat.targets import Target, as_target
 
 _pipelines: Recent[Pipeline] = Recent(1024)
+# The defaults. Any other object, even an equal one, only makes a call's key longer.
+_ONE, _NOTHING = 1, ()
 
 
 def _choose(strategy: str | Strategy, call: Call) -> Pipeline:
@@ -50,17 +53,28 @@ def _choose(strategy: str | Strategy, call: Call) -> Pipeline:
     return pipeline if problem.epilogue.function is None else replace(pipeline, problem=problem)
 
 
-def _run(pipeline: Pipeline, call: Call, signature: Signature) -> Any:
+def _run(pipeline: Pipeline, call: Call, key: list[Any], items: Sequence[Any], has_out: bool) -> Any:
     operands, device = call.operands, call.device
     assert device is not None
     if operands.out.size:
         if operands.sizes.k == 0:  # only the epilogue is left, and a staged loop needs something to stage
             pipeline = _choose("naive", call)
-        routine = Routine(pipeline, operands, device)
+        routine = pipeline.routine(operands, device)
         routine.run(operands.memories, call.stream)
-        if not device._is_capturing(call.stream):  # under which "tuned" settles for less
-            signature.remember(routine, call)
+        # Under capture, "tuned" settles for less.
+        if key and not device._is_capturing(call.stream) and (repeat := call.repeat(routine, items, has_out)):
+            repeats.remember(key, items, repeat)
     return call.finish()
+
+
+def _with_extras(
+    key: list[Any], given: tuple[Any, ...], epilogue: Any, epilogue_args: Any, out: Any
+) -> tuple[Any, ...]:
+    """The items of a call that is more than `a @ b`. `given` are `a`, `b`, `c`, `alpha` and `beta`."""
+    if not isinstance(epilogue_args, tuple | list):
+        return (NotImplemented,)  # which has no sketch, so that the long way will say what is wrong
+    key += out is None, None if epilogue is None else key_of(epilogue)
+    return (*given, *epilogue_args) if out is None else (*given, *epilogue_args, out)
 
 
 def matmul(
@@ -85,12 +99,16 @@ def matmul(
     short sums. `strategy` is "auto", "tuned", a name from `strategies()` or a `Strategy`. The result is `out`, or
     an array of the kind of the first operand that is not a `coopmat.Array`.
     """
-    given = Arguments(a, b, c, alpha, beta, epilogue, epilogue_args, out, out_dtype, acc_dtype, precision, device)
-    signature = Signature(strategy, given)
-    if (result := signature.replay()) is not None:
-        return result
-    call = Call(given)
-    return _run(_choose(strategy, call), call, signature)
+    key: list[Any] = [(strategy, out_dtype, acc_dtype, precision, device)]
+    if c is None and epilogue is None and alpha is beta is _ONE and epilogue_args is _NOTHING:
+        items: tuple[Any, ...] = (a, b) if out is None else (a, b, out)
+    else:
+        items = _with_extras(key, (a, b, c, alpha, beta), epilogue, epilogue_args, out)
+    repeat, places = repeats.find(key, items)
+    if repeat is not None and (result := repeat.run(items, places)) is not None:
+        return result if out is None else out
+    call = Call(Arguments(a, b, c, alpha, beta, epilogue, epilogue_args, out, out_dtype, acc_dtype, precision, device))
+    return _run(_choose(strategy, call), call, key, items, out is not None)
 
 
 class Plan:
@@ -101,7 +119,9 @@ class Plan:
         self._settings = given._replace(
             a=None, b=None, c=None, epilogue_args=(), out=None, out_dtype=call.precision.result, device=call.device
         )
-        self._device = call.device
+        self._device, self._epilogue = call.device, given.epilogue
+        # The first call that was repeated, which is likely to come again.
+        self._usual: tuple[Recognizer | None, repeats.Repeat | None] = None, None
         self._scratch_bytes = pipeline.scratch_bytes(call.operands) if all(pipeline.sizes) else 0
 
     @property
@@ -126,15 +146,25 @@ class Plan:
         out: Any = None,
     ) -> Any:
         """As `matmul`. `alpha` and `beta` default to the values that were planned."""
+        key: list[Any] = [self]
+        if is_plain := c is alpha is beta is None and epilogue_args is _NOTHING and self._epilogue is None:
+            items: tuple[Any, ...] = (a, b) if out is None else (a, b, out)
+            recognize, usual = self._usual
+            if recognize and usual and (known := recognize(items)) and (result := usual.run(items, known)) is not None:
+                return result if out is None else out
+        else:
+            items = _with_extras(key, (a, b, c, alpha, beta), self._epilogue, epilogue_args, out)
+        repeat, places = repeats.find(key, items)
+        if repeat is not None and (result := repeat.run(items, places)) is not None:
+            if is_plain and self._usual[1] is None:
+                self._usual = repeat.recognizer(items), repeat
+            return result if out is None else out
         if self._device is None:
             raise InvalidConfigError("this plan was made for a target, so it can only be exported; pass `device=`")
         alpha, beta = self._settings.alpha if alpha is None else alpha, self._settings.beta if beta is None else beta
         pipeline = self._pipeline
         planned = pipeline.problem
         given = self._settings._replace(a=a, b=b, c=c, alpha=alpha, beta=beta, epilogue_args=epilogue_args, out=out)
-        signature = Signature(pipeline, given)
-        if (result := signature.replay()) is not None:
-            return result
         call = Call(given, planned=planned)
         _check_types(planned, call)
         if call.operands.out.size and (mismatch := planned.mismatch(call.operands)):
@@ -146,7 +176,7 @@ class Plan:
         elif call.epilogue.key != planned.epilogue.key:  # something that the function reads has changed
             epilogue = replace(planned.epilogue, key=call.epilogue.key)
             pipeline = self._pipeline = replace(pipeline, problem=replace(planned, epilogue=epilogue))
-        return _run(pipeline, call, signature)
+        return _run(pipeline, call, key, items, out is not None)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes its code to `folder`, with a JSON file that says how to launch it. Returns that file's path."""

@@ -1,92 +1,172 @@
-"""Runs a product again without checking or planning it, when only the addresses of its arrays have changed."""
+"""Runs a call again without checking or planning it, when only the places of its arrays have changed.
+
+A call that has gone the long way leaves a `Repeat`, under a key that holds all else that decided what it did. The
+first time that one meets some places, on some stream, it adopts the arrays and checks them as the long way does. It
+then keeps its launches with their addresses filled in, so that the next such call only looks them up.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from coopmat.api.arguments import Arguments
-from coopmat.api.call import Call, is_hazard, new_result
-from coopmat.api.frameworks import Framework, framework_of
-from coopmat.api.numbers import is_number
-from coopmat.api.placement import stream_for
-from coopmat.cache import Recent
+import numpy as np
+
+from coopmat.api.array import Array, Sketch
+from coopmat.api.frameworks import OURS, Framework, Recognizer, framework_of
+from coopmat.api.placement import Placement
+from coopmat.cache import Bounded, after_fork
 from coopmat.dtypes import DType
-from coopmat.errors import CoopmatError
-from coopmat.lang.fingerprint import fingerprint
-from coopmat.matmul.pipeline import Routine
-from coopmat.quant.tensor import Encoded, Matrix, flatten
-from coopmat.runtime import Device, Tensor
+from coopmat.quant.tensor import Matrix, planes_of
+from coopmat.runtime import Memory, Routine
 from coopmat.runtime.registry import chosen_by_environment
 
+Sketcher = Callable[[Any], Sketch]
 
-class _Repeat(NamedTuple):
-    routine: Routine
-    device: Device
-    shape: tuple[int, ...]
-    dtype: DType
-
-
-_repeats: Recent[_Repeat] = Recent(1024)
+# Keys hold no operand. Whatever is forgotten goes the long way once more.
+_repeats: Bounded[Repeat] = Bounded(2048)
+_launches: Bounded[list[Callable[[], object]]] = Bounded(8192)
+_sketchers: Bounded[Sketcher | None] = Bounded(256)
+after_fork(_repeats.clear)  # the long way tells a child that it cannot use a GPU
 
 
-def _layout(tensor: Matrix) -> Hashable:
-    return (*tensor[:2], *map(_layout, tensor.planes)) if isinstance(tensor, Encoded) else tensor[1:]
+def _sketch_number(number: Any) -> Sketch:
+    return (type(number), repr(number)), None  # since 1 == 1.0 == True, and 0.0 == -0.0
 
 
-class Signature:
-    """Everything that decides what a call does, except where its arrays are."""
+def _sketch_scalar(number: np.generic) -> Sketch:
+    return (number.dtype, number.tobytes()), None
 
-    def __init__(self, choice: Hashable, arguments: Arguments) -> None:
-        a, b, c, alpha, beta, epilogue, epilogue_args, out, *options, device = arguments
-        self._out = out
-        self._arrays: list[Any] = []
-        self._frameworks: list[Framework] = []
-        self._tensors: list[Tensor] = []
-        self._key: Hashable = None
-        if not isinstance(epilogue_args, tuple | list):
-            return
-        try:
-            layouts = tuple([self._describe(each) for each in (a, b, c, alpha, beta, *epilogue_args, out)])
-            key = (choice, layouts, epilogue and fingerprint(epilogue), *options, device or chosen_by_environment())
-            self._repeat = _repeats.find(key)
-        except (CoopmatError, TypeError, ValueError):  # the long way round will say what is wrong, or cope
-            return
-        self._key = key
 
-    def _describe(self, item: Any) -> object:
-        if item is None or is_number(item):
-            return type(item), repr(item)
-        framework = framework_of(item)
-        if framework is None:
-            raise TypeError
-        tensor = framework.adopt(item)
-        self._arrays.append(item)
-        self._frameworks.append(framework)
-        self._tensors.append(tensor)
-        return framework, tensor.memory.device or getattr(item, "_device", None), _layout(tensor)
+def sketcher_of(item: object) -> Sketcher | None:
+    """None unless it is an array, a number or None."""
+    kind = type(item)
+    if kind in _sketchers:
+        return _sketchers.get(kind)
+    sketcher: Sketcher | None
+    if framework := framework_of(item):
+        sketcher = framework.sketch
+    elif item is None or kind in (bool, int, float):
+        sketcher = _sketch_number
+    else:
+        sketcher = _sketch_scalar if isinstance(item, np.generic) else None
+    _sketchers.put(kind, sketcher)
+    return sketcher
 
-    def remember(self, routine: Routine, call: Call) -> None:
-        reads_all = len(call.operands.arrays) == len(self._tensors) + (self._out is None)
-        if self._key is not None and call.device is not None and call.is_in_place and reads_all:
-            repeat = _Repeat(routine, call.device, call.shape, call.precision.result)
-            _repeats.get(self._key, lambda: repeat)
 
-    def replay(self) -> Any:
-        """The result, or None if the call must go the long way."""
-        if self._key is None or self._repeat is None:
+def split(given: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Those that have a sketch, and the others."""
+    if all(map(_sketchers.get, map(type, given))):
+        return given, ()
+    return [each for each in given if sketcher_of(each)], [each for each in given if not sketcher_of(each)]
+
+
+def find(key: list[Any], items: Sequence[Any]) -> tuple[Repeat | None, list[object]]:
+    """Completes `key`, which starts as the call's settings, or empties it if such a call cannot be repeated.
+
+    Gives the call's `Repeat` if it has one, and the places of the items.
+    """
+    places = []
+    try:
+        for item in items:
+            layout, place = (_sketchers.get(type(item)) or sketcher_of(item))(item)  # type: ignore[misc]
+            key.append(layout)
+            places.append(place)
+        return _repeats.get(tuple(key)), places
+    except Exception:  # the long way will say what is wrong, or cope
+        key.clear()
+        return None, places
+
+
+def remember(key: list[Any], items: Sequence[Any], repeat: Repeat) -> None:
+    """For a call whose kernels used the arrays among these items where they lie."""
+    arrays = [(framework, items[position]) for position, framework in repeat.arrays]
+    if key and all(each is OURS or each.adopt(array).address == each.address(array) for each, array in arrays):
+        _repeats.put(tuple(key), repeat)
+
+
+class Repeat:
+    """`arrays` and `written` are positions among a call's items; the first are in the order of the routine's memories.
+
+    A `result` is a new array: its framework, shape and type, and an array on its device. It comes last of them.
+    `is_safe` is given the tensors, and says whether the routine may run on them where they now lie.
+    """
+
+    def __init__(
+        self,
+        routine: Routine,
+        placement: Placement,
+        items: Sequence[Any],
+        arrays: Sequence[int],
+        written: Sequence[int],
+        result: tuple[Framework, tuple[int, ...], DType, Any] | None = None,
+        is_safe: Callable[[list[Matrix]], bool] | None = None,
+    ) -> None:
+        self._routine, self._device, self._is_safe = routine, routine.device, is_safe
+        self._find_stream, self._environment = placement.find_stream, placement.environment
+        self.arrays = [(position, framework_of(items[position]) or OURS) for position in arrays]
+        self._written = [(position, each.note_write) for position, each in self.arrays if position in written]
+        self._ours = [position for position, each in self.arrays if each is OURS and self._device._home is not None]
+        adopted = (framework.adopt(items[position]) for position, framework in self.arrays)
+        self._offsets = [plane.offset for each in adopted for plane in planes_of(each)] + [0] * (result is not None)
+        self._framework: Framework | None = None
+        if result is not None:
+            self._framework, self._shape, self._dtype, like = result
+            self._allocate = None if self._framework is OURS else self._framework.allocator(*result[1:3], like)
+
+    def __deepcopy__(self, memo: object) -> Repeat:
+        return self
+
+    def recognizer(self, items: Sequence[Any]) -> Recognizer | None:
+        """A quicker way than `find` to the places of items like these, if there is one."""
+        first, *others = (framework for _, framework in self.arrays)
+        return first.recognizer(items) if others == [first] * (len(items) - 1) else None
+
+    def run(self, items: Sequence[Any], places: list[object]) -> Any:
+        """The new array, or True if it makes none; or None, with nothing done, if the call must go the long way."""
+        if self._environment is not None and self._environment != (chosen_by_environment() or ""):
             return None
-        routine, device, shape, dtype = self._repeat
-        inputs, stream = self._tensors, stream_for(self._frameworks, self._tensors, device)
-        if self._out is None:
-            framework, result = new_result(self._arrays, shape, dtype, device, stream)
-            out = framework.adopt(result)
-            if out.offset:
+        device, routine, stream = self._device, self._routine, self._find_stream()
+        result: Any = True
+        if self._framework is not None:
+            try:
+                result = (
+                    self._allocate()
+                    if self._allocate
+                    else Array(device._empty(self._shape, self._dtype, stream), device)
+                )
+                places.append(self._framework.address(result))
+            except Exception:
                 return None
-        else:
-            *inputs, out = inputs
-            if is_hazard(out, inputs):
+        if not device._binds:
+            if (memories := self._adopt(items, result)) is None:
                 return None
-            self._frameworks[-1].note_write(self._out)
-        routine.run([each.memory for each in flatten([*inputs[:2], out, *inputs[2:]])], stream)
-        return framework.finish(result) if self._out is None else self._out
+            for position, note_write in self._written:
+                note_write(items[position])
+            routine.run(memories, stream)
+            return result
+        scratch = device._borrow(routine.scratch_bytes, stream) if routine.scratch_bytes else None
+        scratch_address = scratch.address if scratch else 0
+        launches = _launches.get(key := (self, stream, scratch_address, *places))
+        if launches is None:
+            if (memories := self._adopt(items, result)) is None:
+                return None
+            _launches.put(key, launches := routine.bind(memories, scratch_address, stream))
+        if stream or self._ours:
+            device._claim(stream, [each for position in self._ours for each in items[position]._memories], routine)
+        for position, note_write in self._written:
+            note_write(items[position])
+        for launch in launches:
+            launch()
+        if scratch:
+            device._hand_back(scratch)
+        return result
+
+    def _adopt(self, items: Sequence[Any], result: Any) -> list[Memory] | None:
+        tensors: list[Matrix] = [framework.adopt(items[position]) for position, framework in self.arrays]
+        if self._framework is not None:
+            tensors.append(self._framework.adopt(result))
+        elif self._is_safe is not None and not self._is_safe(tensors):
+            return None
+        planes = [plane for each in tensors for plane in planes_of(each)]
+        return [each.memory for each in planes] if [each.offset for each in planes] == self._offsets else None

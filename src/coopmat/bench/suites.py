@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-from coopmat.bench import decode, matvec, quantized
+from coopmat.bench import decode, matvec, overhead, quantized
 from coopmat.bench.cases import LAYERS, Case
 from coopmat.bench.products import Product
 from coopmat.bench.trials import Trial
@@ -62,4 +62,5 @@ SUITES: dict[str, Callable[[], Sequence[Trial]]] = {
     "quantized": quantized.trials,
     "decode": decode.trials,
     "cpu": lambda: [*_products(_cpu()), quantized.Layer(quantized.FOUR_BITS, 1, 4096, 14336, float32)],
+    "overhead": overhead.trials,
 }

@@ -18,6 +18,8 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete its entrie
             count, nbytes = count + 1, nbytes + entry.stat().st_size
             if clear:
                 entry.unlink(missing_ok=True)
+        for draft in folder.glob(f"*{caches.DRAFT_SUFFIX}") if clear else ():
+            draft.unlink(missing_ok=True)
     except OSError as error:
         raise FileError(f"{error.filename}: {error.strerror}") from None
     print(f"{folder}: {count} entries, {nbytes / 2**20:.1f} MiB{', now deleted' * clear}")

@@ -18,12 +18,12 @@ from coopmat.lang.context import is_standard
 from coopmat.lang.source import attribute_names, attributes_of, closure_values, global_names, imported_names
 from coopmat.targets import MmaConfig, Target
 
-_PLAIN = frozenset({bool, int, str, bytes, type(None), DType, MmaConfig, Target})
+PLAIN = frozenset({bool, int, str, bytes, type(None), DType, MmaConfig, Target})
 # Like Python's own, their code and constants do not change while a program runs.
 _STABLE_PACKAGES = frozenset({"coopmat", "cupy", "jax", "ml_dtypes", "numpy", "torch"})
 
 
-def _is_stable(module: str | None) -> bool:
+def is_stable(module: str | None) -> bool:
     return module is not None and (module.partition(".")[0] in _STABLE_PACKAGES or is_standard(module))
 
 
@@ -43,7 +43,7 @@ class _Walk:
 
     def key(self, item: Any) -> Hashable:
         kind: Any = type(item)
-        if kind in _PLAIN or isinstance(item, enum.Enum):
+        if kind in PLAIN or isinstance(item, enum.Enum):
             if kind is str:
                 self._names[item] = None
             return kind, item
@@ -75,10 +75,10 @@ class _Walk:
         if isinstance(item, FunctionType):
             return (item.__code__, item.__code__.co_filename), self._referents(item)
         if isinstance(item, ModuleType):
-            self._modules += [] if _is_stable(item.__name__) else [item]
+            self._modules += [] if is_stable(item.__name__) else [item]
             return item, []
         if isinstance(item, type):
-            return item, [] if _is_stable(item.__module__) else [*_members(item), *item.__bases__]
+            return item, [] if is_stable(item.__module__) else [*_members(item), *item.__bases__]
         if isinstance(item, MethodType):
             return kind, [item.__func__, item.__self__]
         if isinstance(item, BuiltinMethodType):
@@ -94,14 +94,14 @@ class _Walk:
             return (tensor, None if tensor.is_inference() else tensor._version), []  # which counts writes in place
         attributes = attributes_of(item)
         hidden = _hidden_state(item)
-        if not attributes and hidden is None and _is_stable(kind.__module__) and isinstance(item, Hashable):
+        if not attributes and hidden is None and is_stable(kind.__module__) and isinstance(item, Hashable):
             return item, []
         return tuple(attributes), [kind, hidden, *attributes.values()]
 
     def _referents(self, function: FunctionType) -> list[object]:
         code, scope = function.__code__, function.__globals__
         found = [*closure_values(function), function.__defaults__, function.__kwdefaults__, *vars(function).values()]
-        if _is_stable(scope.get("__name__")):
+        if is_stable(scope.get("__name__")):
             return found
         self._names.update(dict.fromkeys(attribute_names(code)))
         found += map(scope.get, global_names(code))

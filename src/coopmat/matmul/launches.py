@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from coopmat import ir
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
 from coopmat.lang.tracing import RunTime, trace
-from coopmat.quant.tensor import flatten
-from coopmat.runtime import Device, Grid, Program
+from coopmat.matmul.spelling import key_for
+from coopmat.quant.tensor import flatten, with_planes
+from coopmat.runtime import Device, Grid, Origin, Program, Routine
 from coopmat.targets import Target
 
 _programs: Recent[Program] = Recent(512)
@@ -28,7 +29,15 @@ class Specialization(NamedTuple):
         return trace(self.function, [self.constant, *map(RunTime, self.types)], target, self.geometry)
 
     def load(self, device: Device) -> Program:
-        return _programs.get((self, device), lambda: device._load(self.trace(device.target)))
+        def make() -> Program:
+            return device._load(Origin(lambda: self.trace(device.target), key_for(self, device.target)))
+
+        return _programs.get((self, device), make)
 
     def launch(self, arguments: Sequence[Any], grid: Grid, device: Device, stream: int = 0) -> None:
         self.load(device).launch(flatten(arguments), grid, stream)
+
+
+def open_up(routine: Routine, arguments: Iterable[Any]) -> list[Any]:
+    """With the memory of each plane of each array left open."""
+    return [with_planes(each, lambda plane: plane._replace(memory=routine.open())) for each in arguments]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from coopmat.dtypes import DType, int64
 from coopmat.errors import OperandValueError
@@ -18,14 +17,14 @@ from coopmat.matmul.algorithm import Recipe, matmul, partial_sums
 from coopmat.matmul.direct import Summation, add_splits
 from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.formulas import Size, divide, divide_up, maximum, minimum
-from coopmat.matmul.launches import Specialization
+from coopmat.matmul.launches import Specialization, open_up
 from coopmat.matmul.problem import Operands, Problem, Sizes
 from coopmat.matmul.request import Design, Source
 from coopmat.matmul.sizing import SPLIT_BYTES
 from coopmat.matmul.stages import DEPTH
 from coopmat.matmul.strategy import Strategy
-from coopmat.quant.tensor import Encoded, flatten, with_planes
-from coopmat.runtime import Argument, Device, Memory, Program, Tensor
+from coopmat.quant.tensor import Encoded, flatten
+from coopmat.runtime import Argument, Device, Memory, Routine, Tensor
 from coopmat.runtime.tensor import NARROW_LIMIT
 from coopmat.targets import Target
 
@@ -180,43 +179,20 @@ class Pipeline:
             specialization.load(device)
 
     def run(self, operands: Operands, device: Device, stream: int = 0) -> None:
-        Routine(self, operands, device).run(operands.memories, stream)
+        self.routine(operands, device).run(operands.memories, stream)
 
-
-class Routine:
-    """A pipeline's launches at fixed sizes and scalars, compiled and checked. Only the memory is left open."""
-
-    def __init__(self, pipeline: Pipeline, operands: Operands, device: Device) -> None:
-        self._device = device
-        self._scratch_bytes: list[int] = []
-        # Each stands for the memory at the position that its `owner` gives: the operands' first, then scratch.
-        stand_ins = (Memory(None, 0, 0, position) for position in itertools.count())
+    def routine(self, operands: Operands, device: Device) -> Routine:
+        """Its launches, compiled and checked, for any operands that differ from these only in their `memories`."""
+        routine = Routine(device)
 
         def allocate(name: str, count: int, dtype: DType) -> Memory:
-            self._scratch_bytes.append(count * dtype.itemsize)
-            return next(stand_ins)
+            return routine.open_scratch(count * dtype.itemsize)
 
-        def open_up(argument: Any) -> Any:
-            if isinstance(argument, Encoded):
-                next(stand_ins)  # its outline's, which is its first plane's
-            return with_planes(argument, lambda plane: plane._replace(memory=next(stand_ins)))
-
-        a, b, out, *extras = map(open_up, (*operands[:3], *operands.extras))
-        self._steps: list[tuple[Program, list[Argument], list[Any]]] = []
+        a, b, *extras, out = open_up(routine, (operands.a, operands.b, *operands.extras, operands.out))
         opened = operands._replace(a=a, b=b, out=out, extras=tuple(extras))
-        for specialization, arguments, grid in pipeline.launches(opened, allocate):
+        for specialization, arguments, grid in self.launches(opened, allocate):
             for type, argument in zip(specialization.types, arguments, strict=True):
                 if isinstance(type, ViewType) and isinstance(argument, Tensor) and (reason := argument.mismatch(type)):
                     raise OperandValueError(f"this plan cannot run here: its scratch {reason}; make another plan")
-            program, flat = specialization.load(device), flatten(arguments)
-            self._steps.append((program, flat, program.prepare(flat, grid)))
-
-    def run(self, memories: Sequence[Memory], stream: int) -> None:
-        """`memories` are `Operands.memories`."""
-        memories = [*memories, *[self._device._reserve(nbytes, stream) for nbytes in self._scratch_bytes]]
-        for program, opened, pieces in self._steps:
-            arguments = [
-                Tensor(memories[each[0].owner], *each[1:]) if isinstance(each, Tensor) else each for each in opened
-            ]
-            for scalars, grid in pieces:
-                program.dispatch(arguments, scalars, grid, stream)
+            routine.add(specialization.load(device), flatten(arguments), grid)
+        return routine

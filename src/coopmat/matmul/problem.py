@@ -15,7 +15,7 @@ from coopmat.lang.storage import CHUNK_BYTES
 from coopmat.matmul.batches import has_plain_batch, merge_batches
 from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.precision import Precision
-from coopmat.quant.tensor import Encoded, Matrix, flatten, planes_of
+from coopmat.quant.tensor import Encoded, Matrix, planes_of
 from coopmat.runtime import Argument, Memory, Tensor
 from coopmat.targets import Target
 
@@ -56,7 +56,9 @@ class Operands(NamedTuple):
 
     @property
     def memories(self) -> list[Memory]:
-        return [each.memory for each in flatten(self.arrays)]
+        """The result's comes last."""
+        arrays = [each for each in (self.a, self.b, *self.extras, self.out) if isinstance(each, Matrix)]
+        return [plane.memory for each in arrays for plane in planes_of(each)]
 
 
 def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,18 +13,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coopmat import ir
 from coopmat.dtypes import DType, Number
 from coopmat.errors import DeviceError, InvalidConfigError, OperandValueError, UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang.storage import CHUNK_BYTES
 from coopmat.lang.workgroup import MAX_GRID
+from coopmat.runtime.origin import Interface, Origin, Scalar
 from coopmat.runtime.tensor import Memory, Tensor, dense_strides
 from coopmat.targets import Target
 
 Argument = Tensor | Number
 Grid = tuple[int, int, int]
 Bytes = NDArray[np.uint8]
+
+_HOST_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
 
 class Device(ABC):
@@ -33,6 +36,8 @@ class Device(ABC):
     name: str
     description: str
     target: Target
+    # Whether its programs have `bind`.
+    _binds = False
 
     def __repr__(self) -> str:
         return f"<coopmat device {self.name}: {self.description}>"
@@ -48,7 +53,7 @@ class Device(ABC):
         """Waits until all work on the device has finished."""
 
     @abstractmethod
-    def _load(self, kernel: ir.Kernel) -> Program: ...
+    def _load(self, origin: Origin) -> Program: ...
 
     @abstractmethod
     def _allocate(self, nbytes: int, stream: int) -> Memory:
@@ -76,6 +81,9 @@ class Device(ABC):
         """Whether launches on this stream are being recorded for later, rather than run."""
         return False
 
+    def _claim(self, stream: int, memories: Sequence[Memory], code: object = None) -> None:  # noqa: B027
+        """Says that `code` is about to use these on that stream."""
+
     def _time(self, work: Callable[[int], object]) -> float:
         """The device's time in seconds for the launches that `work` makes on the stream that it is given."""
         self.synchronize()
@@ -91,8 +99,21 @@ class Device(ABC):
             )
         return self._allocate(max(1, -(-nbytes // BUFFER_ALIGNMENT)) * BUFFER_ALIGNMENT, stream)
 
+    def _borrow(self, nbytes: int, stream: int) -> Memory:
+        """Scratch for one call, which may `_hand_back` it once its launches are queued."""
+        return self._reserve(nbytes, stream)
+
+    def _hand_back(self, memory: Memory) -> None:  # noqa: B027
+        pass
+
     def _empty(self, shape: tuple[int, ...], dtype: DType, stream: int = 0) -> Tensor:
         return Tensor(self._reserve(math.prod(shape) * dtype.itemsize, stream), 0, shape, dense_strides(shape), dtype)
+
+
+def check_host_room(nbytes: int) -> None:
+    """A system may grant more than it has, and then kill the process that writes to it."""
+    if nbytes > _HOST_BYTES:
+        raise DeviceError(f"the host cannot allocate {nbytes:,} bytes; it has {_HOST_BYTES:,} in all")
 
 
 class HostDevice(Device):
@@ -107,6 +128,7 @@ class HostDevice(Device):
 
     def _allocate(self, nbytes: int, stream: int) -> Memory:
         line = 64
+        check_host_room(nbytes)
         try:
             owner = np.empty(nbytes + line, np.uint8)
         except (MemoryError, ValueError):
@@ -150,11 +172,8 @@ def as_ndarray(tensor: Tensor, data: Bytes, start: int = 0, dtype: np.dtype[Any]
 class Program(ABC):
     """A kernel, ready to run on one device. Any thread may launch it."""
 
-    def __init__(self, kernel: ir.Kernel) -> None:
-        # Its buffers and parameters are the ones that the device's code takes.
-        self.kernel = kernel
-        self._written = sorted(buffer.argument for buffer in kernel.written)
-        self._stored_maps = {each.map for each in kernel.operations if isinstance(each, ir.ops.TensorStore)}
+    def __init__(self, interface: Interface) -> None:
+        self.interface = interface
 
     def launch(self, arguments: Sequence[Argument], grid: Grid, stream: int = 0) -> None:
         """Runs it on arguments of the types that it was traced for."""
@@ -164,26 +183,27 @@ class Program(ABC):
     def prepare(self, arguments: Sequence[Argument], grid: Grid) -> list[tuple[list[Number], Grid]]:
         """Checks a launch, and gives the scalars and grid of each piece of it. Addresses play no part."""
         self._check(arguments)
-        if min(grid) < 0 or max(grid) > MAX_GRID or grid[0] % self.kernel.geometry.cluster:
+        if min(grid) < 0 or max(grid) > MAX_GRID or grid[0] % self.interface.cluster:
             raise InvalidConfigError(
                 f"grid {grid} must have sizes from 0 to {MAX_GRID:,}, the first a multiple of the cluster's"
             )
-        limits, pieces = self.kernel.target.max_grid, []
+        limits, pieces = self.interface.max_grid, []
         for first in itertools.product(*(range(0, size, limit) for size, limit in zip(grid, limits, strict=True))):
             x, y, z = (min(limit, size - start) for size, limit, start in zip(grid, limits, first, strict=True))
-            pieces.append(([_scalar(each, arguments, grid, first) for each in self.kernel.parameters], (x, y, z)))
+            pieces.append(([_scalar(each, arguments, grid, first) for each in self.interface.scalars], (x, y, z)))
         return pieces
 
     def _check(self, arguments: Sequence[Argument]) -> None:
-        for number in self._written:
+        names = self.interface.argument_names
+        for number in self.interface.written:
             if not self.tensor(arguments, number).writable:
-                raise OperandValueError(f"`{self.kernel.arguments[number][0]}` is read-only, and the kernel writes it")
-        for each in self._stored_maps:
-            tensor = self.tensor(arguments, each.buffer.argument)
-            if tensor.shape[each.axes[0]] * tensor.dtype.itemsize % CHUNK_BYTES:
+                raise OperandValueError(f"`{names[number]}` is read-only, and the kernel writes it")
+        for each in self.interface.maps:
+            tensor = self.tensor(arguments, each.argument)
+            if each.is_stored and tensor.shape[each.axes[0]] * tensor.dtype.itemsize % CHUNK_BYTES:
                 raise OperandValueError(
                     f"TMA stores {CHUNK_BYTES} bytes at a time, so it would write past the rows of "
-                    f"`{each.buffer.name}`, which are {tensor.shape[each.axes[0]]} elements of {tensor.dtype} long"
+                    f"`{names[each.argument]}`, which are {tensor.shape[each.axes[0]]} elements of {tensor.dtype} long"
                 )
 
     @staticmethod
@@ -194,16 +214,25 @@ class Program(ABC):
 
     @abstractmethod
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
-        """Runs a grid that is within the target's limits. `scalars` are the values of `kernel.parameters`."""
+        """Runs a grid that is within the target's limits. `scalars` are the values of `interface.scalars`."""
+
+    def bind(
+        self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int
+    ) -> Callable[[], object]:
+        """What `dispatch` would do, ready to be done any number of times, from any thread.
+
+        It holds addresses and no memory, which the caller must keep alive, and `_claim`, each time.
+        """
+        raise NotImplementedError
 
 
-def _scalar(parameter: ir.ops.Parameter, arguments: Sequence[Argument], grid: Grid, first: Sequence[int]) -> Number:
+def _scalar(parameter: Scalar, arguments: Sequence[Argument], grid: Grid, first: Sequence[int]) -> Number:
     source, axis = parameter.source, parameter.axis
     if parameter.argument < 0:
         return (grid if source == "grid" else first)[axis]
     argument = arguments[parameter.argument]
     if not isinstance(argument, Tensor):
-        return parameter.type.dtype.round(argument)
+        return parameter.dtype.round(argument)
     if source == "size":
         return argument.shape[axis]
     if not argument.size:

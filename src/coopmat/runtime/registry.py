@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Iterator
 
+from coopmat.cache import after_fork
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.runtime.device import Device
 from coopmat.targets import Target, as_target
@@ -17,6 +18,14 @@ _BACK_ENDS = ("cuda", "vulkan", "webgpu", "cpu")
 
 _lock = threading.RLock()
 _found: dict[str, list[Device]] = {}
+
+
+def _replace_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+after_fork(_replace_lock)
 
 
 def _devices_of(back_end: str) -> list[Device]:

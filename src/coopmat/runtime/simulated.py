@@ -10,6 +10,7 @@ from coopmat.cache import Recent
 from coopmat.dtypes import Number
 from coopmat.errors import InvalidConfigError
 from coopmat.runtime.device import Argument, Device, Grid, HostDevice, Program, as_ndarray, host_bytes
+from coopmat.runtime.origin import Interface, Origin
 from coopmat.runtime.tensor import Tensor
 from coopmat.simulation import Operand, Simulation
 from coopmat.targets import Feature, Target
@@ -23,13 +24,13 @@ class SimulatedDevice(HostDevice):
         self.target = target.replace(features=target.features | {Feature.PRINT})
         self.seed = seed
 
-    def _load(self, kernel: ir.Kernel) -> Program:
-        return SimulatedProgram(kernel, self.seed)
+    def _load(self, origin: Origin) -> Program:
+        return SimulatedProgram(origin.kernel, self.seed)
 
 
 class SimulatedProgram(Program):
     def __init__(self, kernel: ir.Kernel, seed: int) -> None:
-        super().__init__(kernel)
+        super().__init__(Interface.of(kernel))
         self._simulation, self._seed = Simulation(kernel), seed
 
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:

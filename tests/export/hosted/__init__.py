@@ -22,6 +22,7 @@ import support
 import coopmat as cm
 from coopmat import codegen
 from coopmat.runtime.device import HostDevice, Program
+from coopmat.runtime.origin import Interface
 
 HEADERS = Path(__file__).parent
 _PREFIX = "hosted:"
@@ -134,8 +135,8 @@ def load(source, entry_point, language, subgroup_size, optimization="-O0"):
 
 class _Program(Program):
     def __init__(self, code, optimization):
-        super().__init__(code.kernel)
-        target = code.kernel.target
+        super().__init__(Interface.of(code.kernel))
+        self.kernel, target = code.kernel, code.kernel.target
         if target.language == "hip":
             code_object(code.source, target.name)
         self._launch = load(code.source, code.entry_point, target.language, target.subgroup_size, optimization)
@@ -153,8 +154,8 @@ class _Device(HostDevice):
         self.name, self.description, self.target = _PREFIX + target.name, "generated text on the host", target
         self._optimization = optimization
 
-    def _load(self, kernel):
-        return _Program(codegen.generate(kernel), self._optimization)
+    def _load(self, origin):
+        return _Program(codegen.generate(origin.kernel), self._optimization)
 
 
 @functools.cache

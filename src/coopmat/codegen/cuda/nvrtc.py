@@ -40,6 +40,9 @@ def compile_source(source: str, architecture: str) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def version() -> str:
+    return _library()[1]
+
+
 def cubin(source: str, architecture: str) -> bytes:
-    _, version = _library()
-    return caches.remembered(lambda: compile_source(source, architecture)[0], "cubin", version, architecture, source)
+    return caches.remembered(lambda: compile_source(source, architecture)[0], "cubin", version(), architecture, source)

@@ -71,14 +71,19 @@ def assembly(source: str, instructions: InstructionSet) -> str:
         return str(machine.emit_assembly(module))
 
 
+def settings(instructions: InstructionSet) -> str:
+    """All that the machine code depends on, apart from its source."""
+    with _lock:
+        version = llvmlite.__version__, llvm.llvm_version_info
+        return repr((version, _triple(instructions), instructions.model, _SPEED_LEVEL, _TUNING))
+
+
 def object_code(source: str, instructions: InstructionSet) -> bytes:
     def build() -> bytes:
         with _optimized(source, instructions) as (machine, module):
             return bytes(machine.emit_object(module))
 
-    with _lock:
-        settings = (llvmlite.__version__, llvm.llvm_version_info, _triple(instructions), _SPEED_LEVEL, _TUNING)
-    return caches.remembered(build, "object", repr(settings), instructions.model, source)
+    return caches.remembered(build, "object", settings(instructions), source)
 
 
 class Library:

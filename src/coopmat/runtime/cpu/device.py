@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
+from dataclasses import replace
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from coopmat import codegen, ir
-from coopmat.codegen.llvm.toolchain import Library
+from coopmat.codegen.llvm.toolchain import Library, settings
 from coopmat.dtypes import Number, bool_, float32
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.ir import ops
 from coopmat.runtime.cpu.pool import Pool, Scratch
 from coopmat.runtime.device import Argument, Grid, HostDevice, Program
+from coopmat.runtime.origin import Origin
 from coopmat.targets import Target
 from coopmat.targets.cpu import INSTRUCTION_SETS, MAX_THREADS, instruction_set, runnable
 
@@ -42,6 +45,8 @@ _pool = Pool(MAX_THREADS)
 class CpuDevice(HostDevice):
     """It uses the instruction set of `target`, and as many threads as that has `processors`."""
 
+    _binds = True
+
     def __init__(self, target: Target) -> None:
         instructions = instruction_set(target)
         name = next((name for name in runnable() if INSTRUCTION_SETS[name] == instructions), None)
@@ -51,34 +56,50 @@ class CpuDevice(HostDevice):
         threads = f"{target.processors} thread{'s' * (target.processors != 1)}"
         self.description = f"{llvm.get_host_cpu_name()} with {name.upper()}, {threads}"
 
-    def _load(self, kernel: ir.Kernel) -> Program:
-        return CpuProgram(codegen.generate(kernel), self.target.processors)
+    def _load(self, origin: Origin) -> Program:
+        return CpuProgram(origin, self.target)
+
+
+def _generate(kernel: ir.Kernel) -> codegen.Code:
+    code = codegen.generate(kernel)
+    cost = max(1, _most_operations(code.kernel.body) * kernel.geometry.threads)
+    return replace(code, details=code.details | {"cost": cost, "prints": bool(_statements(kernel))})
+
+
+def _statements(kernel: ir.Kernel) -> list[ops.Print]:
+    return [each for each in kernel.operations if isinstance(each, ops.Print)]
 
 
 class CpuProgram(Program):
-    def __init__(self, code: codegen.Code, threads: int) -> None:
-        super().__init__(kernel := code.kernel)
-        assert code.binary is not None
-        self._library = Library(code.binary, [code.entry_point])
-        self._address = self._library.addresses[code.entry_point]
+    def __init__(self, origin: Origin, target: Target) -> None:
+        interface, entry_point, details, binary = origin.image(_generate, settings(instruction_set(target)))
+        super().__init__(interface)
+        self._library = Library(binary, [entry_point])
+        self._address = self._library.addresses[entry_point]
         self._entry = _Entry(self._address)
-        self._pack = struct.Struct(code.details["argument_format"]).pack
-        self._scratch_bytes = code.details["scratch_bytes"]
-        self._buffers = [buffer.argument for buffer in kernel.buffers("global")]
-        self._threads = threads
-        cost = max(1, _most_operations(kernel.body) * kernel.geometry.threads)
-        self._inline_workgroups = _MAX_WORKGROUPS if threads == 1 else max(1, _INLINE_OPERATIONS // cost)
-        statements = [each for each in kernel.operations if isinstance(each, ops.Print)]
-        self._printer = _Print(_printer(statements)) if statements else None
+        self._pack = struct.Struct(details["argument_format"]).pack
+        self._scratch_bytes = details["scratch_bytes"]
+        self._threads = threads = target.processors
+        self._inline_workgroups = _MAX_WORKGROUPS if threads == 1 else max(1, _INLINE_OPERATIONS // details["cost"])
+        self._printer = _Print(_printer(_statements(origin.kernel))) if details["prints"] else None
         self._print_address = ctypes.cast(self._printer, c_void_p).value if self._printer else 0
 
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
+        self.bind(arguments, scalars, grid, stream)()
+
+    def bind(
+        self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int
+    ) -> Callable[[], object]:
         width, height, depth = grid
         workgroups = width * height * depth
         if workgroups > _MAX_WORKGROUPS:
             raise InvalidConfigError(f"grid {grid} has more than 2^62 workgroups, and would never finish")
-        addresses = [self.tensor(arguments, number).memory.address for number in self._buffers]
-        block = self._pack(width, height, self._print_address, *addresses, *scalars)
+        addresses = [self.tensor(arguments, number).memory.address for number in self.interface.buffers]
+        return functools.partial(
+            self._run, self._pack(width, height, self._print_address, *addresses, *scalars), workgroups
+        )
+
+    def _run(self, block: bytes, workgroups: int) -> None:
         if workgroups > self._inline_workgroups:
             _pool.run(self._address, block, workgroups, self._threads, self._scratch_bytes)
         elif workgroups:

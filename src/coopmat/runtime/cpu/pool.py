@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import string
 import threading
-from ctypes import c_int, c_int64, c_size_t, c_ulong, c_void_p
+from ctypes import c_int64, c_size_t, c_ulong, c_void_p
 from functools import cache
 from importlib import resources
 from typing import Any
 
 import numpy as np
 
+from coopmat.cache import after_fork
 from coopmat.codegen.llvm import toolchain
 from coopmat.errors import DeviceError
+from coopmat.runtime import locks
 from coopmat.targets.cpu import INSTRUCTION_SETS, runnable
 
 _SETTINGS = {
@@ -43,16 +44,8 @@ class _Seat(ctypes.Structure):
     )  # fmt: skip
 
 
-def _python_function(name: str, result: Any, *arguments: Any) -> Any:
-    """The interpreter's own threads and locks work without the GIL, and on every system."""
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
-_allocate = _python_function("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)
-_new_lock = _python_function("PyThread_allocate_lock", c_void_p)
-_acquire = _python_function("PyThread_acquire_lock", c_int, c_void_p, c_int)
-_release = _python_function("PyThread_release_lock", None, c_void_p)
-_start_thread = _python_function("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)
+_allocate = locks.python_function("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)
+_start_thread = locks.python_function("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)
 _NO_THREAD = c_ulong(-1).value
 
 _Run = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, ctypes.c_char_p, c_int64, c_int64, c_void_p, c_int64)
@@ -66,18 +59,12 @@ def source(machine: str) -> str:
 @cache
 def _library() -> toolchain.Library:
     instructions = INSTRUCTION_SETS[runnable()[-1]]
-    locks = {"acquire": _acquire, "release": _release}
-    imports = {name: ctypes.cast(function, c_void_p).value or 0 for name, function in locks.items()}
+    functions = {"acquire": locks.acquire, "release": locks.release}
+    imports = {name: ctypes.cast(function, c_void_p).value or 0 for name, function in functions.items()}
     binary = toolchain.object_code(source(instructions.machine), instructions)
     library = toolchain.Library(binary, ("run", "serve"), imports)
-    _python_function("Py_IncRef", None, ctypes.py_object)(library)  # the workers outlive the interpreter
+    locks.python_function("Py_IncRef", None, ctypes.py_object)(library)  # the workers outlive the interpreter
     return library
-
-
-def _held_lock() -> int:
-    lock: int = _new_lock()
-    _acquire(lock, 1)
-    return lock
 
 
 class Scratch:
@@ -110,8 +97,7 @@ class Pool:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._forget()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._forget)
+        after_fork(self._forget)
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
@@ -124,14 +110,14 @@ class Pool:
         # Never freed, for the same reason as the code.
         address = _allocate(1, ctypes.sizeof(_Shared) + (self._capacity + 1) * ctypes.sizeof(_Seat))
         shared = _Shared.from_address(address)
-        shared.done, shared.seats = _held_lock(), address + ctypes.sizeof(_Shared)
+        shared.done, shared.seats = locks.held(), address + ctypes.sizeof(_Shared)
         self._seats = (_Seat * self._capacity).from_address(shared.seats)
         self._address = address
 
     def _hire(self, threads: int) -> None:
         while self._threads < threads:
             seat = self._seats[self._threads]
-            seat.bell, seat.pool, seat.number = _held_lock(), self._address, self._threads
+            seat.bell, seat.pool, seat.number = locks.held(), self._address, self._threads
             self._threads += 1  # first, so that an interrupt cannot give two workers one seat
             if _start_thread(_library().addresses["serve"], ctypes.addressof(seat)) == _NO_THREAD:
                 return  # the system allows no more for now, and a job needs no particular worker

@@ -15,6 +15,10 @@ def devices() -> list[Device]:
     try:
         found = enumerate_devices()
     except (RuntimeError, DeviceError) as error:
+        if "NOT_INITIALIZED" in str(error):  # the parent had started the driver
+            raise UnavailableError(
+                "CUDA cannot be used after `fork`; start child processes with the `spawn` method"
+            ) from error
         raise UnavailableError("CUDA needs an NVIDIA GPU and its driver, version 580 or later") from error
     if not found:
         raise UnavailableError("CUDA needs an NVIDIA GPU of the Turing generation or later")

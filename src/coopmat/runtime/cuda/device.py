@@ -3,39 +3,58 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from coopmat import codegen, ir
+from coopmat import codegen
+from coopmat.codegen.cuda import nvrtc
 from coopmat.errors import DeviceError
-from coopmat.runtime.cuda.driver import Context, api, check
+from coopmat.runtime.cuda.driver import Context, api, check, despite_captures
+from coopmat.runtime.cuda.graphs import Keeper, capture_of
 from coopmat.runtime.cuda.program import CudaProgram
 from coopmat.runtime.device import Bytes, Device, Program
+from coopmat.runtime.origin import Origin
 from coopmat.runtime.tensor import Memory
 from coopmat.targets import as_target, nvidia
 
 # How much freed memory our pool keeps for the next call, rather than returning it to the system.
 _POOL_KEEPS_BYTES = 1 << 30
+# Even from the pool, scratch takes longer to get than a launch does. So a few streams each keep this much.
+_WORKSPACE_BYTES, _WORKSPACES = 16 << 20, 8
+# This one handle is another stream in each thread.
+_PER_THREAD_STREAM = 2
 
 
 class Allocation:
     """Memory of our own. It is freed in the order of the stream that last used it."""
 
-    def __init__(self, address: int, stream: int, keeper: object, captured: bool) -> None:
+    def __init__(self, device: CudaDevice, address: int, stream: int, keeper: object, capture: int) -> None:
+        self.device = device
         self.address = address
         self.stream = stream
         # Whatever keeps that stream from being destroyed.
         self.keeper = keeper
-        # If so, it was allocated within a graph, and the graph frees it.
-        self.captured = captured
+        # If it was allocated within a graph, which then owns it, the number of that capture.
+        self.capture = capture
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.device._free(self.address, self.stream, self.keeper, self.capture)
+
+
+class _Timing(threading.local):
+    stream = 0
 
 
 class CudaDevice(Device):
+    _binds = True
+
     def __init__(self, ordinal: int, architecture: str) -> None:
         self.ordinal = ordinal
         self.name = f"cuda:{ordinal}"
@@ -47,19 +66,22 @@ class CudaDevice(Device):
             max_buffer_bytes=check(api.cuDeviceTotalMem(self._handle)),
         )
         self.context = Context(self._handle)
-        self._held_by_graphs: set[object] = set()
-        self._timing = threading.local()
+        self._graphs = Keeper()
+        self._timing, self._timing_lock = _Timing(), threading.Lock()
         # A framework whose streams die with their objects puts them here, by handle.
         self.streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # By stream. A call takes one out while it queues its launches.
+        self._workspaces: dict[int, Memory] = {}
         # Allocations that were dropped while their stream was being captured.
-        self._unfreed: list[Allocation] = []
+        self._unfreed: list[tuple[int, int, object]] = []
 
     def synchronize(self) -> None:
         with self.context:
             check(api.cuCtxSynchronize())
+        self._tidy()
 
-    def _load(self, kernel: ir.Kernel) -> Program:
-        return CudaProgram(self, codegen.generate(kernel))
+    def _load(self, origin: Origin) -> Program:
+        return CudaProgram(self, origin.image(codegen.generate, nvrtc.version()))
 
     @cached_property
     def _pool(self) -> Any:
@@ -67,53 +89,69 @@ class CudaDevice(Device):
         properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         properties.location.id = self.ordinal
-        pool = check(api.cuMemPoolCreate(properties))
+        pool = check(despite_captures(api.cuMemPoolCreate, properties))
         threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        check(api.cuMemPoolSetAttribute(pool, threshold, api.cuuint64_t(_POOL_KEEPS_BYTES)))
+        check(despite_captures(api.cuMemPoolSetAttribute, pool, threshold, api.cuuint64_t(_POOL_KEEPS_BYTES)))
         return pool
 
     def _allocate(self, nbytes: int, stream: int) -> Memory:
-        for _ in range(len(self._unfreed)):
-            with contextlib.suppress(IndexError):  # another thread took it
-                self._free(self._unfreed.pop(0))
         with self.context:
+            self._tidy()
             try:
                 address = int(check(api.cuMemAllocFromPoolAsync(nbytes, self._pool, stream)))
             except DeviceError as error:
                 raise DeviceError(f"{self} cannot allocate {nbytes:,} bytes: {error}") from None
-            memory = Memory(
-                self, address, nbytes, Allocation(address, stream, self.streams.get(stream), self._is_capturing(stream))
-            )
-        weakref.finalize(memory, self._free, memory.owner).atexit = False
-        return memory
+            owner = Allocation(self, address, stream, self.streams.get(stream) if stream else None, capture_of(stream))
+        return Memory(self, address, nbytes, owner)
 
-    def _free(self, allocation: Allocation) -> None:
-        if self.context.usable:
-            with self.context:
-                # A result that outlives its capture belongs to the graph, which may be replayed at any time.
-                if allocation.captured == self._is_capturing(allocation.stream):
-                    api.cuMemFreeAsync(allocation.address, allocation.stream)
-                elif not allocation.captured:
-                    self._unfreed.append(allocation)
+    def _borrow(self, nbytes: int, stream: int) -> Memory:
+        if nbytes > _WORKSPACE_BYTES or stream == _PER_THREAD_STREAM or self._is_capturing(stream):
+            return self._reserve(nbytes, stream)
+        return self._workspaces.pop(stream, None) or self._reserve(_WORKSPACE_BYTES, stream)
+
+    def _hand_back(self, memory: Memory) -> None:
+        owner, fits = memory.owner, memory.nbytes == _WORKSPACE_BYTES and len(self._workspaces) < _WORKSPACES
+        if fits and not owner.capture and owner.stream != _PER_THREAD_STREAM:
+            self._workspaces[owner.stream] = memory
+
+    def _tidy(self) -> None:
+        if self._graphs.kept:
+            self._graphs.let_go()
+        for _ in range(len(self._unfreed)):
+            with contextlib.suppress(IndexError):  # another thread took it
+                self._free(*self._unfreed.pop(0), 0)
+
+    def _free(self, address: int, stream: int, keeper: object, capture: int) -> None:
+        if not self.context.usable:
+            return
+        with self.context:
+            if capture:  # A result that outlives its capture belongs to the graph, which may be replayed at any time.
+                if capture == capture_of(stream):
+                    api.cuMemFreeAsync(address, stream)
+            elif any(api.cuStreamIsCapturing(stream)):  # or it is the default stream, and would wait for one that is
+                self._unfreed.append((address, stream, keeper))
+            else:
+                despite_captures(api.cuMemFreeAsync, address, stream)
 
     @property
     def _stream(self) -> int:
-        return getattr(self._timing, "stream", 0)
+        return self._timing.stream
 
     def _is_capturing(self, stream: int) -> bool:
-        return bool(stream) and bool(api.cuStreamIsCapturing(stream)[1])
+        return bool(stream and api.cuStreamIsCapturing(stream)[1])
 
-    def claim(self, stream: int, memories: list[Memory], program: object = None) -> None:
-        """Orders `stream` after whatever last used these. A graph under capture keeps them for good instead."""
-        allocations = [memory for memory in memories if isinstance(memory.owner, Allocation)]
-        if self._is_capturing(stream):
-            held = self._timing.held if stream == self._stream else self._held_by_graphs
-            held.update([program, *(each for each in allocations if not each.owner.captured)])
+    def _claim(self, stream: int, memories: Sequence[Memory], code: object = None) -> None:
+        """Orders `stream` after whatever last used these. A graph under capture keeps them, and the code, instead."""
+        if stream and api.cuStreamIsCapturing(stream)[1]:
+            owners = [each.owner for each in memories if isinstance(each.owner, Allocation) and not each.owner.capture]
+            with self.context:
+                self._graphs.keep(stream, [code, *owners])
             return
-        for memory in allocations:
-            if memory.owner.stream != stream and not memory.owner.captured:
-                self.order(memory.owner.stream, stream)
-                memory.owner.stream, memory.owner.keeper = stream, self.streams.get(stream)
+        for memory in memories:
+            if isinstance(owner := memory.owner, Allocation) and owner.stream != stream and not owner.capture:
+                with self.context:
+                    self.order(owner.stream, stream)
+                owner.stream, owner.keeper = stream, self.streams.get(stream)
 
     @staticmethod
     def order(earlier: int, later: int) -> None:
@@ -134,34 +172,43 @@ class CudaDevice(Device):
     def _download(self, memory: Memory, start: int, stop: int, stream: int) -> Bytes:
         data = np.empty(stop - start, np.uint8)
         with self.context:
-            self.claim(stream, [memory])
+            self._claim(stream, [memory])
             check(api.cuMemcpyDtoHAsync(data.ctypes.data, memory.address + start, data.nbytes, stream))
             check(api.cuStreamSynchronize(stream))
         return data
 
+    @cached_property
+    def _timing_stream(self) -> Any:
+        """Never destroyed, since what was allocated on it may live on in a traceback."""
+        return check(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
     def _time(self, work: Callable[[int], object]) -> float:
         """Replays the launches as a graph, so that the host's speed does not count."""
         self.synchronize()
-        with self.context:
-            stream = check(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
-            start, stop = (check(api.cuEventCreate(0)) for _ in range(2))
-            check(api.cuStreamBeginCapture(stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        with self.context, self._timing_lock, contextlib.ExitStack() as cleanup:
+
+            def own(result: tuple[Any, ...], destroy: Callable[[Any], object]) -> Any:
+                cleanup.callback(destroy, handle := check(result))
+                return handle
+
+            stream = self._timing_stream
+            start, stop = (own(api.cuEventCreate(0), api.cuEventDestroy) for _ in range(2))
             try:
-                self._timing.stream, self._timing.held = int(stream), set()
+                check(api.cuStreamBeginCapture(stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+                self._timing.stream = int(stream)
                 work(int(stream))
             finally:
                 self._timing.stream = 0
-                graph = check(api.cuStreamEndCapture(stream))
-            executable = check(api.cuGraphInstantiate(graph, 0))
+                captured = api.cuStreamEndCapture(stream)
+                if not captured[0]:
+                    cleanup.callback(api.cuGraphDestroy, captured[1])
+            executable = own(api.cuGraphInstantiate(check(captured), 0), api.cuGraphExecDestroy)
             check(api.cuGraphLaunch(executable, stream))  # the first replay also uploads the graph
             check(api.cuEventRecord(start, stream))
             check(api.cuGraphLaunch(executable, stream))
             check(api.cuEventRecord(stop, stream))
             check(api.cuEventSynchronize(stop))
             milliseconds: float = check(api.cuEventElapsedTime(start, stop))
-            api.cuGraphExecDestroy(executable), api.cuGraphDestroy(graph), api.cuStreamDestroy(stream)
-            api.cuEventDestroy(start), api.cuEventDestroy(stop)
-            self._timing.held = set()
         return milliseconds / 1000
 
 

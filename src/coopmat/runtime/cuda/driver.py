@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as api
 
+from coopmat.cache import after_fork
 from coopmat.errors import DeviceError
 
-__all__ = ["Context", "api", "check"]
+__all__ = ["Context", "api", "check", "despite_captures"]
+
+_RELAXED = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -20,17 +23,23 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+def despite_captures(call: Callable[..., tuple[Any, ...]], *arguments: Any) -> tuple[Any, ...]:
+    """Makes a call that has nothing to do with any graph, and that the driver would forbid while one is captured."""
+    _, mode = api.cuThreadExchangeStreamCaptureMode(_RELAXED)
+    try:
+        return call(*arguments)
+    finally:
+        api.cuThreadExchangeStreamCaptureMode(mode)
+
+
 class Context:
     """A GPU's primary context, which PyTorch and CuPy use too. `with` makes it current on this thread."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
         self._handle: Any = None
-        self._process = os.getpid()
-
-    @property
-    def usable(self) -> bool:
-        return os.getpid() == self._process
+        self.usable = True
+        after_fork(lambda: setattr(self, "usable", False))
 
     def __enter__(self) -> None:
         if not self.usable:

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import struct
-import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from coopmat.codegen import Code
 from coopmat.dtypes import Number, float32, float64, int32, int64, uint32, uint64
 from coopmat.errors import OperandValueError
-from coopmat.ir import TensorMap
-from coopmat.runtime.cuda.driver import Context, api, check
+from coopmat.runtime.cuda.driver import Context, api, check, despite_captures
 from coopmat.runtime.device import Argument, Grid, Program
-from coopmat.runtime.tensor import Tensor
+from coopmat.runtime.origin import Image, Map
 
 if TYPE_CHECKING:
     from coopmat.runtime.cuda.device import CudaDevice
@@ -26,80 +24,102 @@ _TENSOR_MAP_BYTES = 128
 
 
 class CudaProgram(Program):
-    def __init__(self, device: CudaDevice, code: Code) -> None:
-        super().__init__(code.kernel)
-        kernel, self._device = code.kernel, device
+    def __init__(self, device: CudaDevice, image: Image) -> None:
+        super().__init__(interface := image.interface)
+        self._device = device
         with device.context:
-            module = check(api.cuModuleLoadData(code.binary))
+            module = check(api.cuModuleLoadData(image.binary))
             weakref.finalize(self, _unload, device.context, module).atexit = False
-            self._function = check(api.cuModuleGetFunction(module, code.entry_point.encode()))
+            self._function = check(api.cuModuleGetFunction(module, image.entry_point.encode()))
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(api.cuFuncSetAttribute(self._function, limit, kernel.shared_bytes))
-        self._buffers = [buffer.argument for buffer in kernel.buffers("global")]
-        self._arrays = {*self._buffers, *(each.buffer.argument for each in kernel.tensor_maps)}
+            check(api.cuFuncSetAttribute(self._function, limit, interface.shared_bytes))
+        self._arrays = {*interface.buffers, *(each.argument for each in interface.maps)}
 
-        # One block of parameters, refilled under the lock for each launch; the driver copies it.
-        formats = [f"{_TENSOR_MAP_BYTES}s"] * len(kernel.tensor_maps) + ["Q"] * len(self._buffers)
-        formats += [_FORMATS[parameter.type.dtype] for parameter in kernel.parameters]
-        self._layout = struct.Struct("=" + "".join(formats))
-        self._block = ctypes.create_string_buffer(self._layout.size + 1)
-        offsets = [struct.calcsize("=" + "".join(formats[:count])) for count in range(len(formats))]
-        self._pointers = (ctypes.c_void_p * len(formats))(*(ctypes.addressof(self._block) + each for each in offsets))
-        self._lock = threading.Lock()
-
-        self._config = config = api.CUlaunchConfig()
-        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.geometry.threads, 1, 1
-        config.sharedMemBytes = kernel.shared_bytes
-        if kernel.overlapped:
-            attribute = api.CUlaunchAttribute()
-            attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
+        # A launch's block of memory holds a pointer to each parameter, and then the parameters.
+        formats = [f"{_TENSOR_MAP_BYTES}s"] * len(interface.maps) + ["Q"] * len(interface.buffers)
+        formats += [_FORMATS[each.dtype] for each in interface.scalars]
+        self._layout = struct.Struct(f"={len(formats)}Q{''.join(formats)}")
+        self._offsets = [*itertools.accumulate(map(struct.calcsize, formats), initial=8 * len(formats))][:-1]
+        self._block_type = ctypes.c_uint64 * (self._layout.size // 8 + 1)
 
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
-        with self._device.context, self._lock:
-            maps = [_tensor_map(each, self.tensor(arguments, each.buffer.argument)) for each in self.kernel.tensor_maps]
-            addresses = [self.tensor(arguments, number).memory.address for number in self._buffers]
-            self._device.claim(stream, [self.tensor(arguments, number).memory for number in self._arrays], self)
-            self._layout.pack_into(self._block, 0, *maps, *addresses, *scalars)
-            config = self._config
-            config.gridDimX, config.gridDimY, config.gridDimZ = grid
-            config.hStream = stream
-            check(api.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._pointers), 0))
+        with self._device.context:
+            launch = self.bind(arguments, scalars, grid, stream)
+            self._device._claim(stream, [self.tensor(arguments, number).memory for number in self._arrays], self)
+            launch()
+
+    def bind(
+        self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int
+    ) -> Callable[[], object]:
+        interface, block = self.interface, self._block_type()
+        maps = [self._tensor_map(each, arguments) for each in interface.maps]
+        addresses = [self.tensor(arguments, number).memory.address for number in interface.buffers]
+        start = ctypes.addressof(block)
+        self._layout.pack_into(block, 0, *[start + offset for offset in self._offsets], *maps, *addresses, *scalars)
+        config = _config(grid, interface.threads, interface.shared_bytes, interface.overlapped, stream)
+        return functools.partial(self._launch, config, start, block)
+
+    def _launch(self, config: Any, parameters: int, _owner: object) -> None:
+        # The context is nearly always current already. If it is not, the driver refuses, and nothing has happened.
+        if api.cuLaunchKernelEx(config, self._function, parameters, 0)[0]:
+            with self._device.context:
+                check(api.cuLaunchKernelEx(config, self._function, parameters, 0))
+
+    def _tensor_map(self, description: Map, arguments: Sequence[Argument]) -> bytes:
+        tensor = self.tensor(arguments, description.argument)
+        if 0 in tensor.shape:
+            name = self.interface.argument_names[description.argument]
+            raise OperandValueError(f"TMA cannot address `{name}`, which is empty")
+        context, itemsize = self._device.context, tensor.dtype.itemsize
+        return _encode(context, description, itemsize, tensor.address, tensor.shape, tensor.strides)
 
 
 def _unload(context: Context, module: Any) -> None:
     if context.usable:
         with context:
-            api.cuModuleUnload(module)
-
-
-def _tensor_map(description: TensorMap, tensor: Tensor) -> bytes:
-    if not tensor.size:
-        raise OperandValueError(f"TMA cannot address `{description.buffer.name}`, which is empty")
-    return _encode(description, tensor.address, tensor.shape, tensor.strides)
+            despite_captures(api.cuModuleUnload, module)
 
 
 @functools.lru_cache(maxsize=1024)
-def _encode(description: TensorMap, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
-    dtype, axes = description.buffer.dtype, description.axes
-    # A copy needs only the element's size, and zero is the same bits in every type.
-    element = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[dtype.itemsize]
-    swizzle = f"{description.swizzle}B" if description.swizzle else "NONE"
-    encoded = check(
-        api.cuTensorMapEncodeTiled(
-            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-            len(axes),
-            address,
-            [api.cuuint64_t(shape[axis]) for axis in axes],
-            [api.cuuint64_t(strides[axis] * dtype.itemsize if shape[axis] > 1 else 16) for axis in axes[1:]]
-            or [api.cuuint64_t(16)],
-            [api.cuuint32_t(extent) for extent in description.box],
-            [api.cuuint32_t(1)] * len(axes),
-            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    )
+def _config(grid: Grid, threads: int, shared_bytes: int, overlapped: bool, stream: int) -> Any:
+    config = api.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
+    if overlapped:
+        attribute = api.CUlaunchAttribute()
+        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode(
+    context: Context, description: Map, itemsize: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> bytes:
+    element, *layout = _map_layout(description, itemsize, shape, strides)
+    with context:
+        encoded = check(api.cuTensorMapEncodeTiled(element, len(description.axes), address, *layout))
     return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
+
+
+@functools.lru_cache(maxsize=1024)
+def _map_layout(description: Map, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, ...]:
+    """The driver's arguments but for the rank and the address. They take far longer to make than the map does."""
+    axes = description.axes
+    # A copy needs only the element's size, and zero is the same bits in every type.
+    element = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[itemsize]
+    swizzle = f"{description.swizzle}B" if description.swizzle else "NONE"
+    return (
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        [api.cuuint64_t(shape[axis]) for axis in axes],
+        [api.cuuint64_t(strides[axis] * itemsize if shape[axis] > 1 else 16) for axis in axes[1:]]
+        or [api.cuuint64_t(16)],
+        [api.cuuint32_t(extent) for extent in description.box],
+        [api.cuuint32_t(1)] * len(axes),
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from coopmat import ir
 from coopmat.errors import DeviceError
 from coopmat.runtime.device import Bytes, Device, Program
+from coopmat.runtime.origin import Origin
 from coopmat.runtime.tensor import Memory
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.adapter import Adapter
@@ -106,8 +106,8 @@ class VulkanDevice(Device):
             engine.queue.finish()
             engine.pool.trim()
 
-    def _load(self, kernel: ir.Kernel) -> Program:
-        return VulkanProgram(self, kernel)
+    def _load(self, origin: Origin) -> Program:
+        return VulkanProgram(self, origin)
 
     def _allocate(self, nbytes: int, stream: int) -> Memory:
         with self.engine() as engine:

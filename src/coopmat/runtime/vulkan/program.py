@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from ctypes import byref, pointer
 from typing import TYPE_CHECKING
 
-from coopmat import ir
 from coopmat.cache import Recent
-from coopmat.codegen import Code, spirv
+from coopmat.codegen import spirv
 from coopmat.dtypes import Number
 from coopmat.errors import TargetLimitError
 from coopmat.ir.passes import without_checks
 from coopmat.runtime.device import Argument, Grid, Program
+from coopmat.runtime.origin import Image, Origin
 from coopmat.runtime.tensor import Memory
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.context import Context
@@ -29,13 +29,13 @@ _STORAGE_BUFFER, _COMPUTE = vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.SHADER_STAGE_C
 class Pipeline:
     """A compiled module, and how its arguments are bound."""
 
-    def __init__(self, context: Context, code: Code) -> None:
+    def __init__(self, context: Context, image: Image) -> None:
         self._context = context
-        self.pushes = code.details["push_constants"]
-        count = len(code.kernel.buffers("global")) + (not self.pushes)
-        scalar_bytes = sum(each.type.nbytes for each in code.kernel.parameters)
+        self.pushes = image.details["push_constants"]
+        count = len(image.interface.buffers) + (not self.pushes)
+        scalar_bytes = sum(each.dtype.itemsize for each in image.interface.scalars)
         if count > (limit := min(BATCH_DESCRIPTORS, context.adapter.properties["maxPerStageDescriptorStorageBuffers"])):
-            raise TargetLimitError(f"the kernel uses {count} buffers, and {code.kernel.target.name} allows {limit}")
+            raise TargetLimitError(f"the kernel uses {count} buffers, and {context.adapter.description} allows {limit}")
         bindings = [vk.DescriptorSetLayoutBinding(number, _STORAGE_BUFFER, 1, _COMPUTE) for number in range(count)]
         described = vk.DescriptorSetLayoutCreateInfo(
             bindingCount=count, pBindings=vk.array(vk.DescriptorSetLayoutBinding, bindings)
@@ -48,7 +48,7 @@ class Pipeline:
             pPushConstantRanges=pointer(vk.PushConstantRange(_COMPUTE, 0, scalar_bytes)),
         )
         self._layout = context.create(self, "PipelineLayout", layout)
-        self._handle = context.adopt(self, "DestroyPipeline", self._compile(code))
+        self._handle = context.adopt(self, "DestroyPipeline", self._compile(image))
 
         # Refilled for each launch. One write runs on through consecutive bindings.
         self._set = vk.Handle()
@@ -58,15 +58,14 @@ class Pipeline:
             descriptorCount=count, descriptorType=_STORAGE_BUFFER, pBufferInfo=self._buffers
         )
 
-    def _compile(self, code: Code) -> int:
-        assert code.binary is not None
+    def _compile(self, image: Image) -> int:
         context, commands = self._context, self._context.commands
-        source = vk.ShaderModuleCreateInfo(codeSize=len(code.binary), pCode=code.binary)
+        source = vk.ShaderModuleCreateInfo(codeSize=len(image.binary), pCode=image.binary)
         module = create(commands.CreateShaderModule, context.handle, source)
-        stage = vk.PipelineShaderStageCreateInfo(stage=_COMPUTE, module=module, pName=code.entry_point.encode())
-        if size := code.details["required_subgroup_size"]:
+        stage = vk.PipelineShaderStageCreateInfo(stage=_COMPUTE, module=module, pName=image.entry_point.encode())
+        if size := image.details["required_subgroup_size"]:
             stage.flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS
-            if context.adapter.can_fix_subgroups(code.kernel.geometry.threads):
+            if context.adapter.can_fix_subgroups(image.interface.threads):
                 stage.pNext = vk.link(vk.PipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=size))
         information = vk.ComputePipelineCreateInfo(stage=stage, layout=self._layout, basePipelineIndex=-1)
         try:
@@ -95,29 +94,38 @@ class Pipeline:
 class VulkanProgram(Program):
     """It is compiled for arguments that share no memory, and again if a launch brings some that do."""
 
-    def __init__(self, device: VulkanDevice, kernel: ir.Kernel) -> None:
-        super().__init__(kernel := without_checks(kernel))
-        self._device = device
-        self._arrays = [buffer.argument for buffer in kernel.buffers("global")]
-        self._scalars = struct.Struct("@" + "".join(each.type.dtype.numpy.char for each in kernel.parameters))
-        self._disjoint = self._compile(frozenset())
+    def __init__(self, device: VulkanDevice, origin: Origin) -> None:
+        self._device, self._origin = device, origin
+        image = self._image(frozenset())
+        super().__init__(image.interface)
+        self._scalars = struct.Struct("@" + "".join(each.dtype.numpy.char for each in self.interface.scalars))
+        self._disjoint = self._compile(image)
         self._overlapping: Recent[Pipeline] = Recent(8)
 
-    def _compile(self, overlapping: frozenset[int]) -> Pipeline:
+    def _image(self, overlapping: frozenset[int]) -> Image:
+        return self._origin.image(
+            lambda kernel: spirv.generate(without_checks(kernel), overlapping), sorted(overlapping)
+        )
+
+    def _compile(self, image: Image) -> Pipeline:
         with self._device.engine() as engine:
             context = engine.context
-        return Pipeline(context, spirv.generate(self.kernel, overlapping))
+        return Pipeline(context, image)
 
     def _pipeline(self, memories: Sequence[Memory]) -> Pipeline:
         if len(set(memories)) == len(memories):
             return self._disjoint
-        pairs = list(zip(self._arrays, memories, strict=True))
-        written = {memory for number, memory in pairs if number in self._written and memories.count(memory) > 1}
+        pairs = list(zip(self.interface.buffers, memories, strict=True))
+        written = {
+            memory for number, memory in pairs if number in self.interface.written and memories.count(memory) > 1
+        }
         overlapping = frozenset(number for number, memory in pairs if memory in written)
-        return self._overlapping.get(overlapping, lambda: self._compile(overlapping)) if overlapping else self._disjoint
+        if not overlapping:
+            return self._disjoint
+        return self._overlapping.get(overlapping, lambda: self._compile(self._image(overlapping)))
 
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
-        memories = [self.tensor(arguments, number).memory for number in self._arrays]
+        memories = [self.tensor(arguments, number).memory for number in self.interface.buffers]
         pipeline, packed = self._pipeline(memories), self._scalars.pack(*scalars)
         with self._device.engine() as engine:
             if not pipeline.pushes:

@@ -7,9 +7,9 @@ from typing import Any
 
 import wgpu
 
-from coopmat import ir
 from coopmat.errors import DeviceError, UnavailableError
 from coopmat.runtime.device import Bytes, Device, Program
+from coopmat.runtime.origin import Origin
 from coopmat.runtime.tensor import Memory
 from coopmat.runtime.webgpu import capabilities, native
 from coopmat.runtime.webgpu.program import WebGpuProgram
@@ -32,8 +32,8 @@ class WebGpuDevice(Device):
     def synchronize(self) -> None:
         self._queue.synchronize()
 
-    def _load(self, kernel: ir.Kernel) -> Program:
-        return WebGpuProgram(self._handle, self._queue, kernel)
+    def _load(self, origin: Origin) -> Program:
+        return WebGpuProgram(self._handle, self._queue, origin)
 
     def _allocate(self, nbytes: int, stream: int) -> Memory:
         self._queue.check_process()

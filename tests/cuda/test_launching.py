@@ -1,0 +1,137 @@
+"""What the CUDA runtime asks of the driver, where there is none."""
+
+import gc
+import struct
+
+import pytest
+from cuda_fake import Driver
+
+import coopmat as cm
+from coopmat.api import call, repeats
+from coopmat.runtime.cuda.device import CudaDevice
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    return Driver(monkeypatch)
+
+
+@pytest.fixture
+def gpu(driver):
+    yield (device := CudaDevice(0, "sm_90a"))
+    device.context.usable = False  # so that nothing of it is ever handed to a real driver
+
+
+@pytest.fixture
+def long_ways(monkeypatch):
+    """Grows by one for each call that is checked and planned."""
+    made, make = [], call.Call.__init__
+    monkeypatch.setattr(call.Call, "__init__", lambda *given, **named: made.append(make(*given, **named)))
+    return made
+
+
+def matrices(gpu, count=3):
+    return [cm.empty((256, 256), "bf16", device=gpu) for _ in range(count)]
+
+
+def mentions(launch, array):
+    return struct.pack("Q", array._tensor.address) in launch.parameters
+
+
+def test_a_repeated_call_launches_what_the_long_way_would(driver, gpu, long_ways):
+    """Its tensor maps hold addresses, so they must follow the arrays."""
+    sets = [matrices(gpu), matrices(gpu)]
+    sets.append([sets[0][1], sets[1][0], sets[0][0]])
+    for a, b, out in sets:
+        repeats._repeats.clear()
+        cm.matmul(a, b, out=out)
+        assert all(mentions(driver.launches[-1], each) for each in (a, b, out))
+    expected, driver.log = driver.launches, []
+    for a, b, out in sets * 2:
+        cm.matmul(a, b, out=out)
+    assert driver.launches == expected * 2 and len(set(expected)) == len(long_ways) == 3
+
+
+def test_a_launch_finds_its_context_and_leaves_the_callers(driver, gpu):
+    driver.needs_context, (a, b, out) = True, matrices(gpu)
+    for _ in range(3):
+        cm.matmul(a, b, out=out)
+    assert (len(driver.launches), driver.depth) == (3, 0)
+
+
+def test_a_repeated_call_waits_for_the_stream_that_last_used_an_array(driver, gpu):
+    a, b, out = matrices(gpu)
+    for stream in (0, 0, 7, 0, 7):
+        gpu._timing.stream, driver.log = stream, []
+        cm.matmul(a, b, out=out)
+    assert driver.log == [("record", 0), ("wait", 7)] * 3 + [driver.launches[0]._replace(stream=7)]
+    del a
+    assert driver.log[-1] == ("free", 7)
+
+
+@pytest.mark.parametrize("reuses", [False, True])
+def test_a_repeated_call_holds_no_operand_and_one_workspace(driver, gpu, long_ways, reuses):
+    driver.reuses, (a, b) = reuses, matrices(gpu, 2)
+    for _ in range(4):
+        result = cm.matmul(a, b, strategy=cm.Strategy("multistage", splits=2))
+        assert mentions(driver.launches[-1], result) and len(driver.live) <= 4
+    del a, b, result
+    assert list(driver.live.values()) == [16 << 20] and len(long_ways) == 1
+
+
+def test_scratch_is_shared_with_no_other_stream_thread_or_graph(driver, gpu, monkeypatch):
+    plan = cm.plan(*(arrays := matrices(gpu))[:2], strategy=cm.Strategy("multistage", splits=2))
+
+    def launch_on(stream):
+        gpu._timing.stream = stream
+        plan(*arrays[:2], out=arrays[2])
+        return driver.launches[-1].parameters
+
+    seen = [launch_on(stream) for stream in (0, 0, 0, 7, 7)]
+    assert seen[1] == seen[2] != seen[3] == seen[4]
+    driver.capturing[7] = 1
+    captured = launch_on(7)
+    del driver.capturing[7]
+    assert captured not in seen and launch_on(7) == seen[4]
+    monkeypatch.setattr(gpu, "_hand_back", lambda memory: seen.append(memory))  # as if each call were still under way
+    assert launch_on(7) != launch_on(7)
+
+
+def test_a_graph_keeps_its_arrays_until_it_ends(driver, gpu):
+    a, b, out = matrices(gpu)
+    gpu._timing.stream = 7
+    for _ in range(2):
+        cm.matmul(a, b, out=out)
+    driver.capturing[7] = 1
+    cm.matmul(a, b, out=out)
+    del a, b, out, driver.capturing[7]
+    gc.collect()
+    gpu.synchronize()
+    assert len(driver.live) == 3
+    driver.end_graph(1)
+    gpu.synchronize()
+    assert not driver.live
+
+
+def test_nothing_is_freed_into_another_graph(driver, gpu):
+    gpu._timing.stream = 7
+    outside = gpu._reserve(16, 7)
+    driver.capturing[7] = 1
+    inside = gpu._reserve(16, 7)
+    driver.capturing[7] = 2
+    del outside, inside
+    assert len(driver.live) == 2
+    del driver.capturing[7]
+    gpu.synchronize()
+    assert len(driver.live) == 1  # the first graph's own
+
+
+def test_a_repeated_call_that_runs_out_of_memory_says_so(driver, gpu):
+    a, b = matrices(gpu, 2)
+    cm.matmul(a, b)
+    driver.room = 0
+    with pytest.raises(cm.DeviceError, match=r"cuda:0 cannot allocate 131,072 bytes"):
+        cm.matmul(a, b)
+    driver.room = 1 << 30
+    result = cm.matmul(a, b)
+    assert mentions(driver.launches[1], result)
