@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --editable
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow lint package
 
 demo: .venv/demo-installed
 	$(BIN)/coopmat devices
@@ -21,6 +21,9 @@ lint: .venv/lint-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+package:
+	PYTHON=$(PYTHON) .ci/package
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "coopmat needs Python 3.11 or later; run make PYTHON=python3.11")'

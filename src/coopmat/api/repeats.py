@@ -19,13 +19,14 @@ from coopmat.cache import Bounded, after_fork
 from coopmat.dtypes import DType
 from coopmat.quant.tensor import Matrix, planes_of
 from coopmat.runtime import Memory, Routine
+from coopmat.runtime.device import Bound
 from coopmat.runtime.registry import chosen_by_environment
 
 Sketcher = Callable[[Any], Sketch]
 
 # Keys hold no operand. Whatever is forgotten goes the long way once more.
 _repeats: Bounded[Repeat] = Bounded(2048)
-_launches: Bounded[list[Callable[[], object]]] = Bounded(8192)
+_launches: Bounded[list[Bound]] = Bounded(8192)
 _sketchers: Bounded[Sketcher | None] = Bounded(256)
 after_fork(_repeats.clear)  # the long way tells a child that it cannot use a GPU
 
@@ -151,7 +152,7 @@ class Repeat:
         if launches is None:
             if (memories := self._adopt(items, result)) is None:
                 return None
-            _launches.put(key, launches := routine.bind(memories, scratch_address, stream))
+            _launches.put(key, launches := routine.bind([each.address for each in memories], scratch_address, stream))
         if stream or self._ours:
             device._claim(stream, [each for position in self._ours for each in items[position]._memories], routine)
         for position, note_write in self._written:

@@ -25,6 +25,11 @@ from coopmat.targets import Target
 Argument = Tensor | Number
 Grid = tuple[int, int, int]
 Bytes = NDArray[np.uint8]
+# Does what `Program.dispatch` would, any number of times and from any thread. It holds addresses and no memory,
+# which the caller must keep alive, and `_claim`, each time.
+Bound = Callable[[], object]
+# Takes the address of each argument's memory (anything, for a number), and a stream.
+Binder = Callable[[Sequence[int], int], Bound]
 
 _HOST_BYTES = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
@@ -36,7 +41,7 @@ class Device(ABC):
     name: str
     description: str
     target: Target
-    # Whether its programs have `bind`.
+    # Whether its programs have a `binder`.
     _binds = False
 
     def __repr__(self) -> str:
@@ -216,14 +221,13 @@ class Program(ABC):
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
         """Runs a grid that is within the target's limits. `scalars` are the values of `interface.scalars`."""
 
-    def bind(
-        self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int
-    ) -> Callable[[], object]:
-        """What `dispatch` would do, ready to be done any number of times, from any thread.
-
-        It holds addresses and no memory, which the caller must keep alive, and `_claim`, each time.
-        """
+    def binder(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Binder:
+        """For launches like this one, whatever the addresses of their memories."""
         raise NotImplementedError
+
+
+def addresses_of(arguments: Sequence[Argument]) -> list[int]:
+    return [each.memory.address if isinstance(each, Tensor) else 0 for each in arguments]
 
 
 def _scalar(parameter: Scalar, arguments: Sequence[Argument], grid: Grid, first: Sequence[int]) -> Number:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 from coopmat.dtypes import Number
-from coopmat.runtime.device import Argument, Device, Grid, Program
+from coopmat.runtime.device import Argument, Binder, Bound, Device, Grid, Program
 from coopmat.runtime.tensor import Memory, Tensor
 
 _SCRATCH_ALIGNMENT = 512
@@ -20,6 +20,8 @@ class Routine:
         self.scratch_bytes = 0
         self._scratch: list[tuple[int, int]] = []
         self._opened = 0
+        # For each launch, and the memory of each of its arguments. Most routines run once, and need none.
+        self._binders: list[tuple[Binder, list[int]]] | None = None
         self._steps: list[tuple[Program, Sequence[Argument], list[tuple[list[Number], Grid]]]] = []
 
     def open(self) -> Memory:
@@ -38,22 +40,24 @@ class Routine:
         self._steps.append((program, arguments, program.prepare(arguments, grid)))
 
     def run(self, memories: Sequence[Memory], stream: int) -> None:
-        scratch = [self.device._reserve(nbytes, stream) for _, nbytes in self._scratch]
-        for program, arguments, scalars, grid in self._launches([*memories, *scratch]):
-            program.dispatch(arguments, scalars, grid, stream)
-
-    def bind(self, memories: Sequence[Memory], scratch: int, stream: int) -> list[Callable[[], object]]:
-        """As `Program.bind`. `scratch` is the address of `scratch_bytes`."""
-        memories = [*memories, *(Memory(self.device._home, scratch + start, nbytes) for start, nbytes in self._scratch)]
-        return [
-            program.bind(arguments, scalars, grid, stream)
-            for program, arguments, scalars, grid in self._launches(memories)
-        ]
-
-    def _launches(self, memories: Sequence[Memory]) -> Iterator[tuple[Program, list[Argument], list[Number], Grid]]:
+        memories = [*memories, *(self.device._reserve(nbytes, stream) for _, nbytes in self._scratch)]
         for program, opened, pieces in self._steps:
             arguments = [
                 Tensor(memories[each[0].owner], *each[1:]) if isinstance(each, Tensor) else each for each in opened
             ]
             for scalars, grid in pieces:
-                yield program, arguments, scalars, grid
+                program.dispatch(arguments, scalars, grid, stream)
+
+    def bind(self, addresses: Sequence[int], scratch: int, stream: int) -> list[Bound]:
+        """Its launches on the memories at these addresses, and on `scratch_bytes` at that one."""
+        if self._binders is None:
+            self._binders = [
+                (
+                    program.binder(opened, scalars, grid),
+                    [each[0].owner if isinstance(each, Tensor) else -1 for each in opened],
+                )
+                for program, opened, pieces in self._steps
+                for scalars, grid in pieces
+            ]
+        addresses = [*addresses, *[scratch + start for start, _ in self._scratch], 0]
+        return [bind([addresses[position] for position in positions], stream) for bind, positions in self._binders]

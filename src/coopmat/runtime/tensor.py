@@ -59,12 +59,12 @@ class Tensor(NamedTuple):
         writable: bool = True,
     ) -> Tensor:
         """Someone else's array, given the address of its first element."""
-        if address % dtype.itemsize:
-            raise OperandValueError(f"an array of {dtype} must start at a multiple of {dtype.itemsize} bytes")
+        if address % (itemsize := dtype.itemsize):
+            raise OperandValueError(f"an array of {dtype} must start at a multiple of {itemsize} bytes")
         low, high = _reach(shape, strides)
-        base = (address + low * dtype.itemsize) // BUFFER_ALIGNMENT * BUFFER_ALIGNMENT
-        memory = Memory(device, base, address + high * dtype.itemsize - base, owner)
-        return Tensor(memory, (address - base) // dtype.itemsize, shape, strides, dtype, writable)
+        base = (address + low * itemsize) // BUFFER_ALIGNMENT * BUFFER_ALIGNMENT
+        memory = Memory(device, base, address + high * itemsize - base, owner)
+        return Tensor(memory, (address - base) // itemsize, shape, strides, dtype, writable)
 
     @property
     def size(self) -> int:

@@ -20,7 +20,7 @@ from coopmat.dtypes import Number, bool_, float32
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.ir import ops
 from coopmat.runtime.cpu.pool import Pool, Scratch
-from coopmat.runtime.device import Argument, Grid, HostDevice, Program
+from coopmat.runtime.device import Argument, Binder, Bound, Grid, HostDevice, Program, addresses_of
 from coopmat.runtime.origin import Origin
 from coopmat.targets import Target
 from coopmat.targets.cpu import INSTRUCTION_SETS, MAX_THREADS, instruction_set, runnable
@@ -85,19 +85,21 @@ class CpuProgram(Program):
         self._print_address = ctypes.cast(self._printer, c_void_p).value if self._printer else 0
 
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
-        self.bind(arguments, scalars, grid, stream)()
+        self.binder(arguments, scalars, grid)(addresses_of(arguments), stream)()
 
-    def bind(
-        self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int
-    ) -> Callable[[], object]:
+    def binder(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Binder:
         width, height, depth = grid
         workgroups = width * height * depth
         if workgroups > _MAX_WORKGROUPS:
             raise InvalidConfigError(f"grid {grid} has more than 2^62 workgroups, and would never finish")
-        addresses = [self.tensor(arguments, number).memory.address for number in self.interface.buffers]
-        return functools.partial(
-            self._run, self._pack(width, height, self._print_address, *addresses, *scalars), workgroups
-        )
+
+        def bind(addresses: Sequence[int], stream: int) -> Bound:
+            buffers = map(addresses.__getitem__, self.interface.buffers)
+            return functools.partial(
+                self._run, self._pack(width, height, self._print_address, *buffers, *scalars), workgroups
+            )
+
+        return bind
 
     def _run(self, block: bytes, workgroups: int) -> None:
         if workgroups > self._inline_workgroups:

@@ -7,13 +7,13 @@ import functools
 import itertools
 import struct
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from coopmat.dtypes import Number, float32, float64, int32, int64, uint32, uint64
 from coopmat.errors import OperandValueError
 from coopmat.runtime.cuda.driver import Context, api, check, despite_captures
-from coopmat.runtime.device import Argument, Grid, Program
+from coopmat.runtime.device import Argument, Binder, Bound, Grid, Program, addresses_of
 from coopmat.runtime.origin import Image, Map
 
 if TYPE_CHECKING:
@@ -44,20 +44,28 @@ class CudaProgram(Program):
 
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
         with self._device.context:
-            launch = self.bind(arguments, scalars, grid, stream)
+            launch = self.binder(arguments, scalars, grid)(addresses_of(arguments), stream)
             self._device._claim(stream, [self.tensor(arguments, number).memory for number in self._arrays], self)
             launch()
 
-    def bind(
-        self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int
-    ) -> Callable[[], object]:
-        interface, block = self.interface, self._block_type()
-        maps = [self._tensor_map(each, arguments) for each in interface.maps]
-        addresses = [self.tensor(arguments, number).memory.address for number in interface.buffers]
-        start = ctypes.addressof(block)
-        self._layout.pack_into(block, 0, *[start + offset for offset in self._offsets], *maps, *addresses, *scalars)
-        config = _config(grid, interface.threads, interface.shared_bytes, interface.overlapped, stream)
-        return functools.partial(self._launch, config, start, block)
+    def binder(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Binder:
+        interface, context = self.interface, self._device.context
+        maps = [(each.argument, *self._map_of(each, arguments)) for each in interface.maps]
+
+        def bind(addresses: Sequence[int], stream: int) -> Bound:
+            start = ctypes.addressof(block := self._block_type())
+            self._layout.pack_into(
+                block,
+                0,
+                *map(start.__add__, self._offsets),
+                *[_encode(context, layout, addresses[number] + offset) for number, offset, layout in maps],
+                *map(addresses.__getitem__, interface.buffers),
+                *scalars,
+            )
+            config = _config(grid, interface.threads, interface.shared_bytes, interface.overlapped, stream)
+            return functools.partial(self._launch, config, start, block)
+
+        return bind
 
     def _launch(self, config: Any, parameters: int, _owner: object) -> None:
         # The context is nearly always current already. If it is not, the driver refuses, and nothing has happened.
@@ -65,13 +73,14 @@ class CudaProgram(Program):
             with self._device.context:
                 check(api.cuLaunchKernelEx(config, self._function, parameters, 0))
 
-    def _tensor_map(self, description: Map, arguments: Sequence[Argument]) -> bytes:
+    def _map_of(self, description: Map, arguments: Sequence[Argument]) -> tuple[int, _MapLayout]:
+        """Where the array starts in its memory, and the rest of its tensor map."""
         tensor = self.tensor(arguments, description.argument)
         if 0 in tensor.shape:
             name = self.interface.argument_names[description.argument]
             raise OperandValueError(f"TMA cannot address `{name}`, which is empty")
-        context, itemsize = self._device.context, tensor.dtype.itemsize
-        return _encode(context, description, itemsize, tensor.address, tensor.shape, tensor.strides)
+        itemsize = tensor.dtype.itemsize
+        return tensor.offset * itemsize, _map_layout(description, itemsize, tensor.shape, tensor.strides)
 
 
 def _unload(context: Context, module: Any) -> None:
@@ -94,32 +103,33 @@ def _config(grid: Grid, threads: int, shared_bytes: int, overlapped: bool, strea
     return config
 
 
+class _MapLayout:
+    """The driver's arguments but for the address. They take far longer to make than a map does."""
+
+    def __init__(self, description: Map, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+        axes = description.axes
+        # A copy needs only the element's size, and zero is the same bits in every type.
+        element = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[itemsize]
+        swizzle = f"{description.swizzle}B" if description.swizzle else "NONE"
+        self.before = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"), len(axes)
+        self.after = (
+            [api.cuuint64_t(shape[axis]) for axis in axes],
+            [api.cuuint64_t(strides[axis] * itemsize if shape[axis] > 1 else 16) for axis in axes[1:]]
+            or [api.cuuint64_t(16)],
+            [api.cuuint32_t(extent) for extent in description.box],
+            [api.cuuint32_t(1)] * len(axes),
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+
+
+_map_layout = functools.lru_cache(maxsize=1024)(_MapLayout)
+
+
 @functools.lru_cache(maxsize=4096)
-def _encode(
-    context: Context, description: Map, itemsize: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> bytes:
-    element, *layout = _map_layout(description, itemsize, shape, strides)
+def _encode(context: Context, layout: _MapLayout, address: int) -> bytes:
     with context:
-        encoded = check(api.cuTensorMapEncodeTiled(element, len(description.axes), address, *layout))
+        encoded = check(api.cuTensorMapEncodeTiled(*layout.before, address, *layout.after))
     return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)
-
-
-@functools.lru_cache(maxsize=1024)
-def _map_layout(description: Map, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Any, ...]:
-    """The driver's arguments but for the rank and the address. They take far longer to make than the map does."""
-    axes = description.axes
-    # A copy needs only the element's size, and zero is the same bits in every type.
-    element = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[itemsize]
-    swizzle = f"{description.swizzle}B" if description.swizzle else "NONE"
-    return (
-        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-        [api.cuuint64_t(shape[axis]) for axis in axes],
-        [api.cuuint64_t(strides[axis] * itemsize if shape[axis] > 1 else 16) for axis in axes[1:]]
-        or [api.cuuint64_t(16)],
-        [api.cuuint32_t(extent) for extent in description.box],
-        [api.cuuint32_t(1)] * len(axes),
-        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-    )
