@@ -66,7 +66,7 @@ def test_keep_dense_names_layers_and_what_is_tied_to_them():
     assert model.a.up.weight is first and model.c.up.weight.scheme == cm.QuantScheme("q4s")
 
 
-def test_subclasses_and_computed_weights_are_left_as_they_are():
+def test_subclasses_and_computed_or_complex_weights_are_left_as_they_are():
     class Doubling(nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
@@ -80,6 +80,7 @@ def test_subclasses_and_computed_weights_are_left_as_they_are():
     cmt.convert(model, Q8)
     assert [type(each) for each in model] == [*kinds[:2], cmt.Linear, kinds[3]]
     assert_near(model[:3](x), expected, 256)
+    assert type(cmt.convert(nn.Linear(32, 32, dtype=torch.complex64), Q8)) is nn.Linear
 
 
 @pytest.mark.parametrize("scheme", [None, Q8])

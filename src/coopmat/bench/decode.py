@@ -86,7 +86,7 @@ class Decode(Trial):
         seconds = race(*(each.timer for each in (linear, peer_linear, whole, peer_whole)))
         note = f"whole step {seconds[2] * 1e6:.0f} µs against {seconds[3] * 1e6:.0f}: {seconds[3] / seconds[2]:.2f}"
         read = sum(each.nbytes for each in stacks[0].buffers())
-        return Result(str(self), seconds[0], "PyTorch in bf16", seconds[1], read, "TB/s", note)
+        return Result(str(self), seconds[0], "PyTorch in bf16", seconds[1], read, "TB/s", note, f"batch {self.batch}")
 
 
 def trials() -> list[Trial]:

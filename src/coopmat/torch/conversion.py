@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from coopmat.errors import CoopmatError, InvalidConfigError, OperandTypeError
 from coopmat.quant.scheme import QuantScheme, as_scheme
 from coopmat.torch.linear import Linear, quantized
+from coopmat.torch.operators import FLOATS
 from coopmat.torch.weights import QuantizedWeight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,9 +27,7 @@ def convert(model: Model, scheme: QuantScheme | str | None = None, *, keep_dense
     """
     if not isinstance(model, nn.Module):
         raise OperandTypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
-    named = {
-        name: each for name, each in model.named_modules(remove_duplicate=False) if type(each) in (nn.Linear, Linear)
-    }
+    named = {name: each for name, each in model.named_modules(remove_duplicate=False) if _is_convertible(each)}
     kept = _matching(named, [keep_dense] if isinstance(keep_dense, str) else keep_dense)
     names = {layer: name for name, layer in reversed(named.items())}
     replacements: list[tuple[list[nn.Linear], QuantizedWeight]] = []
@@ -47,6 +46,11 @@ def convert(model: Model, scheme: QuantScheme | str | None = None, *, keep_dense
         for layer in group:
             layer._take(weight)
     return model
+
+
+def _is_convertible(module: nn.Module) -> bool:
+    """A subclass may compute something else, and our operators take no complex or 8-bit weights."""
+    return type(module) in (nn.Linear, Linear) and module.weight.dtype in FLOATS
 
 
 def _matching(layers: dict[str, nn.Linear], patterns: Iterable[str]) -> set[nn.Linear]:

@@ -15,7 +15,7 @@ from coopmat.errors import OperandTypeError, OperandValueError, UnavailableError
 from coopmat.matmul.problem import result_shape
 from coopmat.torch.planes import Packing, Planes, arrays_of
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 # `torch.library.custom_op` would add several microseconds of Python to every call.
 _library = torch.library.Library("coopmat", "DEF")
@@ -44,7 +44,7 @@ def matmul(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
 
 def _check(a: Tensor, *others: Tensor | None) -> None:
     dtype, device = a.dtype, a.device
-    if dtype not in _FLOATS:
+    if dtype not in FLOATS:
         raise OperandTypeError(f"these operators take floats of 16 bits or more, not {dtype}; use `coopmat.matmul`")
     for each in others:
         if each is not None and each.dtype != dtype:
@@ -181,7 +181,7 @@ def _register_autocast(operator: Any, back_end: str) -> None:
     keys, device_type = _keys(f"Autocast{back_end}"), back_end.lower()
 
     def cast(argument: Any) -> Any:
-        eligible = isinstance(argument, Tensor) and argument.dtype in _FLOATS and argument.dtype != torch.float64
+        eligible = isinstance(argument, Tensor) and argument.dtype in FLOATS and argument.dtype != torch.float64
         return argument.to(torch.get_autocast_dtype(device_type)) if eligible else argument
 
     def kernel(*arguments: Any) -> Tensor:
