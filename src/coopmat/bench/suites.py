@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 from collections.abc import Callable, Iterable, Sequence
 
 from coopmat.bench import decode, matvec, overhead, quantized
@@ -39,6 +40,15 @@ def _types() -> list[Case]:
     return [Case(4096, 4096, 4096, dtype, precision=precision) for dtype, precision in kinds]
 
 
+def _random(count: int = 40, seed: int = 0) -> list[Case]:
+    """M is log-uniform from 1 to 8192; N and K are multiples of 64 from 256 to 16384."""
+    generator = random.Random(seed)
+    return [
+        Case(round(8192 ** generator.random()), generator.randint(4, 256) * 64, generator.randint(4, 256) * 64)
+        for _ in range(count)
+    ]
+
+
 def _cpu() -> list[Case]:
     shapes = [(256,) * 3, (1024,) * 3, (2048,) * 3, (1000, 999, 1001), (1, 4096, 4096)]
     cases = [Case(m, n, k, float32, "NN") for m, n, k in shapes]
@@ -53,6 +63,7 @@ SUITES: dict[str, Callable[[], Sequence[Trial]]] = {
     "large": lambda: _products(_large()),
     "small": lambda: _products(_small()),
     "unaligned": lambda: _products([Case(4097, 4095, 4093), Case(1024, 50257, 768), Case(2049, 2049, 2049)]),
+    "random": lambda: _products(_random()),
     "types": lambda: _products(_types()),
     "strategies": lambda: _products(
         Case(4096, 4096, 4096, float16, strategy=name) for name in strategies() if "matvec" not in name
