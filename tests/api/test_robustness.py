@@ -109,14 +109,17 @@ def test_a_product_too_large_for_memory_is_refused_within_a_second(device):
 
 def memory_in_use(device):
     """The process's Python objects and resident bytes, which include a software GPU's, and a CUDA GPU's bytes."""
-    gc.collect()
     device.synchronize()
     on_gpu = 0
     if device.name.startswith("cuda"):
+        from coopmat.runtime.cuda import program
         from coopmat.runtime.cuda.driver import api, check
 
+        for each in (program._config, program._encode, program._map_layout):  # a short run would not fill them
+            each.cache_clear()
         used = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
         on_gpu = int(check(api.cuMemPoolGetAttribute(device._pool, used)))
+    gc.collect()
     statistics = Path("/proc/self/statm")
     resident = int(statistics.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") if statistics.exists() else 0
     return sys.getallocatedblocks(), resident, on_gpu
@@ -128,8 +131,8 @@ def test_a_long_run_from_four_threads_stays_right_and_flat(where, monkeypatch):
     device, generator = open_device(where), np.random.default_rng(0)
     for each in (cm.api.repeats._repeats, cm.api.repeats._launches):
         each.clear()
-        monkeypatch.setattr(each, "_capacity", min(each._capacity, SOAK_CALLS // 60))
-    monkeypatch.setattr(cm.api.products, "_pipelines", cache.Recent(min(1024, SOAK_CALLS // 60)))
+        monkeypatch.setattr(each, "_capacity", min(each._capacity, SOAK_CALLS // 48))
+    monkeypatch.setattr(cm.api.products, "_pipelines", cache.Recent(min(1024, SOAK_CALLS // 48)))
     left, right = (
         generator.integers(-2, 3, shape).astype("f2" if where == "cuda" else "f4") for shape in ((160, 96), (64, 96))
     )
@@ -138,14 +141,18 @@ def test_a_long_run_from_four_threads_stays_right_and_flat(where, monkeypatch):
     # Plans take new sizes without compiling, so that the run does not wait for a kernel for each.
     plans = [cm.plan(a, b.mT, strategy=each) for each in ("auto", cm.Strategy("naive", splits=2))]
 
+    def draw(random):
+        top, m, n, k = (random.integers((0, 2, 1, 1), (64, 96, 9, 13)) * (1, 1, 8, 8)).tolist()
+        return a[top : top + m, :k], b[:n, :k].mT, exact[k][top : top + m, :n]
+
+    usual = [draw(generator) for _ in range(SOAK_CALLS // 400)]
+    ways = [*plans, lambda x, y: cm.matmul(x, y, strategy="naive")]
+
     def work(seed, calls):
         random = np.random.default_rng(seed)
-        for number in range(calls):
-            top, m, n, k = (int(each) for each in random.integers((0, 2, 1, 1), (64, 96, 9, 13)) * (1, 1, 8, 8))
-            top, m, n, k = (top, m, n, k) if number % 2 else (top % 3, 24, 16 + n % 16, 96)
-            x, y = a[top : top + m, :k], b[:n, :k].mT
-            result = cm.matmul(x, y, strategy="naive") if number % 3 == 2 else plans[number % 3](x, y)
-            assert (result.numpy() == exact[k][top : top + m, :n]).all(), (top, m, n, k)
+        for number, choice in enumerate(random.integers(len(usual), size=calls)):
+            x, y, expected = usual[choice] if number % 8 else draw(random)
+            assert (ways[number % 3](x, y).numpy() == expected).all(), (x.shape, y.shape)
 
     work(0, 6)
     readings = []
@@ -153,6 +160,6 @@ def test_a_long_run_from_four_threads_stays_right_and_flat(where, monkeypatch):
         for part in range(4):
             list(pool.map(work, range(4 * part, 4 * part + 4), [SOAK_CALLS // 16] * 4))
             readings.append(memory_in_use(device))
-    print(f"{SOAK_CALLS} calls on {device}; objects, resident bytes and GPU bytes after each quarter: {readings}")
+            print(f"after {SOAK_CALLS // 4 * (part + 1)} calls: objects, resident and GPU bytes are {readings[-1]}")
     objects, resident, on_gpu = np.subtract(readings[3], readings[1])
-    assert objects < 2000 + SOAK_CALLS // 10 and resident < 16 << 20 and on_gpu == 0
+    assert objects < 1000 + SOAK_CALLS // 20 and resident < 16 << 20 and on_gpu == 0

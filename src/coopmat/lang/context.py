@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 from contextvars import ContextVar
-from functools import cache
+from functools import lru_cache
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +29,7 @@ _COMPILER = tuple(os.path.join(_PACKAGE, room) for room in ("lang", "quant", "ir
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-@cache
+@lru_cache(maxsize=1024)
 def is_kernel_code(file: str) -> bool:
     """Whether functions in this file are part of a kernel, rather than the machinery that it calls."""
     if file.startswith((*_COMPILER, os.path.dirname(np.__file__) + os.sep, "<frozen ")):

@@ -17,6 +17,7 @@ from inspect import ismemberdescriptor
 from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any
 
+from coopmat.cache import Bounded
 from coopmat.edits import is_edited
 from coopmat.errors import CompileError, Location
 
@@ -26,7 +27,7 @@ _FUTURE_ANNOTATIONS = __future__.annotations.compiler_flag
 _INCIDENTAL = ("EXTENDED_ARG", "NOP", "POP_TOP", "PUSH_NULL")
 _MAX_VERSIONS = 16
 # The texts that each file has had while we watched, newest first.
-_versions: dict[str, list[str]] = {}
+_versions: Bounded[list[str]] = Bounded(1024)
 
 
 def remember(file: str) -> list[str]:
@@ -34,7 +35,8 @@ def remember(file: str) -> list[str]:
     linecache.checkcache(file)
     text, texts = "".join(linecache.getlines(file)), _versions.get(file, [])
     if text:
-        texts = _versions[file] = [text, *(each for each in texts if each != text)][:_MAX_VERSIONS]
+        texts = [text, *(each for each in texts if each != text)][:_MAX_VERSIONS]
+        _versions.put(file, texts)
     return texts
 
 

@@ -39,7 +39,7 @@ class Pattern:
     def bit(self, offset: int, bits: int) -> int:
         return int(place_in(self.encoding.order, offset)) * bits
 
-    @functools.cache  # noqa: B019 (there are few patterns)
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
     def words(self, bits: int) -> tuple[int, ...]:
         return tuple(sorted({self.bit(offset, bits) // _WORD_BITS for offset in self.offsets}))
 
@@ -48,7 +48,7 @@ class Pattern:
         extent = factor.extents(self.encoding.blocks)[self.encoding.axis]
         return extent & -extent or 1 << self.mask.bit_length()
 
-    @functools.cache  # noqa: B019
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
     def entries(self, factor: Factor) -> tuple[int, ...]:
         return tuple(sorted({offset // self.grain(factor) for offset in self.offsets}))
 

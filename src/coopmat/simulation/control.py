@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ _REPEATABLE = (
 _SPIN_CHECK_PERIOD = 16
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _may_wait(code: Any) -> bool:
     return bool(code.co_flags & inspect.CO_GENERATOR)
 

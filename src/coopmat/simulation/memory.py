@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ class Operand(NamedTuple):
         return (low - self.data.ctypes.data) // self.data.itemsize, (high - self.data.ctypes.data) // self.data.itemsize
 
 
-@cache
+@lru_cache(maxsize=1024)
 def offsets(count: int, rank: int) -> Array:
     """0 to `count`, on an axis in front of `rank` others."""
     return np.arange(count).reshape(-1, *[1] * rank)
