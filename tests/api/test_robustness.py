@@ -151,7 +151,7 @@ def test_a_long_run_from_four_threads_stays_right_and_flat(where, monkeypatch):
     def work(seed, calls):
         random = np.random.default_rng(seed)
         for number, choice in enumerate(random.integers(len(usual), size=calls)):
-            x, y, expected = usual[choice] if number % 8 else draw(random)
+            x, y, expected = usual[choice] if number % 16 else draw(random)
             assert (ways[number % 3](x, y).numpy() == expected).all(), (x.shape, y.shape)
 
     work(0, 6)

@@ -11,7 +11,7 @@ from coopmat.api.array import Array, BaseArray
 from coopmat.api.frameworks import NUMPY, OURS, Framework, framework_of
 from coopmat.api.numbers import as_number, is_number, number_type
 from coopmat.api.placement import Placement
-from coopmat.api.repeats import Repeat
+from coopmat.api.repeats import Repeat, Result
 from coopmat.api.spec import Spec
 from coopmat.dtypes import DType, float32, float64
 from coopmat.errors import OperandTypeError
@@ -142,9 +142,8 @@ class Call:
             return Repeat(routine, self.placement, items, arrays, arrays[-1:], is_safe=_is_safe)
         if self._framework.adopt(self._result).offset:
             return None
-        return Repeat(
-            routine, self.placement, items, arrays, (), (self._framework, self.shape, self.precision.result, self._like)
-        )
+        result = Result(self._framework, self.shape, self.precision.result, self._like)
+        return Repeat(routine, self.placement, items, arrays, (), result)
 
     def finish(self) -> Any:
         out, written, device = self._destination, self._written, self.device

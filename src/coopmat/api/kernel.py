@@ -195,15 +195,12 @@ class Kernel:
         """Of the call's arrays, among the items that were sketched; None if any array is a constant or a default."""
         given = [*arguments, *keywords.values()]
         marks = [_Mark(count - 1) for count in itertools.accumulate(bool(repeats.sketcher_of(each)) for each in given)]
-        bound = self._signature.bind(
-            *marks[: len(arguments)], **dict(zip(keywords, marks[len(arguments) :], strict=True))
-        )
+        count = len(arguments)
+        bound = self._signature.bind(*marks[:count], **dict(zip(keywords, marks[count:], strict=True)))
         bound.apply_defaults()
         found = [(*bound.args, *bound.kwargs.values())[position] for position in call.arrays]
-        complete = all(isinstance(each, _Mark) for each in found) and len(found) == sum(
-            map(bool, map(framework_of, given))
-        )
-        return [each.position for each in found] if complete else None
+        positions = [each.position for each in found if isinstance(each, _Mark)]
+        return positions if len(positions) == len(found) == len([*filter(framework_of, given)]) else None
 
     def compile(
         self,

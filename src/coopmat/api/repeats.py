@@ -8,17 +8,17 @@ then keeps its launches with their addresses filled in, so that the next such ca
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from coopmat.api.array import Array, Sketch
 from coopmat.api.frameworks import OURS, Framework, Recognizer, framework_of
 from coopmat.api.placement import Placement
-from coopmat.cache import Bounded, after_fork
+from coopmat.cache import Bounded
 from coopmat.dtypes import DType
 from coopmat.quant.tensor import Matrix, planes_of
-from coopmat.runtime import Memory, Routine
+from coopmat.runtime import Device, Memory, Routine
 from coopmat.runtime.device import Bound
 from coopmat.runtime.registry import chosen_by_environment
 
@@ -28,7 +28,6 @@ Sketcher = Callable[[Any], Sketch]
 _repeats: Bounded[Repeat] = Bounded(2048)
 _launches: Bounded[list[Bound]] = Bounded(8192)
 _sketchers: Bounded[Sketcher | None] = Bounded(256)
-after_fork(_repeats.clear)  # the long way tells a child that it cannot use a GPU
 
 
 def _sketch_number(number: Any) -> Sketch:
@@ -86,11 +85,28 @@ def remember(key: list[Any], items: Sequence[Any], repeat: Repeat) -> None:
         _repeats.put(tuple(key), repeat)
 
 
-class Repeat:
-    """`arrays` and `written` are positions among a call's items; the first are in the order of the routine's memories.
+class Result(NamedTuple):
+    """The array that each call makes, on the device of `like`."""
 
-    A `result` is a new array: its framework, shape and type, and an array on its device. It comes last of them.
-    `is_safe` is given the tensors, and says whether the routine may run on them where they now lie.
+    framework: Framework
+    shape: tuple[int, ...]
+    dtype: DType
+    like: Any
+
+    def allocator(self, device: Device) -> Callable[[int], Any]:
+        """It takes a stream, which other frameworks know for themselves."""
+        framework, shape, dtype, like = self
+        if framework is OURS:
+            return lambda stream: Array(device._empty(shape, dtype, stream), device)
+        allocate = framework.allocator(shape, dtype, like)
+        return lambda stream: allocate()
+
+
+class Repeat:
+    """A routine, and how to feed it from a call's items.
+
+    `arrays` are their positions in the order of the routine's memories, which end with the `result` if there is one.
+    `is_safe` is given their tensors, and says whether the routine may run on them where they now lie.
     """
 
     def __init__(
@@ -100,7 +116,7 @@ class Repeat:
         items: Sequence[Any],
         arrays: Sequence[int],
         written: Sequence[int],
-        result: tuple[Framework, tuple[int, ...], DType, Any] | None = None,
+        result: Result | None = None,
         is_safe: Callable[[list[Matrix]], bool] | None = None,
     ) -> None:
         self._routine, self._device, self._is_safe = routine, routine.device, is_safe
@@ -112,8 +128,7 @@ class Repeat:
         self._offsets = [plane.offset for each in adopted for plane in planes_of(each)] + [0] * (result is not None)
         self._framework: Framework | None = None
         if result is not None:
-            self._framework, self._shape, self._dtype, like = result
-            self._allocate = None if self._framework is OURS else self._framework.allocator(*result[1:3], like)
+            self._framework, self._allocate = result.framework, result.allocator(self._device)
 
     def __deepcopy__(self, memo: object) -> Repeat:
         return self
@@ -131,13 +146,8 @@ class Repeat:
         result: Any = True
         if self._framework is not None:
             try:
-                result = (
-                    self._allocate()
-                    if self._allocate
-                    else Array(device._empty(self._shape, self._dtype, stream), device)
-                )
-                places.append(self._framework.address(result))
-            except Exception:
+                places.append(self._framework.address(result := self._allocate(stream)))
+            except Exception:  # the long way will say why
                 return None
         if not device._binds:
             if (memories := self._adopt(items, result)) is None:
