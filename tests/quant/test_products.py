@@ -109,6 +109,16 @@ def test_batches_broadcast_and_may_share_scales(where, scheme):
     check(device, x[0, 0, :, :8], across, x[0, 0, :, :8], values[0].swapaxes(0, 2), rounded="f16")
 
 
+@pytest.mark.parametrize(
+    ("scheme", "other", "strategy"),
+    [("q8s", "i8", "auto"), ("q8s", "i8", "double_buffering/cyclic/cmma"), ("q4s", "f32", "matvec/coalesced")],
+)
+def test_weights_may_be_packed_along_a_batch_axis(scheme, other, strategy):
+    device, x = cm.simulator("sm_80"), random((3, 40, 2 if other == "f32" else 12), other)
+    weights, values = random_quantized((40, 20, 3), scheme, device)
+    check(device, weights.swapaxes(0, 2), x, values.swapaxes(0, 2), x, strategy=strategy)
+
+
 def test_vectors_and_the_callers_kind_of_result():
     (weights, values), (vector, elements) = random_quantized((5, 40), "q8s"), random_quantized((40,), "q4s,block=8")
     x = random((2, 3, 40), "f32")

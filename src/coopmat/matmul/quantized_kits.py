@@ -40,7 +40,10 @@ def _factor_type(source: Source, along_k: bool) -> DType | None:
     format = source.quantized
     if format is None or source.encoding.order or format.having("scale") != format.factors:
         return None
-    return None if along_k and source.axis != DEPTH else format.values.float or {8: int8}.get(format.values.bits)
+    # Packed along a batch axis, a matrix has no plane of codes that a reader could copy.
+    if source.axis is None or (along_k and source.axis != DEPTH):
+        return None
+    return format.values.float or {8: int8}.get(format.values.bits)
 
 
 def pair_config(request: Request) -> MmaConfig | None:

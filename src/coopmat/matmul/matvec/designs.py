@@ -84,7 +84,7 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
     by_columns, (dot, inferred) = a.axis == OUTER, _dot(request)
     line = SIDE if a.encoding and not a.quantized else BUFFER_ALIGNMENT // a.dtype.itemsize
     if a.quantized:
-        line = 8 if by_columns else min(32, 8 * BUFFER_ALIGNMENT // a.quantized.values.widths[0])
+        line = 8 if a.axis != DEPTH else min(32, 8 * BUFFER_ALIGNMENT // a.quantized.values.widths[0])
     block, share = (_column_sizes if by_columns else _row_sizes)(request, line)
     block, share = Block(*(strategy.block or block)), strategy.register_tile or share
     teams, team = block.m // share[0], block.k // share[-1]
