@@ -7,7 +7,9 @@ import pytest
 from cuda_fake import Driver
 
 import coopmat as cm
+from coopmat import cache
 from coopmat.api import call, repeats
+from coopmat.codegen.cuda import nvrtc
 from coopmat.runtime.cuda.device import CudaDevice
 
 
@@ -135,3 +137,19 @@ def test_a_repeated_call_that_runs_out_of_memory_says_so(driver, gpu):
     driver.room = 1 << 30
     result = cm.matmul(a, b)
     assert mentions(driver.launches[1], result)
+
+
+def test_the_compiler_is_known_without_loading_it_until_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("COOPMAT_CACHE_DIR", str(tmp_path))
+    (other := tmp_path / "libnvrtc.so").write_text("old")
+    installed = nvrtc.identity()
+    with monkeypatch.context() as patch:
+        patch.setattr(nvrtc, "_library", None)
+        assert nvrtc.identity() == installed
+        patch.setattr(cache, "read", lambda *_: bytes(other))
+        before = nvrtc.identity()
+        other.write_text("newer")
+        assert len({installed, before, nvrtc.identity()}) == 3
+    other.unlink()
+    monkeypatch.setattr(cache, "read", lambda *_: bytes(other))
+    assert nvrtc.identity() == installed

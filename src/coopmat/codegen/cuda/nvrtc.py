@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from functools import cache
 from typing import Any
 
@@ -9,6 +11,7 @@ from coopmat import cache as caches
 from coopmat.errors import CompileError, UnavailableError
 
 INSTALL_HINT = 'install the CUDA extra with `pip install ".[cuda]"` in a clone of coopmat'
+_SEARCH_PATHS = "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH"
 
 
 @cache
@@ -40,9 +43,21 @@ def compile_source(source: str, architecture: str) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def version() -> str:
-    return _library()[1]
+def identity() -> str:
+    """Changes with the compiler. Its path is remembered, since finding and loading it is a fifth of a warm start."""
+    key = "nvrtc", sys.prefix, *(os.environ.get(name, "") for name in _SEARCH_PATHS)
+    path = caches.read(*key)
+    if not path or not os.path.exists(path):
+        _, version = _library()
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        if not (path := os.fsencode(load_nvidia_dynamic_lib("nvrtc").abs_path or "")):
+            return version
+        caches.write(path, *key)
+    status = os.stat(path)
+    return repr((path, status.st_size, status.st_mtime_ns))
 
 
 def cubin(source: str, architecture: str) -> bytes:
-    return caches.remembered(lambda: compile_source(source, architecture)[0], "cubin", version(), architecture, source)
+    _, version = _library()
+    return caches.remembered(lambda: compile_source(source, architecture)[0], "cubin", version, architecture, source)

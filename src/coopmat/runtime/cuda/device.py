@@ -81,7 +81,7 @@ class CudaDevice(Device):
         self._tidy()
 
     def _load(self, origin: Origin) -> Program:
-        return CudaProgram(self, origin.image(codegen.generate, nvrtc.version()))
+        return CudaProgram(self, origin.image(codegen.generate, nvrtc.identity()))
 
     @cached_property
     def _pool(self) -> Any:
