@@ -170,3 +170,10 @@ def test_what_is_remembered_is_bounded(monkeypatch):
         for start in range(5):
             assert (cm.matmul(ones[start : start + rows], ones[:4], strategy="naive") == 4).all()
     assert len(repeats._repeats) == len(repeats._launches) == 3
+
+
+def test_an_epilogues_numbers_are_not_taken_for_factors():
+    a, options = np.ones((1, 1), "f4"), {"epilogue": lambda y, *more: y + sum(more), "strategy": "naive"}
+    for _ in range(2):
+        assert cm.matmul(a, a, a, alpha=2.0, beta=3.0, **options) == 5
+        assert cm.matmul(a, a, a, epilogue_args=(2.0, 3.0), **options) == 7

@@ -52,6 +52,8 @@ def _role(annotation: object) -> object:
 def _three(sizes: Shape, name: str) -> Grid:
     if type(sizes) is int:
         return sizes, 1, 1
+    if type(sizes) is tuple and len(sizes) == 2 and type(sizes[0]) is type(sizes[1]) is int:
+        return sizes[0], sizes[1], 1
     try:
         given = sizes if isinstance(sizes, (tuple, Sequence)) else [sizes]
         if len(given) > 3:

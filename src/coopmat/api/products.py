@@ -70,10 +70,10 @@ def _run(pipeline: Pipeline, call: Call, key: list[Any], items: Sequence[Any], h
 def _with_extras(
     key: list[Any], given: tuple[Any, ...], epilogue: Any, epilogue_args: Any, out: Any
 ) -> tuple[Any, ...]:
-    """The items of a call that is more than `a @ b`. `given` are `a`, `b`, `c`, `alpha` and `beta`."""
+    """The items of a call that is more than `a @ b`. `given` are `a`, `b`, `c`, and any unusual factors."""
     if not isinstance(epilogue_args, tuple | list):
         return (NotImplemented,)  # which has no sketch, so that the long way will say what is wrong
-    key += out is None, None if epilogue is None else key_of(epilogue)
+    key += len(given), out is None, None if epilogue is None else key_of(epilogue)
     return (*given, *epilogue_args) if out is None else (*given, *epilogue_args, out)
 
 
@@ -103,7 +103,9 @@ def matmul(
     if c is None and epilogue is None and alpha is beta is _ONE and epilogue_args is _NOTHING:
         items: tuple[Any, ...] = (a, b) if out is None else (a, b, out)
     else:
-        items = _with_extras(key, (a, b, c, alpha, beta), epilogue, epilogue_args, out)
+        items = _with_extras(
+            key, (a, b, c) if alpha is beta is _ONE else (a, b, c, alpha, beta), epilogue, epilogue_args, out
+        )
     repeat, places = repeats.find(key, items)
     if repeat is not None and (result := repeat.run(items, places)) is not None:
         return result if out is None else out
@@ -153,7 +155,9 @@ class Plan:
             if recognize and usual and (known := recognize(items)) and (result := usual.run(items, known)) is not None:
                 return result if out is None else out
         else:
-            items = _with_extras(key, (a, b, c, alpha, beta), self._epilogue, epilogue_args, out)
+            items = _with_extras(
+                key, (a, b, c) if alpha is beta is None else (a, b, c, alpha, beta), self._epilogue, epilogue_args, out
+            )
         repeat, places = repeats.find(key, items)
         if repeat is not None and (result := repeat.run(items, places)) is not None:
             if is_plain and self._usual[1] is None:
