@@ -97,6 +97,8 @@ FORCED = [
     cm.Strategy(WGMMA, block=(128, 256, 64), cluster=2),
     cm.Strategy(WGMMA, block=(128, 192, 64), order="column_major", persistent=False),
     cm.Strategy(WGMMA, block=(128, 128, 32), subgroup_tile=(128, 64), stages=3),
+    cm.Strategy(WGMMA, block=(128, 48, 64), subgroup_tile=(128, 48)),
+    cm.Strategy(WGMMA, block=(64, 160, 64), subgroup_tile=(64, 160)),
     cm.Strategy(WGMMA, block=(64, 16, 128), swapped=True, splits=2),
     cm.Strategy("specialized/tma/mma", block=(64, 64, 64), subgroup_tile=(32, 32), cluster=2, loaders=2),
     cm.Strategy("specialized/tma/mma", block=(128, 128, 32), subgroup_tile=(64, 64)),

@@ -10,6 +10,7 @@ from dataclasses import replace
 from coopmat.dtypes import DType
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT, VECTOR_LANES
+from coopmat.lang import cdiv
 from coopmat.matmul import loops, sizing
 from coopmat.matmul.patterns import Crew, strided_apart
 from coopmat.matmul.readers import READERS, Reader, ThroughRegisters, Tma
@@ -126,7 +127,8 @@ class Kit(ABC):
         """Two workgroups share B once the operands are far larger than the L2."""
         _, m, n, k = self.request.sizes
         large = (
-            m % (2 * block.m) == 0
+            cdiv(m, block.m) % 2 == 0
+            and m > 3 * block.m
             and block.n >= 128
             and block.m >= 128
             and (m + n) * k * self.request.a.element_bytes >= _SHARING_BYTES

@@ -40,20 +40,18 @@ class _MatrixKit(Kit):
         assert isinstance(tile, Fragments | Warpgroups)
         return {"subgroup_tile": tile.share, "register_tile": tile.mma.shape}
 
-    def _writer(self, shape: Shape, held: tuple[int, int], width: int) -> Writer | None:
-        """For subgroups that each hold this much of a block, if whole pieces make up `width` of its columns."""
+    def _writer(self, shape: Shape, held: tuple[int, int], width: int, least: int) -> Writer | None:
+        """For subgroups that each hold this much of a block, if pieces of `least` columns or more make up `width`."""
         request = self.request
         out = request.out if shape.splits == 1 else Source(request.precision.sum, request.sums_axis, BUFFER_ALIGNMENT)
-        columns, by_tma = PIECE_BYTES // out.dtype.itemsize, out.alignment >= BUFFER_ALIGNMENT and request.mappable
+        by_tma = out.alignment >= BUFFER_ALIGNMENT and request.mappable
+        columns = math.gcd(width, PIECE_BYTES // out.dtype.itemsize)
         transposed = out.axis == 0 and by_tma and out.dtype.bits in (16, 32) and self._stages_columns(shape)
-        if (
-            not (out.axis == 1 or transposed)
-            or width % columns
-            or (not by_tma and columns < request.target.subgroup_size)
-        ):
+        narrowest = max(least, NARROWEST_SWIZZLE // out.dtype.itemsize if by_tma else request.target.subgroup_size)
+        if not (out.axis == 1 or transposed) or columns < narrowest:
             return None
         subgroups = math.prod(shape.block) // math.prod(held)
-        return Writer(out.dtype, subgroups, math.prod(held) // (PIECE_ROWS * columns), by_tma, transposed)
+        return Writer(out.dtype, subgroups, math.prod(held) // (PIECE_ROWS * columns), columns, by_tma, transposed)
 
     def _stages_columns(self, shape: Shape) -> bool:
         """Whether a result that lies by columns is worth passing through shared memory."""
@@ -91,7 +89,7 @@ class FragmentKit(_MatrixKit):
         wide = next((each for each in wider if shape.share[1] % each.n == 0), None)
         # A persistent workgroup has no neighbour to multiply while it stores, so its stores must be quick.
         staged = self.strategy.loop == "specialized" and mma.m == PIECE_ROWS and not mma.emulated
-        writer = self._writer(shape, shape.share, shape.share[1]) if staged else None
+        writer = self._writer(shape, shape.share, shape.share[1], mma.n) if staged else None
         return Fragments(block, mma, shape.share, target.subgroup_size, self.promotes, wide, writer=writer)
 
     def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
@@ -143,7 +141,7 @@ class WarpgroupKit(_MatrixKit):
         )
         ordered = self.strategy.reader == "ordered"
         require(not ordered or rows == mma.m, f"the ordered reader needs shares of {mma.m} rows")
-        writer = self._writer(shape, (rows * PIECE_ROWS // mma.m, columns), mma.n)
+        writer = self._writer(shape, (rows * PIECE_ROWS // mma.m, columns), mma.n, 16)
         piece = writer.columns if writer else 64 if mma.n % 64 == 0 else mma.n
         return Warpgroups(block, mma, shape.share, self._config(piece), self.promotes, ordered, writer=writer)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from coopmat.dtypes import DType, int32
 from coopmat.errors import CoopmatError, InvalidConfigError, UnavailableError
+from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.matmul import cores
 from coopmat.matmul.designs import designs
 from coopmat.matmul.matrix_kits import find_config
@@ -16,7 +17,8 @@ from coopmat.matmul.matvec.designs import MOST_VECTORS
 from coopmat.matmul.pipeline import Pipeline
 from coopmat.matmul.problem import Problem, Sizes
 from coopmat.matmul.quantized_kits import pair_config
-from coopmat.matmul.request import Design, Request
+from coopmat.matmul.request import Design, Request, Source
+from coopmat.matmul.stages import DEPTH
 from coopmat.matmul.strategy import LOOPS, TILES, Strategy
 from coopmat.matmul.streamed import MOST_QUANTIZED_ROWS, MOST_ROWS
 from coopmat.quant.tensor import is_quantized
@@ -42,6 +44,12 @@ def _lone_quantized(problem: Problem) -> str | None:
     return {(True, False): "a", (False, True): "b"}.get((is_quantized(problem.a), is_quantized(problem.b)))
 
 
+def _along_k(problem: Problem) -> bool:
+    """Whether both operands are contiguous along K, and aligned."""
+    a, b = Source.of(problem.a, transposed=False), Source.of(problem.b, transposed=True)
+    return all((each.axis, each.alignment, each.encoding) == (DEPTH, BUFFER_ALIGNMENT, None) for each in (a, b))
+
+
 def _orientations(strategy: Strategy, problem: Problem, sizes: Sizes) -> list[bool]:
     """Whether to swap the operands. Results are written along rows, and wgmma's short side is its second."""
     if strategy.swapped is not None:
@@ -56,7 +64,7 @@ def _orientations(strategy: Strategy, problem: Problem, sizes: Sizes) -> list[bo
     if strategy.loop.endswith("vecmat"):
         return [sizes.n < sizes.m]
     if strategy.loop in cores.LOOPS or (
-        strategy.tile == "wgmma" and min(sizes.m, sizes.n) <= 128 < max(sizes.m, sizes.n)
+        strategy.tile == "wgmma" and min(sizes.m, sizes.n) <= 256 < max(sizes.m, sizes.n)
     ):
         return [by_columns, not by_columns]
     return [by_columns]
@@ -132,6 +140,9 @@ def ladder(problem: Problem, sizes: Sizes, target: Target) -> Iterator[tuple[Str
         # For a few vectors a matrix unit is still the quicker, if it is fed in the background.
         place = 0 if thin == 1 or quantized else 2
         rungs.insert(place, ("matvec/coalesced", "one operand is a few vectors, so the other is read once, in order"))
+    # With so few rows, splitting K within a workgroup fills the processors where a staged loop needs a second kernel.
+    if not quantized and thin <= 16 and max(sizes.m, sizes.n) <= 32 * target.processors and _along_k(problem):
+        rungs.insert(0, ("matvec/mma", "a short matrix goes from memory to the matrix unit with no stage between"))
     if quantized and (vectors := sizes.n if quantized == "a" else sizes.m) <= _MOST_DIRECT_VECTORS[1]:
         place = 0 if vectors <= _MOST_DIRECT_VECTORS[0] else 1
         rungs.insert(place, ("matvec/mma", "weights go from memory to the matrix unit, decoded in registers"))

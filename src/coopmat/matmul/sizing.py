@@ -19,16 +19,20 @@ Pair = tuple[int, int]
 SPLIT_BYTES = 64 << 20
 _MAX_SPLITS = 128
 
-# Fitted on an H100, in clocks and bytes per clock. Other GPUs rank the candidates much the same.
-_LINK_RATE = 75  # from the L2 to one multiprocessor
-_L2_RATE = 54  # for each multiprocessor, when all are reading
-_MEMORY_RATE = 13  # likewise, from DRAM
-_STORE_RATE = 30
-_BLOCK_CLOCKS = 500  # between one block's last product and the next's first, besides its stores
-_SPLIT_CLOCKS = 4000  # a second kernel
-_STEP_CLOCKS = 250  # the least in which a warpgroup turns a stage over
+# Fitted to 1,300 timings of 112 shapes on an H200, in clocks and bytes per clock. Other GPUs rank them much the same.
+_LINK_RATE = 54  # from the L2 to one multiprocessor
+_L2_RATE = 89  # for each multiprocessor, when all are reading
+_MEMORY_RATE = 20  # likewise, from DRAM
+_STORE_RATE, _SUMS_STORE_RATE, _ADDING_RATE = 8.3, 53, 14
+_SCATTERED_STORES = 2.3  # times as slow
+_SHALLOW_READS = 1.13  # likewise
+_BLOCK_CLOCKS = 360  # between one block's last product and the next's first, besides its stores
+_SECOND_KERNEL_CLOCKS, _SPLIT_CLOCKS = 4000, 30
+_STEP_CLOCKS = 297  # the least in which a warpgroup turns a stage over
 _DECODING_CLOCKS = 0.11  # for a warpgroup to decode one weight
-_EMPTY_ROW_CLOCKS = 10  # for TMA to fill one row of a box that lies past the edge with zeros
+_EMPTY_ROW_CLOCKS = 3.8  # for TMA to fill one row of a box that lies past the edge with zeros
+# Limits that are close to each other add up a little: the time is this norm of them, not quite their maximum.
+_NORM = 4.6
 
 
 class Shape(NamedTuple):
@@ -53,14 +57,15 @@ def _pairs(request: Request, share: Pair | None, shares: list[Pair], teams: list
 
 
 def _splits(request: Request, block: Pair, least_depth: int) -> list[int]:
-    """Splitting K pays only when the blocks alone leave most processors idle."""
-    batch, m, n, k = request.sizes
-    if request.strategy.splits:
-        return [request.strategy.splits]
+    """Splitting K pays only when the blocks alone leave processors idle in the first wave or two."""
+    (batch, m, n, k), target = request.sizes, request.target
+    if request.strategy.splits or target.software or target.serial:
+        return [request.strategy.splits or 1]
     blocks = max(1, batch * cdiv(m, block[0]) * cdiv(n, block[1]))
     room = SPLIT_BYTES // max(1, batch * m * n * request.precision.sum.itemsize)
-    most = min(request.target.processors // blocks, k // least_depth, room, _MAX_SPLITS)
-    return [1] if most < 2 or request.target.software or request.target.serial else sorted({1, cdiv(most, 2), most})
+    filling = target.processors // blocks
+    wanted = (1, cdiv(filling, 2), filling, 2 * target.processors // blocks * (filling < 3))
+    return sorted({max(1, min(each, k // least_depth, room, _MAX_SPLITS)) for each in wanted})
 
 
 def _shapes(
@@ -70,25 +75,36 @@ def _shapes(
     clocks: float,
     least_depth: int,
     *,
+    empty_row: float = 0,
     shallow: bool = False,
     direct: bool = False,
 ) -> Iterator[Shape]:
-    """`clocks` is how long a block's arithmetic takes for each element of K.
+    """For each element of K, a block's arithmetic takes `clocks`, and a row that is past an edge `empty_row`.
 
-    `shallow` steps read DRAM in short runs, and need every processor to keep it busy. `direct` stores scatter.
+    `shallow` steps read DRAM in short runs. `direct` stores scatter.
     """
-    batch, m, n, k = request.sizes
-    processors, left, right = request.target.processors, request.a.element_bytes, request.b.element_bytes
+    (batch, m, n, k), processors = request.sizes, request.target.processors
+    sides = list(zip((m, n), block, (request.a.element_bytes, request.b.element_bytes), strict=True))
     for splits in _splits(request, block, least_depth):
         items = max(1, batch * cdiv(m, block[0]) * cdiv(n, block[1]) * splits)
-        rate = min(_LINK_RATE, _L2_RATE * processors / min(items, processors))
-        depth = max(clocks, (min(block[0], m) * left + min(block[1], n) * right) / rate) * cdiv(k, splits)
-        stored = math.prod(block) * (request.precision.sum if splits > 1 else request.out.dtype).itemsize
-        main = cdiv(items, processors) * (depth + _BLOCK_CLOCKS + (4 if direct else 1) * stored / _STORE_RATE)
-        idle = max(0, 1 - items / processors)
-        memory = (1.06 + idle / 4 if shallow else 1) * batch * (m * left + n * right) * k / (_MEMORY_RATE * processors)
-        adding = _SPLIT_CLOCKS + splits * (20 + batch * m * n * 8 / (_STORE_RATE * processors)) if splits > 1 else 0
-        yield Shape(block, share, splits, max(main, memory) + min(main, memory) / 8 + adding)
+        full_waves, last_wave = divmod(items - 1, processors)
+        # A single wave is as slow as its worst block.
+        empty = [-size % side / (max(1, cdiv(size, side)) if full_waves else 1) for size, side, _ in sides]
+        moved = sum((side - rows) * itemsize for (_, side, itemsize), rows in zip(sides, empty, strict=True))
+        fresh = batch * splits * sum(size * itemsize for size, _, itemsize in sides) / items
+        fresh *= _SHALLOW_READS if shallow else 1
+        own = max(clocks, moved / _LINK_RATE + sum(empty) * empty_row)
+        shared = moved / _L2_RATE, fresh / _MEMORY_RATE
+        waves = [(full_waves, 1), (1, (last_wave + 1) / processors)]
+        main = sum(count * _norm(own, *(busy * each for each in shared)) for count, busy in waves) * k / splits
+        stores = request.out.dtype.itemsize / _STORE_RATE if splits == 1 else 4 / _SUMS_STORE_RATE
+        ends = (full_waves + 1) * (_BLOCK_CLOCKS + math.prod(block) * stores * (_SCATTERED_STORES if direct else 1))
+        adding = _SECOND_KERNEL_CLOCKS + splits * (_SPLIT_CLOCKS + batch * m * n * 8 / (_ADDING_RATE * processors))
+        yield Shape(block, share, splits, main + ends + adding * (splits > 1))
+
+
+def _norm(*limits: float) -> float:
+    return float(sum(limit**_NORM for limit in limits) ** (1 / _NORM))
 
 
 def is_thin(block: Pair) -> bool:
@@ -97,27 +113,32 @@ def is_thin(block: Pair) -> bool:
 
 
 def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
-    widths = (256, 192, 128, 64, 32, 16, 8)
+    widths = (256, 224, 192, 160, 128, 96, 64, 48, 32, 16, *[8] * (request.sizes.n <= 8))
     shares = [(64, width) for width in widths] + [(128, 48)] + [(128, 128)] * bool(request.strategy.block)
     for block, share in _pairs(request, request.strategy.subgroup_tile, shares, [(2, 1), (1, 1)]):
         # Narrower products move more operands for the same work, and large ones run at the card's power limit.
+        # Widths between the multiples of 64 are stored, and may be loaded, in narrower pieces.
         products = math.prod(block) / (128 * unit.k) * (0.9 + 25.6 / max(share[1], 128))
         # Each product reads its A and B from shared memory, 128 bytes a clock.
         reads = math.prod(block) / math.prod(share) * sum(share) / (4 * unit.k)
         crowded = math.prod(block) > 2 * math.prod(share)
-        empty = max(0, block[0] - request.sizes.m) + max(0, block[1] - request.sizes.n)
-        turnover = max(_STEP_CLOCKS / (1 + is_thin(block)), empty * _EMPTY_ROW_CLOCKS) / (4 * unit.k)
-        clocks = max(products, reads, turnover) * (1 + crowded)
-        direct = share[1] > 32 and share[1] % 64 != 0
-        yield from _shapes(request, block, share, clocks, 256, shallow=not is_thin(block), direct=direct)
+        turnover = _STEP_CLOCKS / (1 + is_thin(block)) / (4 * unit.k)
+        clocks = max(products * (1.02 if share[1] % 64 else 1), reads, turnover) * (1 + crowded)
+        direct = request.out.axis != 1
+        empty_row = _EMPTY_ROW_CLOCKS / (4 * unit.k)
+        yield from _shapes(
+            request, block, share, clocks, 256, empty_row=empty_row, shallow=not is_thin(block), direct=direct
+        )
 
 
 def decoding_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
     shares = [(64, width) for width in (256, 128, 64, 32, 16)]
-    for block, share in _pairs(request, request.strategy.subgroup_tile, shares, [(2, 1), (1, 1)]):
-        products = math.prod(block) / (128 * unit.k) * 1.15
+    for block, share in _pairs(
+        request, request.strategy.subgroup_tile, shares, [(2 if request.sizes.m > 64 else 1, 1)]
+    ):
+        products = math.prod(block) / (128 * unit.k) * (1 + 38 / max(share[1], 128))
         clocks = max(products, share[0] * _DECODING_CLOCKS + products / 3)
-        yield from _shapes(request, block, share, clocks, 512, direct=block[1] > 128)
+        yield from _shapes(request, block, share, clocks, 512)
 
 
 def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:

@@ -10,7 +10,7 @@ from coopmat.dtypes import DType
 from coopmat.lang import View
 from coopmat.lang.values import Index
 
-# Each subgroup moves pieces of its own, so that none waits for another.
+# Each subgroup moves pieces of its own, so that none waits for another. Their rows are at most this long.
 PIECE_ROWS, PIECE_BYTES = 16, 128
 
 
@@ -20,6 +20,7 @@ class Writer:
     subgroups: int
     # How many pieces each subgroup writes for a block.
     pieces: int
+    columns: int
     # Otherwise the lanes copy each row themselves, which works at any address.
     by_tma: bool
     # Whether the result is contiguous along its columns.
@@ -29,16 +30,16 @@ class Writer:
         return "TMA stores" if self.by_tma else "staged stores"
 
     @property
-    def columns(self) -> int:
-        return PIECE_BYTES // self.dtype.itemsize
+    def _row_bytes(self) -> int:
+        return self.columns * self.dtype.itemsize
 
     @property
     def _buffers(self) -> int:
-        return min(self.pieces, 2) if self.by_tma else 1
+        return min(self.pieces, 2 * PIECE_BYTES // self._row_bytes) if self.by_tma else 1
 
     @property
     def shared_bytes(self) -> int:
-        return self._buffers * self.subgroups * PIECE_ROWS * PIECE_BYTES
+        return self._buffers * self.subgroups * PIECE_ROWS * self._row_bytes
 
     def prepare(self) -> View:
         rows = self.subgroups * PIECE_ROWS
@@ -46,7 +47,7 @@ class Writer:
             return cm.shared(
                 (self._buffers, self.columns, rows), self.dtype, swizzle=PIECE_ROWS * self.dtype.itemsize
             ).mT
-        return cm.shared((self._buffers, rows, self.columns), self.dtype, swizzle=PIECE_BYTES)
+        return cm.shared((self._buffers, rows, self.columns), self.dtype, swizzle=self._row_bytes)
 
     def write(
         self, buffers: View, number: int, own: Index, fill: Callable[[View], None], out: View, top: Index, left: Index
@@ -54,10 +55,10 @@ class Writer:
         """Writes a block's `number`th piece, which `fill` stores in the buffer that it is given, from row `own`."""
         buffer = buffers[number % self._buffers]
         rows = buffer.window((own, 0), (PIECE_ROWS, self.columns))
-        # The second buffer is free as soon as the first is.
-        if number != 1 or self._buffers == 1:
+        # The other buffers are free as soon as the first is.
+        if not 0 < number < self._buffers:
             if self.by_tma and cm.lane_id() == 0:
-                cm.tma_wait(min(number, 1), reads_only=True)
+                cm.tma_wait(self._buffers - 1 if number else 0, reads_only=True)
             cm.barrier("subgroup")
         fill(buffer)
         if self.by_tma:
