@@ -17,6 +17,7 @@ from conformance.harness import (
     raw,
     refused_without,
     rounded,
+    small,
     wide,
 )
 
@@ -216,6 +217,22 @@ def test_packed_dots_take_each_pair_of_signs(device):
 
     signs = cm.int8, cm.uint8
     check_cases(device, {f"{left} · {right}": case(left, right) for left in signs for right in signs}, x, y)
+
+
+def test_packed_dots_by_lane(device, lanes=2):
+    x, y = pairs(np.uint32([0x80808080, 0x80008000, 0xFFFFFFFF, 0x7F7F7F7F]), cm.uint32)
+
+    def case(x, y, left, right, total):
+        products = x.view(left.numpy).astype(np.float64) * y.view(right.numpy).astype(np.float64)
+        sums = products.reshape(len(x), -1).sum(1).astype(np.int64) + 77
+        return lambda x, y: cm.packed_dot(x, y, 77, factors=(left, right)), sums.astype(total.numpy)
+
+    i8, u8 = cm.int8, cm.uint8
+    integers = [(i8, i8, cm.int32), (i8, u8, cm.int32), (u8, i8, cm.int32), (u8, u8, cm.uint32)]
+    cases = {str(types): case(x, y, *types) for types in [*integers, (cm.int16, cm.int16, cm.int32)]}
+    check_cases(device, cases, x, y, lanes=lanes)
+    x, y = (small(cm.bfloat16, 512, seed).view(np.uint32) for seed in (0, 1))
+    check_cases(device, {"bf16": case(x, y, cm.bfloat16, cm.bfloat16, cm.float32)}, x, y, lanes=lanes)
 
 
 @cm.kernel

@@ -9,7 +9,7 @@ import coopmat as cm
 from coopmat import dtypes
 from coopmat.codegen.llvm import toolchain
 from coopmat.runtime.cpu import pool
-from coopmat.targets.cpu import INSTRUCTION_SETS, runnable
+from coopmat.targets.cpu import INSTRUCTION_SETS, describe, runnable
 
 # A product of whole registers of f32.
 VECTOR_PRODUCTS = {
@@ -25,7 +25,7 @@ C_LIBRARY = {
 }  # fmt: skip
 STORED = [dtype for dtype in dtypes.ALL if dtype is not dtypes.tfloat32]
 
-each_target = pytest.mark.parametrize("target", INSTRUCTION_SETS)
+each_target = pytest.mark.parametrize("target", VECTOR_PRODUCTS)
 
 
 def assembly(kernel, *arguments, target, **options):
@@ -86,6 +86,35 @@ def test_code_calls_nothing_but_the_c_library(target):
     called = set(re.findall(r"\b(?:callq?|bl)\s+_*(\w+)", text))
     assert {"erf", "powf"} <= called
     assert {name for name in called if name not in C_LIBRARY and name.removesuffix("f") not in C_LIBRARY} == set()
+
+
+@pytest.mark.parametrize(
+    ("target", "factors", "instruction"),
+    [
+        ("avx512_bf16", "bf16 bf16", r"vdpbf16ps.*%zmm"),
+        ("avx512_vnni", "i8 u8", r"vpdpbusd.*%zmm"),
+        ("avx512", "i16 i16", r"vpmaddwd.*%zmm"),
+        ("avx2_vnni", "u8 i8", r"\{vex\}\s+vpdpbusd.*%ymm"),
+        ("sse2", "i16 i16", r"\spmaddwd"),
+        ("neon_dot", "i8 i8", r"\ssdot"),
+        ("neon_dot", "u8 u8", r"\sudot"),
+    ],
+)
+def test_a_packed_dot_is_one_instruction_for_each_register(target, factors, instruction):
+    @cm.kernel
+    def dots(x: cm.View, y: cm.View, out: cm.View):
+        words = (each.load(0, 16, checked=False) for each in (x, y))
+        out.store(0, cm.packed_dot(*words, factors=factors.split()), checked=False)
+
+    text = assembly(dots, array(cm.uint32), array(cm.uint32), array(), target=target)
+    assert len(re.findall(instruction, text)) == 64 // cm.target(target).vector_bytes
+
+
+@pytest.mark.parametrize(("marks", "best"), [({"sse4a"}, "avx512_bf16"), (set(), "avx512_vnni")], ids=["AMD", "Intel"])
+def test_the_dot_product_of_bf16_is_the_default_only_where_it_pays(monkeypatch, marks, best):
+    monkeypatch.delenv("COOPMAT_CPU", raising=False)
+    monkeypatch.setattr("coopmat.targets.cpu._host_marks", lambda: marks | INSTRUCTION_SETS["avx512_bf16"].marks)
+    assert describe("cpu").extensions == INSTRUCTION_SETS[best].marks
 
 
 @pytest.mark.parametrize(("target", "pause"), [("sse2", "pause"), ("neon", "isb")])

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from conformance.harness import random
 
 import coopmat as cm
 from coopmat.codegen.llvm import toolchain
@@ -43,11 +44,11 @@ def check(device, strategy, shapes, types=("f32", "f32", "f32"), orders="CC"):
         assert (out.base == FILLER).all()
 
 
-def like(name, threads=3):
-    """This processor, with the tiles and strips of another."""
+def like(name, threads=3, **changes):
+    """This processor, with the tiles and strips of another, and its dot products in plain arithmetic if need be."""
     other = cm.target(name)
-    sizes = {field: getattr(other, field) for field in ("vector_bytes", "registers", "cache_bytes")}
-    return CpuDevice(cm.target(runnable()[0]).replace(processors=threads, **sizes))
+    sizes = {field: getattr(other, field) for field in ("vector_bytes", "registers", "cache_bytes", "packed_dots")}
+    return CpuDevice(cm.target(name if name in runnable() else "cpu").replace(processors=threads, **sizes | changes))
 
 
 @pytest.fixture(scope="module")
@@ -72,14 +73,65 @@ def test_packed_in_any_types_and_layouts(host, types, orders):
     check(host, PACKED, SHAPES, types.split(), orders)
 
 
-@pytest.mark.parametrize(("dtype", "result"), [(np.int8, np.int32), (np.uint8, np.uint32)])
-def test_the_largest_bytes_sum_exactly_and_wrap(host, dtype, result):
-    """They are multiplied as f32, which could not hold these sums beyond one step along K."""
+def check_integers(device, types, orders):
+    """Over the whole range of each type, and with a K that ends at each place in a word and runs past a panel."""
+    for m, n, k in [(2, 2, 2), (13, 35, 7), (25, 70, 1024), (61, 47, 1093), (7, 1100, 2054)]:
+        a, b = framed((m, k), types[0], orders[0]), framed((k, n), types[1], orders[1])
+        a[...], b[...] = (random(cm.dtypes.as_dtype(each.dtype), each.shape, seed) for seed, each in enumerate((a, b)))
+        out = framed((m, n), "u32" if types == ["u8", "u8"] else "i32")
+        cm.matmul(a, b, out=out, strategy=PACKED, device=device)
+        np.testing.assert_array_equal(out, exact(a, b).astype(np.int64).astype(out.dtype), err_msg=f"{m}×{n}×{k}")
+
+
+def test_signed_bytes_on_each_instruction_set(cpu):
+    check_integers(cpu, ["i8", "i8"], "CC")
+
+
+OTHER_INTEGERS = {("avx2_vnni", "i8 i8", "FF"), ("avx2", "u8 i16", "CF")} | {
+    (name, *case)
+    for name in runnable()
+    if any(left.bits == 8 for left, _ in cm.target(name).packed_dots)
+    for case in [("i8 u8", "FF"), ("u8 i8", "CF"), ("u8 u8", "FC"), ("i16 i16", "CC")]
+}
+
+
+@pytest.mark.parametrize(("name", "types", "orders"), sorted(OTHER_INTEGERS))
+def test_other_signs_and_layouts_of_integers(name, types, orders):
+    check_integers(like(name), types.split(), orders)
+
+
+@pytest.mark.parametrize(("name", "dtype", "result"), [("neon", np.uint8, np.uint32), ("cpu", np.int8, np.int32)])
+def test_the_largest_bytes_sum_exactly_and_wrap(name, dtype, result):
+    """With no dot product they are multiplied as f32, which could not hold these sums beyond one step along K."""
     limits, generator = np.iinfo(dtype), np.random.default_rng(0)
     a, b = (generator.choice(dtype([limits.max] * 200 + [limits.min]), (rows, 150_001)) for rows in (7, 9))
     expected = a.astype(np.int64) @ b.T.astype(np.int64)
     assert expected.max() > np.iinfo(result).max
-    np.testing.assert_array_equal(cm.matmul(a, b.T, strategy=PACKED, device=host), expected.astype(result))
+    np.testing.assert_array_equal(cm.matmul(a, b.T, strategy=PACKED, device=like(name)), expected.astype(result))
+
+
+@pytest.fixture(scope="module")
+def with_bf16():
+    return like(runnable()[0], packed_dots=((cm.bfloat16,) * 2,))
+
+
+def test_bf16_by_dot_products(with_bf16):
+    check(with_bf16, PACKED, SHAPES, ("bf16", "bf16", "f32"))
+
+
+@pytest.mark.parametrize("simulated", [False, True], ids=["cpu", "simulator"])
+@pytest.mark.parametrize(
+    ("left", "right"), [(2.0**-130, 2.0**20), (2.0**20, 2.0**-130), (2.0**-70, 2.0**-70), (2.0**-56, 2.0**-56)]
+)
+def test_bf16_keeps_the_subnormals_that_its_dot_product_would_flush(with_bf16, simulated, left, right):
+    """The simulator flushes as the instruction does, so this can fail on a processor without it."""
+    device = cm.device("sim:avx512_bf16") if simulated else with_bf16
+    for k in (6, 7):
+        a, b = framed((3, 8), "bf16"), framed((8, 3), "bf16")
+        a[...], b[...] = 0, 0
+        a[2, k], b[k, 1] = 3 * left, -5 * right
+        out = cm.matmul(a, b, out=framed((3, 3), "f32"), strategy=PACKED, device=device)
+        np.testing.assert_array_equal(out, exact(a, b))
 
 
 @pytest.mark.parametrize("orders", ["CC", "CF"])
@@ -138,16 +190,19 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
 
 
 @pytest.mark.parametrize(
-    ("name", "product", "count", "stack"),
+    ("name", "dtype", "product", "count"),
     [
-        ("avx512", r"vfmadd\d+ps.*%zmm", 4 * 24, r"mm\d+.*\(%r[sb]p\)|\(%rsp\).*mm\d"),
-        ("avx2", r"vfmadd\d+ps.*%ymm", 4 * 12, r"mm\d+.*\(%r[sb]p\)|\(%rsp\).*mm\d"),
-        ("neon", r"fmla(\.4s|\s+v\d+\.4s)", 4 * 20, r"\s[qsd]\d+,.*\[sp"),
+        ("avx512", "f32", r"vfmadd\d+ps.*%zmm", 4 * 24),
+        ("avx2", "f32", r"vfmadd\d+ps.*%ymm", 4 * 12),
+        ("neon", "f32", r"fmla(\.4s|\s+v\d+\.4s)", 4 * 20),
+        ("avx512_vnni", "i8", r"vpdpbusd.*%zmm", 4 * 24),
+        ("avx2", "i8", r"vpmaddwd.*%ymm", 2 * 12),
     ],
-    ids=["avx512", "avx2", "neon"],
+    ids=["avx512", "avx2", "neon", "vpdpbusd", "vpmaddwd"],
 )
-def test_the_tile_stays_in_whole_registers(name, product, count, stack):
-    square = cm.Spec((512, 512), cm.float32)
+def test_the_tile_stays_in_whole_registers(name, dtype, product, count):
+    stack = r"\s[qsd]\d+,.*\[sp" if name == "neon" else r"mm\d+.*\(%r[sb]p\)|\(%r[sb]p\).*mm\d"
+    square = cm.Spec((512, 512), dtype)
     (specialization,) = cm.plan(square, square, target=name)._pipeline.specializations
     source = Module(without_checks(specialization.trace(cm.target(name)))).source()
     blocks = re.split(r"^\.?LBB\w+:", toolchain.assembly(source, INSTRUCTION_SETS[name]), flags=re.MULTILINE)

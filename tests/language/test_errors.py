@@ -27,6 +27,16 @@ def wrong_role(a, n):
     cm.mul_add(MMA.b.load(a), MMA.b.load(a), MMA.acc.fill(0))  # here
 
 
+@mistake("`factors` must be a pair of i8 or u8, of i16, or of bf16")
+def unknown_factors(a, n):
+    cm.packed_dot(n.astype(cm.uint32), n.astype(cm.uint32), factors=("i8", "i16"))  # here
+
+
+@mistake("packed_dot needs words of u32, not i32 and i32")
+def factors_outside_words(a, n):
+    cm.packed_dot(n, n, factors=("i8", "i8"))  # here
+
+
 @mistake("first operand must be a 16×16.*not 32×16")
 def wrong_shape(a, n):
     cm.mul_add(TALL.a.load(a), MMA.b.load(a), MMA.acc.fill(0))  # here

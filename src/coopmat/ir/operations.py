@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
 
-from coopmat.dtypes import Number
+from coopmat.dtypes import DType, Number
 from coopmat.errors import Location
 from coopmat.ir.facts import Facts
 from coopmat.ir.types import Buffer, Mbarriers, TensorMap, Type, Variable
@@ -191,13 +191,24 @@ class Extract(Pure):
 
 @dataclass(eq=False)
 class PackedDot(Pure):
-    """`addend` plus the dot product of two u32 taken as four bytes each. It wraps."""
+    """`addend` plus the dot product of two u32, each taken as elements of its type in `factors`.
+
+    A scalar's are bytes. A vector fills a register, and has one of `Target.packed_dots` in each lane. Integers wrap.
+    bf16 adds the upper product and then the lower, each as `Fma` does, but may flush any subnormal to zero.
+    """
 
     left: Value
     right: Value
     addend: Value
-    left_signed: bool
-    right_signed: bool
+    factors: tuple[DType, DType]
+
+    @property
+    def left_signed(self) -> bool:
+        return self.factors[0].is_signed
+
+    @property
+    def right_signed(self) -> bool:
+        return self.factors[1].is_signed
 
 
 # ---- Variables and memory

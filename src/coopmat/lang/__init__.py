@@ -1,6 +1,7 @@
 """The kernel language. Everything in `__all__` is also `coopmat.<name>`."""
 
 from coopmat.lang.control import loop, unroll, when
+from coopmat.lang.dots import packed_dot
 from coopmat.lang.fragments import Fragment, FragmentType
 from coopmat.lang.functions import (
     bitcast,
@@ -18,7 +19,6 @@ from coopmat.lang.functions import (
     log2,
     maximum,
     minimum,
-    packed_dot,
     popcount,
     relu,
     rint,

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from coopmat.dtypes import as_dtype, bool_, float32, float64, int8, int32, uint8, uint32
+from coopmat.dtypes import as_dtype, bool_, float32, float64
 from coopmat.errors import CompileError
 from coopmat.ir import Type, ops
-from coopmat.ir.types import UINT32, VECTOR_LANES
+from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang import arithmetic
 from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import convert, widen
@@ -172,20 +172,3 @@ def bitcast(x: Any, dtype: object) -> Value:
     if rest or lanes not in (1, *VECTOR_LANES) or bool_ in (element, node.type.dtype):
         raise CompileError(f"the bytes of {node.type} do not make a scalar or vector of {element}")
     return Value(builder().bitcast(node, Type(element, lanes)))
-
-
-def packed_dot(x: Value, y: Value, addend: Any = 0) -> Value:
-    """`addend` plus the dot product of two vectors of 4, 8 or 16 bytes, signed or not.
-
-    The sum wraps in i32, or in u32 if both are unsigned. `bitcast(word, int8)` makes such a vector.
-    """
-    left, right = as_node(x), as_node(y)
-    bytewise = all(node.type.dtype in (int8, uint8) for node in (left, right))
-    if not bytewise or left.type.lanes != right.type.lanes or left.type.lanes < 4:
-        raise CompileError(f"packed_dot needs two equally long vectors of i8 or u8, not {left.type} and {right.type}")
-    build, signs = builder(), (x.dtype.is_signed, y.dtype.is_signed)
-    total = as_node(addend, Type(int32 if any(signs) else uint32))
-    for start in range(0, len(x), 4):
-        first, second = (build.bitcast(build.extract(node, start, 4), UINT32) for node in (left, right))
-        total = build.pure(ops.PackedDot(total.type, first, second, total, *signs))
-    return Value(total)

@@ -26,7 +26,8 @@ def design(request: Request) -> Design:
     algorithm: Algorithm
     # K is split only when the result is too small to share among the threads.
     if strategy.loop == "packed":
-        algorithm, shares, least_depth = packed(target, dtype), batch * cdiv(m * n, 128 * 128), 2048
+        algorithm = packed(target, request.a.dtype, request.b.dtype, dtype)
+        shares, least_depth = batch * cdiv(m * n, 128 * 128), 2048
         cost = (
             cdiv(m, algorithm.tile_rows) * cdiv(n, algorithm.tile_columns) * (1 if request.out.axis != OUTER else 1.5)
         )

@@ -7,11 +7,12 @@ packed into the first level and swept across that strip, one tile of sums in reg
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType, float32, int8, int32, uint8
+from coopmat.dtypes import DType, bool_, float32, int32
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
@@ -20,6 +21,7 @@ from coopmat.matmul.algorithm import Algorithm
 from coopmat.matmul.batches import matrix_of
 from coopmat.matmul.epilogue import Output
 from coopmat.matmul.formulas import Size, divide_up, minimum
+from coopmat.matmul.multipliers import Multiplier, may_be_flushed, multiplier
 from coopmat.matmul.panels import (
     LINE_BYTES,
     Finisher,
@@ -34,11 +36,10 @@ from coopmat.matmul.panels import (
 from coopmat.matmul.schedule import Block
 from coopmat.targets import Target
 
-# The same for every target, so that the order of additions is too. 256 × 255² is just under f32's 2^24.
+# Of a panel, in what each lane takes at once. Where bytes are multiplied as f32, 256 × 255² is just under its 2^24.
 _DEPTH = 256
 _MOST_ROWS = 1024
 _STRIP_BYTES = (512, 2048)
-_UNROLL = 4
 # How many steps along K ahead of the products B is fetched from the second-level cache.
 _LOOKAHEAD = 8
 # Less of the result than this is not worth a thread; more than this is worth leaving for whichever is free first.
@@ -46,10 +47,11 @@ _LEAST_AREA, _AMPLE_AREA = 32 * 32, 1024 * 256
 _MOST_ROUNDS = 8
 
 Tile = list[list[Value]]
+MultiplyAdd = Callable[[Value, Value, Value], Value]
 
 
 class Buffers(NamedTuple):
-    # [rows, K], and [panel, K, the tile's columns].
+    # [rows, K], and [panel, K, the tile's columns]. A panel has one more row, for `_undo_flip`.
     a: View
     b: View
     # The block's partial sums, and below them one tile's height of complete ones.
@@ -60,6 +62,7 @@ class Buffers(NamedTuple):
 @dataclass(frozen=True)
 class Packed(Algorithm):
     dtype: DType
+    multiplier: Multiplier
     lanes: int
     tile_rows: int
     tile_columns: int
@@ -83,6 +86,7 @@ class Packed(Algorithm):
     def describe(self) -> dict[str, str]:
         return {
             "tile": f"{self.tile_rows}×{self.tile_columns} of {self.dtype}, in vectors of {self.lanes}",
+            "lanes": str(self.multiplier),
             "block": f"up to {self.block}, packed",
         }
 
@@ -92,12 +96,9 @@ class Packed(Algorithm):
         padding = LINE_BYTES // self.dtype.itemsize  # so that rows and panels start in different cache sets
         # An A that lies by columns is packed several tiles at a time, to use all of each cache line.
         group = math.lcm(height, padding) if a.contiguous_axis == a.ndim - 2 else height
-        # Multiplying integers is slow, and f32 holds the sum of one step's products of bytes exactly.
-        bytewise = self.dtype.bits == 32 and all(each.dtype in (int8, uint8) for each in (a, b))
-        factors = float32 if bytewise else self.dtype
         buffers = Buffers(
-            cm.shared((group, block.k + padding), factors),
-            cm.shared((block.n // width, block.k + 1, width), factors),
+            cm.shared((group, _DEPTH + padding), self.multiplier.stored),
+            cm.shared((block.n // width, _DEPTH + 1, width), self.multiplier.stored),
             cm.shared((block.m + height, block.n + padding), self.dtype),
             Finisher(output, block.n),
         )
@@ -140,10 +141,11 @@ class Packed(Algorithm):
         # One pass even if K is empty, which leaves zeros.
         for start in range(0, max(k, 1), self.block.k):
             depth = at_most(k - start, self.block.k)
-            self._pack_b(b.window((0, start), (b.shape[0], depth)).mT, buffers.b)
+            steps = cm.cdiv(depth, self.multiplier.count)
+            delicate_b = self._pack_b(b.window((0, start), (b.shape[0], depth)).mT, buffers.b, steps)
             for top in range(0, a.shape[0], group):
                 rows = a.window((top, start), (at_most(a.shape[0] - top, group), depth))
-                self._pack_a(rows, buffers.a)
+                delicate = self._pack_a(rows, buffers.a, steps) | delicate_b
                 for row in range(0, rows.shape[0], self.tile_rows):
                     first, last = start == 0, start + depth == k
                     corner = origin[0] + top + row, origin[1]
@@ -156,7 +158,7 @@ class Packed(Algorithm):
                             self._prefetch_tile(partial, 0, column)
                         if last:
                             self._prefetch_tile(output.view, corner[0], corner[1] + column)
-                        tile = self._multiply(buffers.a[row:], buffers.b[panel], depth)
+                        tile = self._multiply(buffers.a[row:], buffers.b[panel], steps, delicate)
                         if not first:
                             tile = self._add(tile, partial, column)
                         self._store(tile, sums, column)
@@ -164,22 +166,40 @@ class Packed(Algorithm):
                         shape = at_most(rows.shape[0] - row, self.tile_rows), b.shape[0]
                         buffers.finish(sums.window((0, 0), shape), output, *corner)
 
-    def _pack_a(self, source: View, packed: View) -> None:
+    def _pack_a(self, source: View, packed: View, steps: Index) -> bool | Value:
+        """This and `_pack_b` tell whether the multiplier would lose something of what they packed."""
+
         def put(row: Index, k: Index, value: Value) -> None:
-            packed.store((row, k), value, checked=False)
+            packed.store((row, k), value ^ self.multiplier.flip if self.multiplier.flip else value, checked=False)
 
-        rows, depth = source.shape
-        pack(source, packed.dtype, put, cold=False)
-        fill_with_zeros(packed.window((rows, 0), (-rows % self.tile_rows, depth)))
+        rows = source.shape[0]
+        pack(self.multiplier.left(source), packed.dtype, put, cold=False)
+        fill_with_zeros(packed.window((rows, 0), (-rows % self.tile_rows, steps)))
+        return self.multiplier.flushes and may_be_flushed(packed.window((0, 0), (rows, steps)))
 
-    def _pack_b(self, source: View, panels: View) -> None:
+    def _pack_b(self, source: View, panels: View, steps: Index) -> bool | Value:
         def put(k: Index, column: Index, value: Value) -> None:
             panels.store((column // self.tile_columns, k, column % self.tile_columns), value, checked=False)
 
-        depth, columns = source.shape
-        pack(source, panels.dtype, put, cold=True)
-        panel, used = divmod(columns - 1, self.tile_columns)
-        fill_with_zeros(panels[panel].window((0, used + 1), (depth, self.tile_columns - 1 - used)))
+        pack(self.multiplier.right(source), panels.dtype, put, cold=True)
+        last, used = divmod(source.shape[1] - 1, self.tile_columns)
+        fill_with_zeros(panels[last].window((0, used + 1), (steps, self.tile_columns - 1 - used)))
+        if self.multiplier.flip:
+            for panel in range(last + 1):
+                self._undo_flip(panels[panel], steps)
+        if not self.multiplier.flushes:
+            return False
+        delicate: Value = cm.cast(False, bool_)
+        for panel in range(last + 1):
+            delicate |= may_be_flushed(panels[panel].window((0, 0), (steps, self.tile_columns)))
+        return delicate
+
+    def _undo_flip(self, panel: View, steps: Index) -> None:
+        """Leaves in the panel's last row what its sums must start from."""
+        flipped_zeros, excess = [cm.cast(self.multiplier.flip, panel.dtype)], self._zeros(1)
+        for k in range(steps):
+            excess = self._outer_product(excess, flipped_zeros, self._vectors(panel, k, 0), self.multiplier.add)
+        self._store([[cm.bitcast(0 - total, panel.dtype) for total in excess[0]]], panel[_DEPTH:], 0)
 
     def _prefetch_a(self, rows: View, group: Index, row: Index, panel: Index) -> None:
         """Each tile asks for a few lines of the group of rows that comes after `rows`."""
@@ -201,26 +221,35 @@ class Packed(Algorithm):
             for column in cm.unroll(0, self.tile_columns, LINE_BYTES // view.dtype.itemsize):
                 cm.prefetch(view, (top + row, left + column))
 
-    def _multiply(self, a: View, b: View, depth: Index) -> Tile:
-        zero = cm.vector([0] * self.lanes, a.dtype)
-        tile = [[zero] * (self.tile_columns // self.lanes) for _ in cm.unroll(self.tile_rows)]
-        whole = depth // _UNROLL * _UNROLL
-        for k in range(0, whole, _UNROLL):
-            for step in cm.unroll(_UNROLL):
+    def _zeros(self, rows: int) -> Tile:
+        zero = cm.vector([0] * self.lanes, self.multiplier.sum)
+        return [[zero] * (self.tile_columns // self.lanes) for _ in cm.unroll(rows)]
+
+    def _multiply(self, a: View, b: View, steps: Index, delicate: bool | Value) -> Tile:
+        def step(tile: Tile, k: Index, multiply_add: MultiplyAdd) -> Tile:
+            right = self._vectors(b, k, 0)
+            return self._outer_product(tile, [a[row, k] for row in cm.unroll(self.tile_rows)], right, multiply_add)
+
+        tile = self._zeros(self.tile_rows)
+        if self.multiplier.flip:
+            starts = [cm.bitcast(each, self.multiplier.sum) for each in self._vectors(b, _DEPTH, 0)]
+            tile = [list(starts) for _ in tile]
+        unroll = self.multiplier.unroll
+        whole = cm.where(delicate, 0, steps // unroll * unroll)
+        for k in range(0, whole, unroll):
+            for offset in cm.unroll(unroll):
                 for column in cm.unroll(0, self.tile_columns, LINE_BYTES // self.dtype.itemsize):
-                    cm.prefetch(b, (k + step + _LOOKAHEAD, column))
-                tile = self._outer_product(tile, a, b, k + step)
-        for k in range(whole, depth):
-            tile = self._outer_product(tile, a, b, k)
-        if a.dtype is self.dtype:
+                    cm.prefetch(b, (k + offset + _LOOKAHEAD, column))
+                tile = step(tile, k + offset, self.multiplier.add)
+        for k in range(whole, steps):
+            tile = step(tile, k, self.multiplier.add_exactly)
+        if self.multiplier.sum is self.dtype:
             return tile
         return [[total.astype(int32).astype(self.dtype) for total in totals] for totals in tile]
 
-    def _outer_product(self, tile: Tile, a: View, b: View, k: Index) -> Tile:
-        right = self._vectors(b, k, 0)
-        left = [a[row, k] for row in cm.unroll(self.tile_rows)]
+    def _outer_product(self, tile: Tile, left: list[Value], right: list[Value], multiply_add: MultiplyAdd) -> Tile:
         return [
-            [cm.fma(scalar, vector, total) for vector, total in zip(right, totals, strict=True)]
+            [multiply_add(scalar, vector, total) for vector, total in zip(right, totals, strict=True)]
             for scalar, totals in zip(left, tile, strict=True)
         ]
 
@@ -240,7 +269,7 @@ class Packed(Algorithm):
                 sums.store((row, left + number * self.lanes), total, checked=False)
 
 
-def packed(target: Target, dtype: DType) -> Packed:
+def packed(target: Target, a: DType, b: DType, dtype: DType) -> Packed:
     """Sizes for summing in `dtype`: most of the registers hold the tile, and half of the cache holds B."""
     dtype = working_type(dtype)
     lanes, registers = lanes_of(target, dtype), vector_registers(target)
@@ -250,6 +279,6 @@ def packed(target: Target, dtype: DType) -> Packed:
         rows, columns = (registers - 4) // 5, 4 * lanes
     least, most = _STRIP_BYTES
     strip = min(max(target.cache_bytes // 2 // _DEPTH, least), most) // dtype.itemsize // columns * columns
-    return Packed(
-        dtype, lanes, rows, columns, Block(cm.cdiv(_MOST_ROWS, rows) * rows, strip, _DEPTH), target.processors
-    )
+    products = multiplier(target, a, b, dtype)
+    block = Block(cm.cdiv(_MOST_ROWS, rows) * rows, strip, _DEPTH * products.count)
+    return Packed(dtype, products, lanes, rows, columns, block, target.processors)

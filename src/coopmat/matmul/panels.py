@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType, int32, int64, integer
+from coopmat.dtypes import DType, int32, int64, integer, uint32
 from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang import Value, View
 from coopmat.lang.values import Index
@@ -21,6 +22,7 @@ _LOOKAHEAD = 8
 
 # Stores a scalar, or a vector along the second axis, at a row and column.
 Put = Callable[[Index, Index, Value], None]
+Place = tuple[Index, Index]
 
 
 def lanes_of(target: Target, dtype: DType) -> int:
@@ -57,33 +59,108 @@ def sweep(count: Index, step: int, do: Callable[[Index, int], None]) -> None:
     whole = count // step * step
     for start in range(0, whole, step):
         do(start, step)
-    for start in range(whole, count):
-        do(start, 1)
+    if step > 1:
+        for start in range(whole, count):
+            do(start, 1)
 
 
-def pack(source: View, dtype: DType, put: Put, *, cold: bool) -> None:
+@dataclass(frozen=True)
+class Words:
+    """A matrix of u32, each of which holds neighbours along one axis of `view`, converted to `factor`.
+
+    It offers what `pack` asks of a view. Elements that would not fill a word are left to `last`.
+    """
+
+    view: View
+    factor: DType
+    axis: int
+    dtype = uint32
+
+    @property
+    def count(self) -> int:
+        return uint32.bits // self.factor.bits
+
+    @property
+    def shape(self) -> tuple[Index, ...]:
+        return tuple(size // self.count if axis == self.axis else size for axis, size in enumerate(self.view.shape))
+
+    @property
+    def contiguous_axis(self) -> int | None:
+        return self.view.contiguous_axis
+
+    @property
+    def mT(self) -> Words:
+        return Words(self.view.mT, self.factor, 1 - self.axis)
+
+    def place(self, index: Place, element: int = 0) -> Place:
+        row, column = index
+        return (row, column * self.count + element) if self.axis else (row * self.count + element, column)
+
+    def load(self, index: Place, lanes: int, *, checked: bool) -> Value:
+        def elements(first: int, count: int) -> Value:
+            loaded: Value = self.view.load(self.place(index, first), count, checked=checked).astype(self.factor)
+            return loaded
+
+        if self.axis:
+            total = lanes * self.count
+            run = min(total, max(VECTOR_LANES))
+            return cm.vector([cm.bitcast(elements(first, run), uint32) for first in cm.unroll(0, total, run)])
+        bits, words = self.factor.bits, cm.vector([0] * lanes, uint32)
+        for number in cm.unroll(self.count):
+            words |= cm.bitcast(elements(number, lanes), integer(bits, signed=False)).astype(uint32) << number * bits
+        return words
+
+    def last(self, put: Put) -> None:
+        """Hands over the words that are only partly there, filled up with zeros."""
+        whole = self.shape[self.axis]
+        if whole * self.count < self.view.shape[self.axis]:
+            for line in range(self.shape[1 - self.axis]):
+                index = (line, whole) if self.axis else (whole, line)
+                put(index[0], index[1], self.load(index, 1, checked=True))
+
+
+def _prefetch(source: View | Words, index: Place) -> None:
+    if isinstance(source, View):
+        cm.prefetch(source, index)
+        return
+    for element in cm.unroll(1 if source.axis else source.count):
+        cm.prefetch(source.view, source.place(index, element))
+
+
+def _per_line(source: View | Words) -> int:
+    """How many neighbours along the second axis a cache line holds."""
+    if isinstance(source, View):
+        return LINE_BYTES // source.dtype.itemsize
+    return _per_line(source.view) // (source.count if source.axis else 1)
+
+
+def pack(source: View | Words, dtype: DType, put: Put, *, cold: bool) -> None:
     """Hands all of a matrix to `put`, converted, reading it in the order in which it lies.
 
     A `cold` one has not been prefetched, so this does that as it goes.
     """
     lanes = lanes_of(cm.current_target(), dtype)
+    if isinstance(source, Words):
+        source.last(put)
     if source.contiguous_axis == 0:
         _pack_turned(source.mT, dtype, lanes, put, cold)
         return
+
+    streams = _STREAMS // source.count if isinstance(source, Words) and not source.axis else _STREAMS
 
     def copy_rows(top: Index, rows: int) -> None:
         def copy(column: Index, width: int) -> None:
             for row in cm.unroll(rows):
                 if cold and width > 1:
-                    cm.prefetch(source, (top + row + _LOOKAHEAD, column))
+                    _prefetch(source, (top + row + _LOOKAHEAD, column))
                 put(top + row, column, source.load((top + row, column), width, checked=False).astype(dtype))
 
         sweep(source.shape[1], lanes if source.contiguous_axis == 1 else 1, copy)
 
-    sweep(source.shape[0], _STREAMS, copy_rows)
+    sweep(source.shape[0], streams, copy_rows)
 
 
-def _pack_turned(source: View, dtype: DType, lanes: int, put: Put, cold: bool) -> None:
+def _pack_turned(source: View | Words, dtype: DType, lanes: int, put: Put, cold: bool) -> None:
     """`source` is the transpose. Each step turns `lanes` of its rows, by one piece's worth of columns."""
     side = _PIECE_BYTES // dtype.itemsize
 
@@ -98,9 +175,9 @@ def _pack_turned(source: View, dtype: DType, lanes: int, put: Put, cold: bool) -
                 put(column + number, top, each)
 
         if cold and rows > 1:
-            for column in range(0, source.shape[1], LINE_BYTES // source.dtype.itemsize):
+            for column in range(0, source.shape[1], _per_line(source)):
                 for row in range(top + rows, top + 2 * rows):
-                    cm.prefetch(source, (row, column))
+                    _prefetch(source, (row, column))
         sweep(source.shape[1], side if rows > 1 else 1, turn)
 
     sweep(source.shape[0], lanes, turn_rows)

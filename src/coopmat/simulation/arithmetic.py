@@ -160,10 +160,18 @@ def _extract(agent: Agent, operation: ops.Extract) -> None:
 
 @executes(ops.PackedDot)
 def _packed_dot(agent: Agent, operation: ops.PackedDot) -> None:
-    def bytes_of(operand: ops.Value, signed: bool) -> Array:
-        words = np.broadcast_to(agent.values[operand], agent.seat.width)
-        return regrouped(words, np.dtype(np.int8 if signed else np.uint8)).astype(np.int32)
+    def elements(operand: ops.Value, dtype: DType) -> Array:
+        words = np.asarray(agent.values[operand], np.uint32)
+        return np.moveaxis(words[..., None].copy().view(dtype.numpy), -1, 0).astype(operation.type.dtype.numpy)
 
-    products = bytes_of(operation.left, operation.left_signed) * bytes_of(operation.right, operation.right_signed)
-    addend = agent.values[operation.addend]
-    agent.values[operation] = products.sum(axis=0).astype(addend.dtype) + addend
+    def flushed(value: Any) -> Any:
+        return np.where(np.abs(value) < np.finfo(np.float32).smallest_normal, value * 0, value)
+
+    left, right = map(elements, (operation.left, operation.right), operation.factors)
+    total = agent.values[operation.addend]
+    for x, y in zip(left[::-1], right[::-1], strict=True):
+        if operation.type.dtype.is_float:
+            total = flushed((flushed(x).astype(np.float64) * flushed(y) + flushed(total)).astype(np.float32))[()]
+        else:
+            total = total + x * y
+    agent.values[operation] = total

@@ -6,9 +6,21 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from coopmat.dtypes import float16, int64
+import numpy as np
+
+from coopmat.dtypes import DType, bfloat16, float16, int8, int16, int64, uint8
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.targets.target import Feature, Target
+
+
+class DotProduct(NamedTuple):
+    """An instruction that multiplies the narrow numbers in each 32-bit lane of two registers, and sums them."""
+
+    factors: tuple[DType, DType]
+    intrinsic: str
+    accumulates: bool = True
+    # Whether its operands are vectors of i32, and not of the factors. Later LLVMs still read the older form.
+    takes_words: bool = False
 
 
 class InstructionSet(NamedTuple):
@@ -21,22 +33,55 @@ class InstructionSet(NamedTuple):
     # A core's own cache on a typical processor, for when the system does not tell.
     cache_bytes: int
     converts_float16: bool = True
+    # Best first.
+    dot_products: tuple[DotProduct, ...] = ()
+    # What else a processor must have for this set to be its default.
+    pays_with: frozenset[str] = frozenset()
 
     @property
     def marks(self) -> frozenset[str]:
         """What `Target.extensions` holds, from which the writer finds its way back here."""
         return self.extensions | {self.machine}
 
+    @property
+    def dots_by_factors(self) -> dict[tuple[DType, DType], DotProduct]:
+        """Each serves for its factors in either order."""
+        return {pair: each for each in self.dot_products for pair in (each.factors, each.factors[::-1])}
 
-_AVX2 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"})
-_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+    def extended(self, extension: str, *dot_products: DotProduct) -> InstructionSet:
+        return self._replace(extensions=self.extensions | {extension}, dot_products=dot_products + self.dot_products)
+
+
+def _pairs(intrinsic: str) -> tuple[DotProduct]:
+    return (DotProduct((int16, int16), intrinsic, accumulates=False),)
+
+
+_V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"})
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_SSE2 = InstructionSet("x86_64", "x86-64", frozenset(), 16, 16, 256 << 10, False, _pairs("x86.sse2.pmadd.wd"))
+_AVX2 = InstructionSet("x86_64", "x86-64-v3", _V3, 32, 16, 512 << 10, True, _pairs("x86.avx2.pmadd.wd"))
+_AVX512 = InstructionSet("x86_64", "x86-64-v4", _V4, 64, 32, 1 << 20, True, _pairs("x86.avx512.pmaddw.d.512"))
+_NEON = InstructionSet("aarch64", "generic", frozenset(), 16, 32, 1 << 20)
+_AVX512_VNNI = _AVX512.extended("avx512vnni", DotProduct((uint8, int8), "x86.avx512.vpdpbusd.512"))
+_AVX512_BF16 = _AVX512_VNNI.extended(
+    "avx512bf16", DotProduct((bfloat16, bfloat16), "x86.avx512bf16.dpbf16ps.512", takes_words=True)
+)
 
 # Best first, for each machine.
 INSTRUCTION_SETS = {
-    "avx512": InstructionSet("x86_64", "x86-64-v4", _AVX512, 64, 32, 1 << 20),
-    "avx2": InstructionSet("x86_64", "x86-64-v3", _AVX2, 32, 16, 512 << 10),
-    "sse2": InstructionSet("x86_64", "x86-64", frozenset(), 16, 16, 256 << 10, converts_float16=False),
-    "neon": InstructionSet("aarch64", "generic", frozenset(), 16, 32, 1 << 20),
+    # Intel's cores take at least as long over a dot product of bf16 as over its two multiply-adds. Only AMD has SSE4a.
+    "avx512_bf16": _AVX512_BF16._replace(pays_with=frozenset({"sse4a"})),
+    "avx512_vnni": _AVX512_VNNI,
+    "avx512": _AVX512,
+    "avx2_vnni": _AVX2.extended("avxvnni", DotProduct((uint8, int8), "x86.avx512.vpdpbusd.256")),
+    "avx2": _AVX2,
+    "sse2": _SSE2,
+    "neon_dot": _NEON.extended(
+        "dotprod",
+        DotProduct((int8, int8), "aarch64.neon.sdot.v4i32.v16i8"),
+        DotProduct((uint8, uint8), "aarch64.neon.udot.v4i32.v16i8"),
+    ),
+    "neon": _NEON,
 }
 ARCHITECTURES = ("cpu", *INSTRUCTION_SETS)
 
@@ -58,13 +103,20 @@ def host_machine() -> str:
     return "aarch64" if machine == "arm64" else machine
 
 
-def runnable() -> list[str]:
-    """The instruction sets that this processor has, best first."""
+def _host_marks() -> set[str]:
     import llvmlite.binding as llvm
 
-    present = {host_machine()}
-    if "x86_64" in present:
-        present |= {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+    if (machine := host_machine()) == "x86_64":
+        return {machine} | {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+    # LLVM cannot list an Arm processor's extensions on every system.
+    extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    present = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+    return {machine, "dotprod"} if "ASIMDDP" in present else {machine}
+
+
+def runnable() -> list[str]:
+    """The instruction sets that this processor has, best first."""
+    present = _host_marks()
     return [name for name, each in INSTRUCTION_SETS.items() if each.marks <= present]
 
 
@@ -72,7 +124,8 @@ def _host_instruction_set() -> str:
     names = runnable()
     if not names:
         raise UnavailableError(f"the CPU back end needs an x86-64 or AArch64 processor, not {host_machine()}")
-    name = os.environ.get("COOPMAT_CPU", "").strip().lower() or names[0]
+    best = next(name for name in names if INSTRUCTION_SETS[name].pays_with <= _host_marks())
+    name = os.environ.get("COOPMAT_CPU", "").strip().lower() or best
     if name not in names:
         raise InvalidConfigError(f"COOPMAT_CPU is {name!r}, but this processor runs only {', '.join(names)}")
     return name
@@ -126,5 +179,6 @@ def describe(name: str) -> Target:
             }
         ),
         conversions=frozenset({float16} if instructions.converts_float16 else ()),
+        packed_dots=tuple(instructions.dots_by_factors),
         extensions=instructions.marks,
     )

@@ -77,6 +77,8 @@ class Target:
     conversions: frozenset[DType] = frozenset()
     # Narrow floats that add, subtract and multiply without widening.
     narrow_arithmetic: frozenset[DType] = frozenset()
+    # Pairs of types for which one instruction gives a `packed_dot` in each lane of a register. Best first.
+    packed_dots: tuple[tuple[DType, DType], ...] = ()
     # Best first.
     hardware_mma: tuple[MmaConfig, ...] = field(default=(), hash=False)
     # What an opaque fragment's address and pitch must be a multiple of, unless its rows are shorter.

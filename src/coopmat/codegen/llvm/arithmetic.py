@@ -1,7 +1,7 @@
 """Types, constants and pure operations as LLVM's instructions.
 
-Only generic instructions and intrinsics appear, which every processor can lower. A narrow float is held as an
-integer: as a float, even moving it could call a helper that this process does not have.
+Dot products aside, only generic instructions and intrinsics appear, which every processor can lower. A narrow float is
+held as an integer: as a float, even moving it could call a helper that this process does not have.
 """
 
 from __future__ import annotations
@@ -11,9 +11,10 @@ import struct
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from coopmat.dtypes import DType, Number, bool_, float16, float32, float64, int8, int32
+from coopmat.dtypes import DType, Number, bool_, float16, float32, float64
 from coopmat.errors import TargetLimitError
 from coopmat.ir import Type, ops
+from coopmat.targets.cpu import InstructionSet
 
 _FLOAT_NAMES = {float32: "float", float64: "double"}
 _INTEGER_BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "shift_left": "shl"}
@@ -57,7 +58,8 @@ def constant(value: Number, type: Type) -> Operand:
 
 
 class Arithmetic(ABC):
-    def __init__(self) -> None:
+    def __init__(self, instructions: InstructionSet) -> None:
+        self._instructions = instructions
         self.declarations: dict[str, None] = {}
 
     @abstractmethod
@@ -195,9 +197,31 @@ class Arithmetic(ABC):
         return result
 
     def _packed_dot(self, value: ops.PackedDot, left: Operand, right: Operand, addend: Operand) -> Operand:
-        first, second = (
-            self.convert("sext" if signed else "zext", self.convert("bitcast", word, Type(int8, 4)), Type(int32, 4))
-            for word, signed in ((left, value.left_signed), (right, value.right_signed))
-        )
-        total = self.intrinsic("vector.reduce.add", self.combine("mul", first, second), result=value.type)
-        return self.combine("add", total, addend)
+        dot = self._instructions.dots_by_factors.get(value.factors)
+        if dot is None or value.type.nbytes != self._instructions.vector_bytes:
+            return self._plain_dot(value.factors, left, right, addend)
+        if dot.factors != value.factors:
+            left, right = right, left
+        if not dot.takes_words:
+            left, right = (
+                self.convert("bitcast", words, Type(dtype, value.type.nbytes // dtype.itemsize))
+                for words, dtype in zip((left, right), dot.factors, strict=True)
+            )
+        if dot.accumulates:
+            return self.call(value.type, f"llvm.{dot.intrinsic}", addend, left, right)
+        return self.combine("add", self.call(value.type, f"llvm.{dot.intrinsic}", left, right), addend)
+
+    def _plain_dot(self, factors: tuple[DType, DType], left: Operand, right: Operand, total: Operand) -> Operand:
+        def element(words: Operand, dtype: DType, shift: int) -> Operand:
+            upper = self.combine("shl", words, shift)
+            if dtype.is_float:
+                return self.convert("bitcast", self.combine("and", upper, -1 << 32 - dtype.bits), total.type)
+            return self.combine("ashr" if dtype.is_signed else "lshr", upper, 32 - dtype.bits)
+
+        for shift in range(0, 32, factors[0].bits):
+            x, y = element(left, factors[0], shift), element(right, factors[1], shift)
+            if total.type.dtype.is_float:
+                total = self.intrinsic("fmuladd", x, y, total)
+            else:
+                total = self.combine("add", total, self.combine("mul", x, y))
+        return total

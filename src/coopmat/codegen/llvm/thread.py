@@ -12,6 +12,7 @@ from coopmat.codegen.llvm.elementary import Elementary
 from coopmat.dtypes import bool_, float64, int64, uint64
 from coopmat.errors import TargetLimitError
 from coopmat.ir import Type, ops
+from coopmat.targets.cpu import instruction_set
 
 _READ_INTO_EVERY_CACHE = "i32 0, i32 3, i32 1"
 _BUILTINS = {"subgroup": "%thread", "lane": "0"}
@@ -34,7 +35,7 @@ class Thread(Elementary):
     """Variables, loop indices and values that cross a barrier live in slots, which LLVM turns into registers."""
 
     def __init__(self, kernel: ir.Kernel, crossings: Crossings) -> None:
-        super().__init__()
+        super().__init__(instruction_set(kernel.target))
         self._kernel, self._crossings, self._names = kernel, crossings, Names()
         buffers = [*kernel.buffers("global"), *kernel.buffers("shared"), *kernel.buffers("private")]
         self.buffers = {buffer: self._fresh(buffer.name) for buffer in buffers}

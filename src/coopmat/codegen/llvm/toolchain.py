@@ -32,6 +32,10 @@ def _triple(instructions: InstructionSet) -> str:
     return str(llvm.get_process_triple()) if native else f"{instructions.machine}-unknown-linux-gnu"
 
 
+def _features(instructions: InstructionSet) -> str:
+    return ",".join(f"+{name}" for name in sorted(instructions.extensions))
+
+
 @cache
 def _machine(instructions: InstructionSet) -> Any:
     llvm.initialize_all_targets()
@@ -40,7 +44,8 @@ def _machine(instructions: InstructionSet) -> Any:
         target = llvm.Target.from_triple(_triple(instructions))
     except RuntimeError as error:
         raise UnavailableError(f"this build of llvmlite cannot compile for {instructions.machine}: {error}") from None
-    return target.create_target_machine(instructions.model, opt=_SPEED_LEVEL, reloc="pic", codemodel="small")
+    features = _features(instructions)
+    return target.create_target_machine(instructions.model, features, opt=_SPEED_LEVEL, reloc="pic", codemodel="small")
 
 
 @contextmanager
@@ -75,7 +80,9 @@ def settings(instructions: InstructionSet) -> str:
     """All that the machine code depends on, apart from its source."""
     with _lock:
         version = llvmlite.__version__, llvm.llvm_version_info
-        return repr((version, _triple(instructions), instructions.model, _SPEED_LEVEL, _TUNING))
+        return repr(
+            (version, _triple(instructions), instructions.model, _features(instructions), _SPEED_LEVEL, _TUNING)
+        )
 
 
 def object_code(source: str, instructions: InstructionSet) -> bytes:
