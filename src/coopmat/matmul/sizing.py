@@ -26,6 +26,7 @@ _MEMORY_RATE = 20  # likewise, from DRAM
 _STORE_RATE, _SUMS_STORE_RATE, _ADDING_RATE = 8.3, 53, 14
 _SCATTERED_STORES = 2.3  # times as slow
 _SHALLOW_READS = 1.13  # likewise
+_REPEATED_READS = 1.25  # likewise, where a few blocks ask at once for the same part of a far larger operand
 _BLOCK_CLOCKS = 360  # between one block's last product and the next's first, besides its stores
 _SECOND_KERNEL_CLOCKS, _SPLIT_CLOCKS = 4000, 30
 _STEP_CLOCKS = 297  # the least in which a warpgroup turns a stage over
@@ -85,6 +86,7 @@ def _shapes(
     """
     (batch, m, n, k), processors = request.sizes, request.target.processors
     sides = list(zip((m, n), block, (request.a.element_bytes, request.b.element_bytes), strict=True))
+    repeats = (m > block[0] and n > 8 * m) or (n > block[1] and m > 8 * n)
     for splits in _splits(request, block, least_depth):
         items = max(1, batch * cdiv(m, block[0]) * cdiv(n, block[1]) * splits)
         full_waves, last_wave = divmod(items - 1, processors)
@@ -92,7 +94,7 @@ def _shapes(
         empty = [-size % side / (max(1, cdiv(size, side)) if full_waves else 1) for size, side, _ in sides]
         moved = sum((side - rows) * itemsize for (_, side, itemsize), rows in zip(sides, empty, strict=True))
         fresh = batch * splits * sum(size * itemsize for size, _, itemsize in sides) / items
-        fresh *= _SHALLOW_READS if shallow else 1
+        fresh *= (_SHALLOW_READS if shallow else 1) * (_REPEATED_READS if repeats else 1)
         own = max(clocks, moved / _LINK_RATE + sum(empty) * empty_row)
         shared = moved / _L2_RATE, fresh / _MEMORY_RATE
         waves = [(full_waves, 1), (1, (last_wave + 1) / processors)]
@@ -115,7 +117,8 @@ def is_thin(block: Pair) -> bool:
 def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
     widths = (256, 224, 192, 160, 128, 96, 64, 48, 32, 16, *[8] * (request.sizes.n <= 8))
     shares = [(64, width) for width in widths] + [(128, 48)] + [(128, 128)] * bool(request.strategy.block)
-    for block, share in _pairs(request, request.strategy.subgroup_tile, shares, [(2, 1), (1, 1)]):
+    teams = [(2, 1)] * (request.sizes.n > 16) + [(1, 1)]  # a thin product needs every processor to read
+    for block, share in _pairs(request, request.strategy.subgroup_tile, shares, teams):
         # Narrower products move more operands for the same work, and large ones run at the card's power limit.
         # Widths between the multiples of 64 are stored, and may be loaded, in narrower pieces.
         products = math.prod(block) / (128 * unit.k) * (0.9 + 25.6 / max(share[1], 128))
