@@ -63,6 +63,13 @@ def test_wgmma_takes_weights_that_are_rounded_exactly_once(where, scheme):
     check(device, x, weights.mT, x, values.T.astype(x.dtype), strategy=WGMMA)
 
 
+@pytest.mark.parametrize("scheme", ["q4_k", "q6_k", "q5_1", "nvfp4", "q8s,block=48,tensor_scale"])
+@pytest.mark.parametrize("where", HOPPER)
+def test_two_vectors_at_a_time_keep_short_blocks_apart(where, scheme):
+    strategy = cm.Strategy("matvec/mma", block=(32, 2, 512), register_tile=(32, 256))
+    check_layer(open_device(where), scheme, 3, "bf16", prepared=len(scheme) == 4, k=1001, strategy=strategy)
+
+
 def decodes(name):
     return "async" not in name and "tma" not in name and name not in ("packed", "streamed")
 

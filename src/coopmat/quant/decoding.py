@@ -96,9 +96,13 @@ def _e2m1_halves(both: Field, dtype: DType) -> Value:
 
 def _side_by_side(first: Field, second: Field) -> Field:
     """A word that has the second field 16 bits above the first, as a prepared order does already."""
-    if first.word.node is second.word.node and second.start - first.start == _HALF:
+    distance = second.start - first.start if first.word.node is second.word.node else 0
+    if distance == _HALF:
         return first
-    return Field(first.moved(0) & (1 << _HALF) - 1 | second.moved(_HALF) & (1 << _HALF) - 1 << _HALF, 0, first.bits)
+    # The pairs that lie between these two are moved with them, and will find their word already made.
+    start = first.start % distance if 0 < distance < _HALF else 0
+    low, high = first.moved(start) & (1 << _HALF) - 1, second.moved(start + _HALF) & (1 << _HALF) - 1 << _HALF
+    return Field(low | high, start, first.bits)
 
 
 def factor(factor: Factor, stored: Value) -> Value:

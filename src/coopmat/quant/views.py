@@ -105,7 +105,7 @@ class QuantizedView(EncodedView):
         pattern, at = reader.Pattern(self.encoding, mask), self._coordinates(self._position(start))
         planes = list(zip(self._storage.planes, self.encoding.quantized.values.widths, strict=False))[staged:]
         codes = reader.Codes(pattern, tuple(reader.fetch_words(pattern, *plane, at, guard) for plane in planes))
-        return reader.Weights(codes, self._fetch_factors(start, mask, guard))
+        return reader.Weights(codes, self.fetch_factors(start, mask, guard))
 
     def fetch_lanes(self, start: Position, lanes: int, guard: Any = None) -> reader.Weights:
         """The same for vector registers and no prepared order: lane l takes the weights of word l from `start`."""
@@ -117,7 +117,7 @@ class QuantizedView(EncodedView):
         codes = reader.Codes(reader.Pattern(self.encoding, count - 1), tuple(planes))
         return reader.Weights(codes, replace(whole.factors, lanes=tuple(range(0, lanes * count, count))))
 
-    def _fetch_factors(self, start: Position, mask: int, guard: Any) -> reader.Factors:
+    def fetch_factors(self, start: Position, mask: int, guard: Any) -> reader.Factors:
         planes = self._storage.planes[len(self.encoding.quantized.values.widths) :]
         at = self._coordinates(self._position(start))
         return reader.fetch_factors(reader.Pattern(self.encoding, mask), planes, at, guard)
@@ -144,7 +144,7 @@ class ScalesView(QuantizedView):
     _factors: tuple[Factor, ...] = field(metadata=STATIC)
 
     def _read_run(self, start: Sequence[Index], lanes: int, guard: Any) -> Value:
-        factors = self._fetch_factors(start, lanes - 1, guard)
+        factors = self.fetch_factors(start, lanes - 1, guard)
         return cm.vector([factors.product("scale", lane, self._factors) for lane in range(lanes)])
 
 

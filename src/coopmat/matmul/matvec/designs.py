@@ -14,8 +14,8 @@ from coopmat.matmul.kits import require
 from coopmat.matmul.matvec import simple
 from coopmat.matmul.matvec.base import Dot, Matvec
 from coopmat.matmul.matvec.coalesced import ByColumns, ByRows
-from coopmat.matmul.matvec.fragments import PADDING, DenseFragments, QuantizedFragments
-from coopmat.matmul.request import Design, Request
+from coopmat.matmul.matvec.fragments import PADDING, SPREAD_VECTORS, DenseFragments, QuantizedFragments, SpreadFragments
+from coopmat.matmul.request import Design, Request, Source
 from coopmat.matmul.schedule import Block
 from coopmat.matmul.sizing import SPLIT_BYTES
 from coopmat.matmul.stages import DEPTH, OUTER
@@ -159,11 +159,13 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
     if (block := strategy.block or (rows, vectors, subgroups * step)) != (rows, vectors, subgroups * step):
         (rows, vectors, _), registers = block, 128 if block[0] * block[1] <= 768 else 256
     require(
-        rows % mma.m == vectors % mma.n == block[2] % step == 0 and step == _power_of_two(step, orders.STEP, 1024),
+        rows % mma.m == block[2] % step == 0
+        and (vectors % mma.n == 0 or (vectors == SPREAD_VECTORS and _spreads(a)))
+        and step == _power_of_two(step, orders.STEP, 1024),
         f"its block is a multiple of {mma.m}×{mma.n}, and of a step that is a power of two from {orders.STEP} to 1024",
     )
     require(strategy.register_tile in (None, (rows, step)), f"each subgroup takes all {rows} rows of the block")
-    _check_room(request, block[2] // step * vectors * (rows + PADDING))
+    _check_room(request, block[2] // step * max(vectors, mma.n) * (rows + PADDING))
     threads = block[2] // step * target.subgroup_size
     # Given no budget, ptxas saves registers by waiting for each load before it issues the next.
     occupancy = max(1, REGISTER_FILE // registers // max(threads, 128))
@@ -171,8 +173,16 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
     if encoding:
         # An order fixes which lane takes what. Without one, longer runs make wider loads.
         run = orders.lane_run(encoding) if encoding.order else min(16, orders.grain(encoding) // orders.ROW_LANES)
-        algorithm = QuantizedFragments(algorithm.block, threads, mma, run, occupancy, encoding.settled)
+        kind = SpreadFragments if vectors == SPREAD_VECTORS else QuantizedFragments
+        algorithm = kind(algorithm.block, threads, mma, run, occupancy, encoding.settled)
     return algorithm, {"block": block, "register_tile": (rows, step)}
+
+
+def _spreads(a: Source) -> bool:
+    """Whether it has short blocks with several factors, none of which is needed before the product."""
+    if a.encoding is None or a.quantized is None or a.quantized.having("zero_point"):
+        return False
+    return len(a.quantized.factors) > 1 and orders.grain(a.encoding) <= 32
 
 
 def _fragment_sizes(request: Request, mma: MmaConfig) -> tuple[int, int, int, int, int]:
@@ -194,4 +204,5 @@ def _fragment_sizes(request: Request, mma: MmaConfig) -> tuple[int, int, int, in
         registers = 128 if rows * vectors <= (768 if light else 512 if format else 256) else 256
         subgroups = REGISTER_FILE // registers // target.subgroup_size // (1 if tiles <= 3 else 2 if tiles <= 8 else 4)
     room = target.max_shared_bytes // (vectors * (rows + PADDING) * float32.itemsize)
+    vectors = SPREAD_VECTORS if n <= SPREAD_VECTORS and _spreads(request.a) else vectors
     return rows, vectors, max(1, min(subgroups, k // step, room)), step, registers

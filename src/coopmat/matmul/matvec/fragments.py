@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from coopmat import lang as cm
@@ -33,6 +33,7 @@ Runs = list[tuple[Value, ...]]
 _HELD = 4
 # After each row of partial sums, so that the lanes of a fragment store to different banks.
 PADDING = 4
+SPREAD_VECTORS = 2
 
 
 @dataclass(frozen=True)
@@ -82,16 +83,20 @@ class OnFragments(Matvec):
                     fetched = self._fetch(work, (step + subgroups) * self.step, self.step, False)
         else:
             self._await()
-        # What is left of K is shared out a chunk at a time.
-        rest = cm.maximum(whole, work.first) * self.step + cm.subgroup_id() * self._chunk
-        for k in range(rest, cm.minimum(work.last * self.step, work.a.shape[1]), subgroups * self._chunk):
-            last = self._fetch(work, k, self._chunk, True)
-            sums = self._add_step(last, self._load_vectors(work, k, self._chunk, True), self._chunk, sums)
-        partial = cm.shared((subgroups, self.block.n, self.block.m + PADDING), "f32")[..., : self.block.m]
+        rest, length = cm.maximum(whole, work.first) * self.step, self._shortest_step
+        end = cm.minimum(work.last * self.step, work.a.shape[1])
+        for k in range(rest + cm.subgroup_id() * length, end, subgroups * length):
+            sums = self._add_step(
+                self._fetch(work, k, length, True), self._load_vectors(work, k, length, True), length, sums
+            )
+        columns, pitch = max(self.block.n, self.mma.n), self.block.m + PADDING
+        stored = cm.shared(subgroups * columns * pitch, "f32")
+        own = stored.as_strided((self.block.m, columns), (1, pitch), cm.subgroup_id() * columns * pitch)
         for row, totals in zip(self._rows(), sums, strict=True):
             for column, total in zip(self._columns(), totals, strict=True):
-                total.store(partial[cm.subgroup_id()].mT, row, column, checked=False)
-        add_up(partial, work)
+                total.store(own, row, column, checked=False)
+        shape = (subgroups * columns // self.block.n, self.block.n, self.block.m)
+        add_up(stored.as_strided(shape, (self.block.n * pitch, pitch, 1)), work)
 
     def _await(self) -> None:
         if self.starts_early:
@@ -110,6 +115,11 @@ class OnFragments(Matvec):
     def _chunk(self) -> int:
         """The length of K in which each lane has one run."""
         return ROW_LANES * self.run_length
+
+    @property
+    def _shortest_step(self) -> int:
+        """What is left of K after the whole steps is shared out in these."""
+        return self._chunk
 
     def _own(self, k: Index) -> Index:
         return k + cm.lane_id() % ROW_LANES * self.run_length
@@ -188,3 +198,40 @@ class QuantizedFragments(OnFragments):
             [cm.fma(part, factor, total) for part, total in zip(own, totals, strict=True)]
             for factor, own, totals in zip(factors, parts, sums, strict=True)
         ]
+
+
+@dataclass(frozen=True)
+class SpreadFragments(QuantizedFragments):
+    """For one or two vectors and short blocks, whose factors would cost more to decode than their weights.
+
+    The instruction's spare columns keep four blocks apart: block j goes into columns 2j and 2j + 1, with zeros in
+    the others. Each lane of a row then holds one block's sums, and decodes only that block's factors.
+    """
+
+    @property
+    def _shortest_step(self) -> int:
+        return ROW_LANES * self._chunk
+
+    def _fetch_row(self, a: View, row: Index, k: Index, length: int, checked: bool) -> Any:
+        assert isinstance(a, QuantizedView)
+        start = row, k + cm.lane_id() % ROW_LANES * self._chunk
+        factors = a.fetch_factors(start, length - self._shortest_step, None if checked else True)
+        return replace(super()._fetch_row(a, row, k, length, checked), factors=factors)
+
+    def _load_vectors(self, work: Work, k: Index, length: int, checked: bool) -> Runs:
+        block, vector = divmod(cm.lane_id() // ROW_LANES, SPREAD_VECTORS)
+        (row,), starts = within(work.b, [work.left + vector]), cm.unroll(0, length, self._shortest_step)
+        places = [k + start + block * self._chunk for start in starts]
+        return [self._load_runs(work.b, row, place, self._chunk, checked) for place in places]
+
+    def _add_step(self, fetched: Fetched, runs: Runs, length: int, sums: Sums) -> Sums:
+        has_offsets = bool(fetched[0][0].codes.pattern.encoding.quantized.having("offset"))
+        own = cm.lane_id() // (ROW_LANES * SPREAD_VECTORS)
+        apart = [tuple([cm.where(own == block, run, 0) for (run,) in runs for block in cm.unroll(ROW_LANES)])]
+        for first, together in zip(cm.unroll(0, length, self._shortest_step), runs, strict=True):
+            parts = self._add_products(fetched, apart, first, self._shortest_step, self._zeros(len(fetched)))
+            sums = self._add_multiples(fetched, "scale", first, parts, sums)
+            if has_offsets:
+                plain = self._add_products((), [together], 0, self._chunk, self._zeros(1))
+                sums = self._add_multiples(fetched, "offset", first, plain * len(fetched), sums)
+        return sums
