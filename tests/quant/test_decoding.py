@@ -85,6 +85,20 @@ def test_a_cut_through_a_block_raises(key):
         random_quantized((8, 64), "q4s,block=4x32")[0][key]
 
 
+def test_a_gguf_type_keeps_the_axis_of_its_blocks():
+    weights, wanted = random_quantized((5, 33), "q4_1")
+    assert_array_equal(weights[:, 32:].numpy(), wanted[:, 32:])
+    with pytest.raises(ValueError, match="cut through a block"):
+        weights[:, 32]
+
+
+def test_a_slice_takes_only_its_own_weights_to_a_device(device):
+    weights, wanted = random_quantized((64, 256), "q4s,block=32")
+    moved = cm.asarray(weights[8:24:2], device=device)
+    assert_array_equal(cm.dequantize(moved).numpy(), wanted[8:24:2])
+    assert moved._tensor.memory is weights._tensor.memory or moved._tensor.memory.nbytes == 8 * 128
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("packed", [False, True])
 def test_parts_is_the_inverse_of_from_parts(scheme, packed):
@@ -97,7 +111,9 @@ def test_parts_is_the_inverse_of_from_parts(scheme, packed):
 
 def test_copies_and_pickles_keep_the_weights():
     weights, wanted = random_quantized((5, 77), "nvfp4")
-    assert_array_equal(pickle.loads(pickle.dumps(weights.mT)).numpy(), wanted.T)
+    restored = pickle.loads(pickle.dumps(weights.mT))
+    assert_array_equal(restored.numpy(), wanted.T)
+    assert restored._tensor.encoding == weights.mT._tensor.encoding  # so it is still packed along K
     assert_array_equal(copy.deepcopy(weights).numpy(), wanted)
 
 

@@ -230,6 +230,14 @@ def test_epilogues_plans_and_tuning_work_as_for_dense_weights(device):
         plan(x, random_quantized((16, 128), "q4s,block=64", device)[0].mT, bias)
 
 
+@pytest.mark.parametrize("scheme", ["q8s", "e4m3,block=allxall"])
+def test_one_plan_takes_any_number_of_experts(scheme):
+    (weights, values), x = random_quantized((3, 5, 40), scheme), random((3, 2, 40), "f32")
+    plan = cm.plan(x, weights.mT, strategy="naive")
+    for inputs, experts in ((3, 3), (1, 1), (3, 1)):
+        assert_product(plan(x[:inputs], weights[-experts:].mT), x[:inputs], values[-experts:].mT)
+
+
 def test_only_the_factors_may_be_quantized():
     (weights, _), x = random_quantized((8, 8), "q4s"), np.ones((8, 8), np.float32)
     for options in ({"c": weights}, {"out": weights}):

@@ -107,6 +107,8 @@ CODES, ONES = np.ones((2, 8), np.int8), np.ones((2, 2), np.float32)
         ((CODES, np.ones((2, 4)), "q4f,block=4"), r"scales must have shape \(2, 2\)"),
         ((CODES, np.ones((1, 2)), "q4f,block=8"), r"scales must have shape \(2, 1\)"),
         ((CODES, ONES * np.inf, "q4f,block=4"), r"scales\[0, 0\] is inf"),
+        ((CODES * 7, ONES * [1, 1e38], "q4f,block=4"), r"weight at \[0, 4\] is inf"),
+        ((CODES * 0, (ONES * 1e30, 1e30), "q4f,block=4,tensor_scale"), r"weight at \[0, 0\] is nan"),
         ((CODES, ONES * 0.1, "q4f,block=4,scale=f16"), "round it first"),
         ((CODES, np.full((2, 2), 255, np.uint8), "q4f,block=4,scale=ue8m0"), "is nan"),
         ((CODES, -ONES, "q4f,block=4,scale=ue4m3"), "no sign"),
@@ -122,6 +124,21 @@ def test_parts_that_do_not_fit_their_scheme_are_refused(parts, message):
         cm.QuantArray.from_parts(*parts)
 
 
+@pytest.mark.parametrize("shape", [30, (), (8, -3), (8.0, 30.0), (8, 33)], ids=str)
+def test_a_shape_that_does_not_fit_packed_codes_is_refused(shape):
+    with pytest.raises(cm.CoopmatError, match=r"shape|axis"):
+        cm.QuantArray.from_parts(np.zeros((8, 4), np.uint32), 1.0, "q4s", shape=shape)
+
+
+def test_a_layers_parameters_are_taken_as_they_are():
+    torch = pytest.importorskip("torch")
+    weights = random((4, 8), "f32")
+    wanted = cm.quantize(weights, "q4s,block=4")
+    assert_array_equal(cm.quantize(torch.nn.Parameter(torch.from_numpy(weights)), wanted.scheme).numpy(), wanted)
+    codes, scales = map(torch.from_numpy, wanted.parts()[:2])
+    assert_array_equal(cm.QuantArray.from_parts(codes, torch.nn.Parameter(scales), wanted.scheme).numpy(), wanted)
+
+
 @pytest.mark.parametrize(
     "text", ["q4s,block=128,scale=f16", " Q4S, block = 128, scale=F16\r\n", "q4s scale=float16 block=1×128,"]
 )
@@ -133,6 +150,7 @@ def test_presets_are_the_published_formats():
     assert cm.QuantScheme("MXFP4") == cm.QuantScheme("e2m1", 32, scale="ue8m0", store="native")
     assert cm.QuantScheme("mxfp8") == cm.QuantScheme("e4m3", 32, scale="ue8m0", store="native")
     assert cm.QuantScheme("nvfp4") == cm.QuantScheme("e2m1", 16, scale="ue4m3", store="native", tensor_scale=True)
+    assert not cm.QuantScheme("nvfp4", tensor_scale=False).tensor_scale
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -97,6 +98,16 @@ class BaseArray(ABC):
         if copy is False:
             raise OperandValueError("this makes a copy; `numpy.from_dlpack` shares an array that is on the CPU")
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
+
+def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+    except TypeError:
+        raise OperandTypeError(f"a shape is a sequence of integers, not {shape!r}") from None
+    if any(size < 0 for size in sizes):
+        raise OperandValueError(f"shape {sizes} has a negative size")
+    return sizes
 
 
 def resolve_key(key: Any, shape: tuple[int, ...]) -> list[int | range | None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from coopmat import runtime
-from coopmat.api.array import Array
+from coopmat.api.array import Array, as_shape
 from coopmat.api.frameworks import as_array
 from coopmat.api.placement import Placement
 from coopmat.api.quantized import EncodedArray, QuantArray
@@ -21,16 +20,6 @@ from coopmat.matmul.copying import copy
 from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Device, Tensor, transfer
 from coopmat.runtime.tensor import dense_strides
-
-
-def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
-    try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
-    except TypeError:
-        raise OperandTypeError(f"a shape is a sequence of integers, not {shape!r}") from None
-    if any(size < 0 for size in sizes):
-        raise OperandValueError(f"shape {sizes} has a negative size")
-    return sizes
 
 
 def as_array_dtype(dtype: object) -> DType:

@@ -5,21 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from coopmat import runtime
-from coopmat.api.array import Array, BaseArray, resolve_key
+from coopmat.api.array import Array, BaseArray, as_shape, resolve_key
+from coopmat.api.frameworks import as_array
+from coopmat.api.placement import Placement
 from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.matmul import repacking
 from coopmat.matmul.copying import copy
 from coopmat.quant import packing, parts
+from coopmat.quant.formats import FIXED
 from coopmat.quant.parts import Parts
 from coopmat.quant.scheme import QuantScheme, as_scheme, scheme_of
 from coopmat.quant.tensor import Encoded
-from coopmat.runtime import Device
+from coopmat.runtime import Device, transfer
+from coopmat.runtime.device import as_ndarray, host_bytes
 
 
 class EncodedArray(BaseArray):
@@ -70,7 +74,10 @@ class BlockedArray(EncodedArray):
         return f"<coopmat array {self.dtype}{list(self.shape)} in 4×4 blocks on {self.device}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Array(self._decoded(self.dtype)._tensor, self._device).__reduce__()
+        return self._decoded(self.dtype).__reduce__()
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise OperandTypeError("an array in 4×4 blocks cannot be indexed; index the array that was prepared")
 
     def numpy(self) -> NDArray[Any]:
         """A row-major copy on the host."""
@@ -105,13 +112,12 @@ class QuantArray(EncodedArray):
         "native"), their bits, packed along the last axis. `shape` then tells where a last, partial word ends.
         """
         given = {"codes": codes, "scales": scales, "zero_points": zero_points}
-        hosted, homes = cls._to_host(given)
-        chosen = runtime.device(device or homes)
-        encoded = parts.assemble(Parts(scheme=as_scheme(scheme), **hosted), None if shape is None else tuple(shape))
+        found = {name: [on_host(each, name) for each in parts.listed(item)] for name, item in given.items()}
+        homes = (home for pairs in found.values() for _, home in pairs if home)
+        chosen = runtime.device(device or next(homes, "cpu"))
+        arrays = {name: [array for array, _ in pairs] for name, pairs in found.items()}
+        encoded = parts.assemble(as_scheme(scheme), arrays, None if shape is None else as_shape(shape))
         return QuantArray(repacking.moved(encoded, chosen), chosen)
-
-    # `api.quantizing` sets this, since it imports this module.
-    _to_host: Any
 
     def parts(self, *, packed: bool = False) -> Parts:
         """What `from_parts` takes to make it again, as NumPy arrays: `(codes, scales, scheme, zero_points)`."""
@@ -126,8 +132,10 @@ class QuantArray(EncodedArray):
         return packing.decode(self.parts().codes, packing.factors_of(self._tensor), encoding.quantized, encoding.blocks)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        codes, scales, scheme, zero_points = self.parts(packed=True)
-        return _restore, (codes, scales, str(scheme), zero_points, self.shape, self.device.name)
+        axis = self._tensor.encoding.axis  # which it must keep, since products are fast only along that
+        rows = self.swapaxes(axis, -1)
+        codes, scales, scheme, zero_points = rows.parts(packed=True)
+        return _restore, ((codes, scales, str(scheme), zero_points), rows.shape, axis, self.device.name)
 
     def __getitem__(self, key: Any) -> QuantArray:
         """Basic indexing that cuts no block. It shares memory, unless it cuts the axis along which codes are packed."""
@@ -155,7 +163,9 @@ class QuantArray(EncodedArray):
         extent = math.lcm(*(factor.extents(encoding.blocks)[axis] or 1 for factor in encoding.quantized.factors))
         if len(span) > 1 and span.step != 1 and (extent > 1 or axis == encoding.axis or span.step < 0):
             raise OperandValueError(f"axis {axis} of a quantized array cannot be sliced with a step of {span.step}")
-        if span and (span[0] % extent or (span[-1] + 1 != size and (span[-1] + 1) % extent)):
+        # A last block may be partial, but GGUF's types cannot do without the axis that their blocks run along.
+        may_end = isinstance(pick, range) or encoding.quantized.name not in FIXED
+        if span and (span[0] % extent or ((span[-1] + 1) % extent and not (may_end and span[-1] + 1 == size))):
             raise OperandValueError(
                 f"taking {span[0]}:{span[-1] + 1} of axis {axis} would cut through a block of {extent} weights"
             )
@@ -175,5 +185,26 @@ def _cut(encoded: Encoded, spans: Sequence[range]) -> Encoded:
     return Encoded(encoding, shape, tuple(planes))
 
 
-def _restore(codes: Any, scales: Any, scheme: str, zero_points: Any, shape: Sequence[int], device: str) -> QuantArray:
-    return QuantArray.from_parts(codes, scales, scheme, zero_points, shape=shape, device=device)
+def _restore(arguments: Sequence[Any], shape: Sequence[int], axis: int, device: str) -> QuantArray:
+    return QuantArray.from_parts(*arguments, shape=shape, device=device).swapaxes(axis, -1)
+
+
+def detached(data: Any, name: str) -> Any:
+    """As an array. Nothing that is stored or rounded has a gradient, so a parameter loses nothing."""
+    return as_array(data.detach() if getattr(data, "requires_grad", False) else data, name)
+
+
+def on_host(data: Any, name: str) -> tuple[NDArray[Any], Device | None]:
+    """The elements, in place if they are on the host; and the device that the array is on, if it names one."""
+    data = detached(data, name)
+    if isinstance(data, np.ndarray) and not isinstance(data, np.ma.MaskedArray):
+        return np.asarray(data, data.dtype.newbyteorder("=")), None
+    if isinstance(data, EncodedArray):
+        return data.numpy(), data.device
+    placement = Placement([data], None)
+    tensor = placement.tensors[0]
+    if tensor.memory.device is None:
+        return as_ndarray(tensor, host_bytes(tensor.memory)), data.device if isinstance(data, BaseArray) else None
+    elements = np.empty(tensor.shape, tensor.dtype.numpy)
+    transfer.download(tensor, transfer.host_tensor(elements), placement.stream)
+    return elements, placement.device

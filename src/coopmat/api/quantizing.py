@@ -4,15 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from coopmat import runtime
 from coopmat.api.array import Array, BaseArray
 from coopmat.api.creation import as_array_dtype, asarray
-from coopmat.api.frameworks import as_array
-from coopmat.api.placement import Placement
-from coopmat.api.quantized import BlockedArray, EncodedArray, QuantArray
+from coopmat.api.quantized import BlockedArray, QuantArray, on_host
 from coopmat.dtypes import float32
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
 from coopmat.matmul import repacking
@@ -21,38 +16,7 @@ from coopmat.quant import orders, packing, rounding
 from coopmat.quant.encoding import Encoding
 from coopmat.quant.formats import FIXED
 from coopmat.quant.scheme import QuantScheme, as_scheme, blocks_of, format_of
-from coopmat.runtime import Device, Tensor, transfer
-from coopmat.runtime.device import as_ndarray, host_bytes
-
-
-def _on_host(data: Any, name: str) -> tuple[NDArray[Any], Device | None]:
-    """The elements, in place if they are on the host; and the device that the array is on, if it names one."""
-    data = as_array(data, name)
-    if isinstance(data, np.ndarray) and not isinstance(data, np.ma.MaskedArray):
-        return np.asarray(data, data.dtype.newbyteorder("=")), None
-    if isinstance(data, EncodedArray):
-        return data.numpy(), data.device
-    placement = Placement([data], None)
-    tensor = placement.tensors[0]
-    assert isinstance(tensor, Tensor)
-    if tensor.memory.device is None:
-        return as_ndarray(tensor, host_bytes(tensor.memory)), data.device if isinstance(data, BaseArray) else None
-    elements = np.empty(tensor.shape, tensor.dtype.numpy)
-    transfer.download(tensor, transfer.host_tensor(elements), placement.stream)
-    return elements, placement.device
-
-
-def _parts_on_host(given: dict[str, Any]) -> tuple[dict[str, Any], Device | str]:
-    found = {
-        name: [_on_host(each, name) for each in (item if isinstance(item, tuple) else [item])]
-        for name, item in given.items()
-        if item is not None
-    }
-    homes = [home for pairs in found.values() for _, home in pairs if home]
-    return {name: tuple(array for array, _ in found.get(name, ())) for name in given}, homes[0] if homes else "cpu"
-
-
-QuantArray._to_host = staticmethod(_parts_on_host)
+from coopmat.runtime import Device
 
 
 def quantize(weights: Any, scheme: QuantScheme | str, *, device: str | Device | None = None) -> QuantArray:
@@ -65,7 +29,7 @@ def quantize(weights: Any, scheme: QuantScheme | str, *, device: str | Device | 
         raise InvalidConfigError(f"{scheme.value} is read from GGUF files or `from_parts`; `quantize` cannot make it")
     if isinstance(weights, QuantArray):
         raise OperandTypeError("these weights are quantized already; to round them again, `dequantize` them first")
-    elements, home = _on_host(weights, "weights")
+    elements, home = on_host(weights, "weights")
     if as_array_dtype(elements.dtype).kind == "bool":
         raise OperandTypeError("weights must be numbers, not bools")
     chosen, format, blocks = (

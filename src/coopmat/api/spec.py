@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from coopmat.api.creation import as_array_dtype, as_shape
+from coopmat.api.array import as_shape
+from coopmat.api.creation import as_array_dtype
 from coopmat.dtypes import DType
 from coopmat.errors import OperandValueError
 from coopmat.quant.encoding import Encoding

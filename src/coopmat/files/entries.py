@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from coopmat import dtypes
 from coopmat.api.array import BaseArray
 from coopmat.api.creation import asarray
-from coopmat.api.frameworks import NUMPY, as_array, framework_of
-from coopmat.api.quantized import QuantArray
+from coopmat.api.frameworks import NUMPY, framework_of
+from coopmat.api.quantized import QuantArray, detached
 from coopmat.dtypes import DType
 from coopmat.errors import FileError, OperandTypeError, OperandValueError
 from coopmat.quant.encoding import count_blocks
+from coopmat.quant.parts import listed
 from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of
 from coopmat.runtime import Device
 from coopmat.targets.codes import ue4m3, ue8m0
@@ -90,8 +91,7 @@ class Packing(NamedTuple):
 
     def take_apart(self, weights: QuantArray) -> Contents:
         codes, scales, _, zero_points = weights.swapaxes(self.axis, -1).parts(packed=True)
-        kinds = [each if isinstance(each, tuple) else (each,) for each in (codes, scales, zero_points)]
-        return [array for kind in kinds for array in kind if array is not None]
+        return [*listed(codes), *listed(scales), *listed(zero_points)]
 
     def assemble(self, arrays: Contents, device: Device) -> QuantArray:
         format, shape = format_of(self.scheme), self._as_stored(self.shape)
@@ -100,7 +100,7 @@ class Packing(NamedTuple):
             if (used := shape[-1] * bits % (8 * words.itemsize)) and (words[..., -1] >> used).any():
                 raise FileError(f"its rows hold more codes than its shape {list(self.shape)} allows")
         count = len(format.having("scale"))
-        scales, zero_points = tuple(factors[:count]), tuple(factors[count:]) or None
+        scales, zero_points = tuple(factors[:count]), tuple(factors[count:])
         scheme = scheme_of(format, self._blocks)
         stored = QuantArray.from_parts(tuple(codes), scales, scheme, zero_points, shape=shape, device=device)
         return stored.swapaxes(self.axis, -1)
@@ -134,8 +134,7 @@ def entry_of(name: str, value: Any) -> Entry:
         return Entry(packing, lambda: packing.take_apart(value))
     if isinstance(value, BaseArray):
         return Entry(Part.of(value.dtype, value.shape), lambda: [value.numpy()])
-    # A file holds no gradient, so a parameter loses nothing here.
-    array = as_array(value.detach() if getattr(value, "requires_grad", False) else value, repr(name))
+    array = detached(value, repr(name))
     try:
         tensor = (framework_of(array) or NUMPY).adopt(array)
     except (OperandTypeError, OperandValueError) as error:

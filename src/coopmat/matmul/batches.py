@@ -65,8 +65,18 @@ def _rebatched(stack: Matrix) -> Matrix:
     """The stack with the batch that its planes have."""
     if not isinstance(stack, Encoded):
         return stack
-    batch, rank = stack.planes[0].shape[:-2], len(stack.shape)
-    encoding = stack.encoding.with_axes([*[None] * len(batch), rank - 2, rank - 1])
+    shape, rank = (*stack.planes[0].shape[:-2], *stack.shape[-2:]), len(stack.shape)
+    encoding = stack.encoding.with_axes([*[None] * (len(shape) - 2), rank - 2, rank - 1])
+    planes = zip(stack.planes, encoding.planes, strict=True)
     return Encoded(
-        replace(encoding, blocks=(*[1] * len(batch), *encoding.blocks[-2:])), (*batch, *stack.shape[-2:]), stack.planes
+        encoding, shape, tuple(each._replace(shape=encoding.plane_shape(kind, shape)) for each, kind in planes)
     )
+
+
+def stacked(matrix: Matrix, original: Matrix) -> Matrix:
+    """A stack of one, in the encoding that more of `original`'s matrices would have, so that one plan takes both."""
+    if isinstance(matrix, Encoded) and isinstance(original, Encoded):
+        stack = matrix.with_axis(0)
+        blocks = (int(any(original.encoding.blocks)), *matrix.encoding.blocks)
+        return stack._replace(encoding=replace(stack.encoding, blocks=blocks))
+    return matrix.with_axis(0)

@@ -12,7 +12,7 @@ from coopmat.dtypes import DType, Number
 from coopmat.errors import OperandValueError
 from coopmat.ir import ViewType
 from coopmat.lang.storage import CHUNK_BYTES
-from coopmat.matmul.batches import has_plain_batch, merge_batches
+from coopmat.matmul.batches import has_plain_batch, merge_batches, stacked
 from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.precision import Precision
 from coopmat.quant.tensor import Encoded, Matrix, planes_of
@@ -84,12 +84,13 @@ def normalize(a: Matrix, b: Matrix, out: Tensor, alpha: Number, beta: Number, ex
     if len(a.shape) == 1:
         a, results = a.with_axis(0), [each.with_axis(-1) for each in results]
     batch = results[0].shape[:-2]
-    stacks: list[Any] = merge_batches([each.broadcast_to((*batch, *each.shape[-2:])) for each in (b, a, *results)])
+    given = [each.broadcast_to((*batch, *each.shape[-2:])) for each in (b, a, *results)]
+    stacks: list[Any] = merge_batches(given)
     b, *rows = stacks
     if len(b.shape) > 2 and (shared := _without_batch(b)) and (folded := _fold_batch(rows)):
         b, rows = shared, folded
     if len(b.shape) == 2:
-        b, *rows = (each.with_axis(0) for each in (b, *rows))
+        b, *rows = (stacked(*each) for each in zip((b, *rows), given, strict=True))
     a, out, *arrays = rows
     return Operands(
         a, b, out, alpha, beta, tuple(arrays.pop(0) if isinstance(each, Tensor) else each for each in extras)

@@ -11,6 +11,7 @@ from coopmat import lang as cm
 from coopmat import runtime
 from coopmat.dtypes import DType, uint8, uint32
 from coopmat.ir import Geometry
+from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang import Value, View
 from coopmat.matmul.launches import Specialization
 from coopmat.quant import packing
@@ -110,9 +111,10 @@ def moved(source: Encoded, device: Device) -> Encoded:
     """The same planes in a device's memory; itself, if they are there already."""
     if source.memory.device is device._home:
         return source
-    if source.memory.device is not None:
-        copy = Encoded.allocate(source.encoding, source.shape, runtime.device("cpu")._reserve)
-        for plane, destination in zip(source.planes, copy.planes, strict=True):
+    # An upload takes all of a plane's memory, and most of that may not be a slice's own.
+    is_slice = source.memory.nbytes > source.planes[0].size * source.planes[0].dtype.itemsize + BUFFER_ALIGNMENT
+    if source.memory.device is not None or is_slice:
+        original, source = source, Encoded.allocate(source.encoding, source.shape, runtime.device("cpu")._reserve)
+        for plane, destination in zip(original.planes, source.planes, strict=True):
             transfer.download(plane, destination)
-        return moved(copy, device)
-    return with_planes(source, lambda plane: transfer.upload([plane], device)[0])
+    return with_planes(source, lambda plane: transfer.upload([plane], device)[0]) if device._home else source

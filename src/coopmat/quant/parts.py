@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,8 @@ def _kinds(format: Format) -> dict[str, tuple[Factor, ...]]:
     return {"scales": format.having("scale"), "zero_points": format.having("zero_point") + format.having("offset")}
 
 
-def _listed(given: Any) -> list[Numbers]:
+def listed(given: Any) -> list[Any]:
+    """The arrays of one kind of part."""
     return [] if given is None else list(given) if isinstance(given, tuple) else [given]
 
 
@@ -48,10 +50,10 @@ def _exactly(numbers: Numbers, dtype: np.dtype[Any], name: str, wanted: str) -> 
         return numbers
     if numbers.dtype.kind in "bcOSUmM":
         raise OperandTypeError(f"{name} must be real numbers, not {numbers.dtype}")
-    with np.errstate(all="ignore"):
-        exact = numbers.astype(np.float64)
-        converted = exact.astype(dtype)
-        _refuse(converted.astype(np.float64) != exact, numbers, name, wanted)
+    converted = np.empty(numbers.shape, dtype)
+    with np.errstate(all="ignore"):  # through f64, which a ufunc holds only a few numbers of at a time
+        np.positive(numbers, out=converted, signature="d->d", casting="unsafe")
+        _refuse(np.not_equal(converted, numbers, signature="dd->?", casting="unsafe"), numbers, name, wanted)
     return converted
 
 
@@ -71,7 +73,7 @@ def _check_values(numbers: Numbers, values: Values, wanted: str) -> None:
 def _codes(given: list[Numbers], format: Format, shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], list[Bytes]]:
     values, word = format.values, _word_type(format)
     wanted = f"a value of {format.name} ({values.low} to {values.high}); packed codes must be {word}"
-    if not given or given[0].ndim == 0:
+    if not given or given[0].ndim == 0 or shape == ():
         raise OperandValueError("codes must be an array with at least one axis")
     if len(given) == 1 and given[0].dtype != word:
         if shape not in (None, given[0].shape):
@@ -118,21 +120,36 @@ def _entries(given: Numbers, factor: Factor, shape: tuple[int, ...], format: For
     return entries.reshape(shape)
 
 
-def assemble(parts: Parts, shape: tuple[int, ...] | None) -> Encoded:
-    """In the host's memory. The parts are NumPy arrays, or tuples of them."""
-    format = format_of(parts.scheme)
-    shape, planes = _codes(_listed(parts.codes), format, shape)
-    blocks, entries = blocks_of(parts.scheme, shape), {}
+def _check_weights(
+    planes: list[Bytes], entries: Mapping[str, Numbers], encoding: Encoding, shape: tuple[int, ...]
+) -> None:
+    """Finite factors can still make a weight that is not. It is looked for only if they are large enough."""
+    format = encoding.quantized
+    scales = (entries[each.name] for each in format.having("scale"))
+    largest = math.prod(float(np.abs(each.astype(np.float32)).max(initial=0)) for each in scales)
+    if largest * (format.values.high - format.values.low) > float(np.finfo(np.float32).max):
+        numbers = packing.unpack_values(planes, format.values, shape[-1])
+        with np.errstate(all="ignore"):
+            weights = packing.decode(numbers, entries, format, encoding.blocks)
+        _refuse(~np.isfinite(weights), weights, "the weight at ", "finite; its scale is too large")
+
+
+def assemble(scheme: QuantScheme, parts: Mapping[str, list[Numbers]], shape: tuple[int, ...] | None) -> Encoded:
+    """In the host's memory, from the arrays of each kind of part."""
+    format = format_of(scheme)
+    shape, planes = _codes(parts["codes"], format, shape)
+    blocks, entries = blocks_of(scheme, shape), {}
     for kind, factors in _kinds(format).items():
-        given = _listed(getattr(parts, kind))
+        given = parts[kind]
         if len(given) == 1 and factors[1:] == (TENSOR_SCALE,):
-            raise OperandValueError(f"{parts.scheme!r} takes `scales` as a tuple: the blocks', and the tensor's")
+            raise OperandValueError(f"{scheme!r} takes `scales` as a tuple: the blocks', and the tensor's")
         if len(given) != len(factors):
-            raise OperandValueError(f"{parts.scheme!r} takes {len(factors)} array(s) of {kind}, not {len(given)}")
+            raise OperandValueError(f"{scheme!r} takes {len(factors)} array(s) of {kind}, not {len(given)}")
         for factor, array in zip(factors, given, strict=True):
-            entries[factor] = _entries(array, factor, count_blocks(shape, factor.extents(blocks)), format)
+            entries[factor.name] = _entries(array, factor, count_blocks(shape, factor.extents(blocks)), format)
     encoding = Encoding(format, blocks, len(shape) - 1)
-    return packing.to_planes(encoding, shape, planes + [entries[factor] for factor in format.factors])
+    _check_weights(planes, entries, encoding, shape)
+    return packing.to_planes(encoding, shape, planes + [entries[factor.name] for factor in format.factors])
 
 
 def take_apart(encoded: Encoded, *, packed: bool) -> Parts:

@@ -22,6 +22,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "q4_0": {"value": "q4f", "block": 32, "scale": "f16"},
     **{name: {"value": name, "block": 16 if name == "q6_k" else 32, "scale": "f16"} for name in FIXED},
 }
+_DEFAULTS: dict[str, Any] = {"block": None, "scale": "f32", "store": "u32", "zero_point": False, "tensor_scale": False}
 _LONGEST_BLOCK = 1 << 24
 _FLAGS = ("zero_point", "tensor_scale")
 
@@ -42,19 +43,18 @@ class QuantScheme:
     store: str | None = None
     zero_point: bool = False
     # Whether one f32 multiplies all the blocks' scales, to bring them into their type's range.
-    tensor_scale: bool = False
+    tensor_scale: bool | None = None
 
     def __post_init__(self) -> None:
         name, written = _parse(self.value)
         given = {each.name: getattr(self, each.name) for each in fields(self)[1:]}
-        given = {key: item for key, item in given.items() if item is not None and item is not False}
+        given = {key: item for key, item in given.items() if item is not getattr(QuantScheme, key)}
         if twice := written.keys() & given.keys():
             raise InvalidConfigError(f"`{min(twice)}` is given both in {self.value!r} and as an argument")
         if name not in VALUES and name not in PRESETS:
             known = ", ".join([*VALUES, *PRESETS])
             raise InvalidConfigError(f"{name!r} is not a kind of quantized value or a preset; choose from {known}")
-        chosen = {"value": name, "block": None, "scale": "f32", "store": "u32", **PRESETS.get(name, {})}
-        chosen |= written | given
+        chosen = {"value": name} | _DEFAULTS | PRESETS.get(name, {}) | written | given
         chosen |= {"block": _canonical(chosen["block"]), "scale": _scale_name(chosen["scale"])}
         for key, item in chosen.items():
             object.__setattr__(self, key, item)
@@ -77,9 +77,9 @@ class QuantScheme:
 
     def _options(self) -> dict[str, Any]:
         """Those that its value alone does not imply."""
-        implied = {"scale": "f32", "store": "u32", **PRESETS.get(self.value, {})}
+        implied = _DEFAULTS | PRESETS.get(self.value, {})
         options = {each.name: getattr(self, each.name) for each in fields(self)[1:]}
-        return {key: item for key, item in options.items() if item and item != implied.get(key)}
+        return {key: item for key, item in options.items() if item != implied[key]}
 
     def __repr__(self) -> str:
         options = (f"{key}={item!r}" for key, item in self._options().items())
@@ -153,7 +153,7 @@ def format_of(scheme: QuantScheme) -> Format:
     if scheme.value in FIXED:
         return FIXED[scheme.value]
     scales = Factor("scales", "scale", SCALES[scheme.scale])
-    factors = (scales, *[TENSOR_SCALE] * scheme.tensor_scale, *[ZERO_POINTS] * scheme.zero_point)
+    factors = (scales, *[TENSOR_SCALE] * bool(scheme.tensor_scale), *[ZERO_POINTS] * scheme.zero_point)
     return Format(scheme.value, VALUES[scheme.value], factors, str(scheme.store))
 
 
