@@ -26,15 +26,18 @@ NOWHERE = Location("<unknown>", 0)
 _NO_FACTS = Facts(-(1 << 64), 1 << 64)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Operation:
     location: Location = field(default=NOWHERE, kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} from {self.location}>"
 
 
 Block = list[Operation]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Value(Operation):
     """An operation with a result. `facts` mean something for scalar integers only."""
 
@@ -53,14 +56,14 @@ class Pure(Value):
 # ---- Leaves
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Constant(Leaf):
     """`value` is already rounded to the type, and fills every lane."""
 
     value: Number
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Parameter(Leaf):
     """A scalar of 32 or 64 bits that the launcher supplies.
 
@@ -74,14 +77,14 @@ class Parameter(Leaf):
     axis: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Builtin(Leaf):
     """An i32 index. Workgroups are flat: `thread == subgroup * subgroup_size + lane`."""
 
     name: Literal["workgroup_x", "workgroup_y", "workgroup_z", "thread", "subgroup", "lane"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class BlockArgument(Leaf):
     """A value that the enclosing `For` or `MatrixMap` sets."""
 
@@ -100,7 +103,7 @@ BinaryOperator = Literal[
 Relation = Literal["equal", "not_equal", "less", "less_equal"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Unary(Pure):
     """`not` takes bools and integers; `popcount` and `leading_zeros` u32; the rest floats.
 
@@ -111,7 +114,7 @@ class Unary(Pure):
     operand: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Binary(Pure):
     """Both operands have the result's type.
 
@@ -128,7 +131,7 @@ class Binary(Pure):
     wraps: bool = True
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Compare(Pure):
     """With a NaN, only `not_equal` holds. The operands are never bools."""
 
@@ -137,7 +140,7 @@ class Compare(Pure):
     right: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Select(Pure):
     """`condition` is one bool, or one for each lane."""
 
@@ -146,7 +149,7 @@ class Select(Pure):
     if_false: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Fma(Pure):
     """`left * right + addend` on floats, rounded once where the hardware can."""
 
@@ -155,7 +158,7 @@ class Fma(Pure):
     addend: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Cast(Pure):
     """A conversion of each lane. Bools take no part.
 
@@ -167,21 +170,21 @@ class Cast(Pure):
     operand: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Bitcast(Pure):
     """The same bytes as another type. Lane 0 is the lowest bits."""
 
     operand: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Concatenate(Pure):
     """A vector of the lanes of `parts`, which are scalars or vectors."""
 
     parts: tuple[Value, ...]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Extract(Pure):
     """`type.lanes` lanes of a vector, from `start`, which is a multiple of their number."""
 
@@ -189,7 +192,7 @@ class Extract(Pure):
     start: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class PackedDot(Pure):
     """`addend` plus the dot product of two u32, each taken as elements of its type in `factors`.
 
@@ -214,18 +217,18 @@ class PackedDot(Pure):
 # ---- Variables and memory
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Read(Value):
     variable: Variable
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Assign(Operation):
     variable: Variable
     value: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Load(Value):
     """Consecutive elements from `index`, an i32 or i64; zeros, with no access, where `guard` is false.
 
@@ -238,7 +241,7 @@ class Load(Value):
     guard: Value | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Store(Operation):
     """The inverse of `Load`. Threads may store to neighbouring bytes at the same time."""
 
@@ -248,7 +251,7 @@ class Store(Operation):
     guard: Value | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Prefetch(Operation):
     """A hint that this element will soon be used. `index` may be anywhere, even outside the buffer."""
 
@@ -259,7 +262,7 @@ class Prefetch(Operation):
 AtomicOperator = Literal["add", "minimum", "maximum", "and", "or", "xor", "exchange", "compare_exchange"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Atomic(Value):
     """A relaxed update of a global or shared element, giving its old value. Floats only `add`."""
 
@@ -270,7 +273,7 @@ class Atomic(Value):
     expected: Value | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class CheckIndex(Operation):
     """The claim that `0 <= index` and `index + count <= size` on an axis of a view of `buffer`.
 
@@ -284,7 +287,7 @@ class CheckIndex(Operation):
     size: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Print(Operation):
     """One line for each thread: users' text, and scalars that are not narrow."""
 
@@ -294,14 +297,14 @@ class Print(Operation):
 # ---- Control flow
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class If(Operation):
     condition: Value
     then: Block
     otherwise: Block
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class For(Operation):
     """`for (index = start; index < stop; index += step)`. `step` is positive, and `index` cannot overflow."""
 
@@ -312,19 +315,19 @@ class For(Operation):
     body: Block
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Loop(Operation):
     """Repeats until a `Break`."""
 
     body: Block
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Break(Operation):
     """Leaves the innermost loop. Like `Continue`, it is the last operation of its block."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Continue(Operation):
     pass
 
@@ -332,14 +335,14 @@ class Continue(Operation):
 # ---- Subgroups and barriers. All lanes of a subgroup reach each of these together.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Barrier(Operation):
     """Waits for every thread in `scope`, and orders their shared and global accesses."""
 
     scope: Literal["subgroup", "workgroup", "cluster"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class NamedBarrier(Operation):
     """Arrives at barrier `number` (1 to 15), which opens once `threads` have; `wait` also waits for that."""
 
@@ -348,7 +351,7 @@ class NamedBarrier(Operation):
     wait: bool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Shuffle(Value):
     """The 32-bit scalar `value` of lane `lane`, or of this lane's number XOR `lane`; `lane` is in range.
 
@@ -360,7 +363,7 @@ class Shuffle(Value):
     lane: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class SubgroupReduce(Value):
     """Gives every lane the result over an i32 or u32; `add` also takes f32, in any fixed order."""
 
@@ -368,7 +371,7 @@ class SubgroupReduce(Value):
     value: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Ballot(Value):
     """A bit for each lane, in one u32 for every 32 lanes."""
 
@@ -378,12 +381,12 @@ class Ballot(Value):
 # ---- Opaque fragments, for configurations without `layouts`. Operands are uniform across the subgroup.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class MatrixFill(Value):
     value: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class MatrixLoad(Value):
     """From a global or shared buffer of the fragment's own type.
 
@@ -397,7 +400,7 @@ class MatrixLoad(Value):
     column_major: bool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class MatrixStore(Operation):
     buffer: Buffer
     index: Value
@@ -406,14 +409,14 @@ class MatrixStore(Operation):
     value: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class MatrixMulAdd(Value):
     a: Value
     b: Value
     c: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class MatrixMap(Value):
     """Runs the pure `body` on each element of `matrices`, which all have the result's type."""
 
@@ -426,7 +429,7 @@ class MatrixMap(Value):
 # ---- Fragments of known layout. A lane's elements are one vector, in the layout's order.
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LaneMulAdd(Value):
     """One `mma` instruction.
 
@@ -442,7 +445,7 @@ class LaneMulAdd(Value):
     b_scales: Value | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LoadMatrices(Value):
     """ldmatrix: a u32 from each of `type.lanes` blocks of 8 rows by 16 bytes.
 
@@ -455,7 +458,7 @@ class LoadMatrices(Value):
     transposed: bool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class StoreMatrices(Operation):
     """stmatrix: the inverse of `LoadMatrices`."""
 
@@ -470,7 +473,7 @@ class StoreMatrices(Operation):
 Queue = Literal["copy", "tma_store", "wgmma"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class CopyAsync(Operation):
     """Copies `count` elements (4, 8 or 16 bytes, so aligned) from global to shared memory.
 
@@ -485,14 +488,14 @@ class CopyAsync(Operation):
     valid: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Commit(Operation):
     """Closes a group of the operations that this thread (for wgmma, its warpgroup) has put in `queue`."""
 
     queue: Queue
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Wait(Operation):
     """Waits until at most `pending` groups are unfinished.
 
@@ -504,7 +507,7 @@ class Wait(Operation):
     reads_only: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class MbarrierArrive(Operation):
     """One arrival by this thread.
 
@@ -519,7 +522,7 @@ class MbarrierArrive(Operation):
     after_copies: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class MbarrierWait(Operation):
     """Waits while the barrier's current phase has this `parity`, which is 0 at first."""
 
@@ -528,7 +531,7 @@ class MbarrierWait(Operation):
     parity: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class TensorLoad(Operation):
     """TMA: copies the box at `coordinates` (i32, in the map's order), and credits its bytes to a barrier.
 
@@ -546,7 +549,7 @@ class TensorLoad(Operation):
     multicast: Value | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class TensorStore(Operation):
     """The inverse of `TensorLoad`, in the "tma_store" queue. Elements past the array's end are dropped.
 
@@ -559,7 +562,7 @@ class TensorStore(Operation):
     index: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ProxyFence(Operation):
     """Orders this thread's earlier ordinary accesses to shared memory before later ones by TMA and wgmma."""
 
@@ -579,12 +582,12 @@ class SharedOperand:
     slab_pitch: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class WarpgroupFence(Operation):
     """Orders ordinary uses of accumulators and A registers before later wgmmas."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class WarpgroupMulAdd(Operation):
     """Adds a product to a private buffer that holds each lane's elements; overwrites unless `accumulate`."""
 
@@ -595,7 +598,7 @@ class WarpgroupMulAdd(Operation):
     accumulate: Value
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class SetRegisters(Operation):
     """Gives each thread of this warpgroup `count` registers. An increase waits for others to release some."""
 
@@ -603,7 +606,7 @@ class SetRegisters(Operation):
     increase: bool
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LaunchOrder(Operation):
     """`await_previous` waits for the previous kernel's writes; `release_next` lets the next one start."""
 

@@ -14,8 +14,6 @@ from coopmat.matmul.sizing import SPLIT_BYTES
 from coopmat.matmul.stages import OUTER
 from coopmat.matmul.streamed import streamed
 
-LOOPS = ("packed", "streamed")
-
 
 def design(request: Request) -> Design:
     strategy, target, dtype, (batch, m, n, k) = request.strategy, request.target, request.precision.sum, request.sizes

@@ -1,4 +1,7 @@
-"""The algorithms that a named strategy could be, on one target and for one problem."""
+"""The algorithms that a named strategy could be, on one target and for one problem.
+
+Each family is imported when it is first wanted, since importing them all would be a third of a process's first call.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,9 @@ from coopmat.errors import CoopmatError, InvalidConfigError, UnavailableError
 from coopmat.matmul.direct import Naive
 from coopmat.matmul.kits import Kit, UnitKit, VectorKit
 from coopmat.matmul.matrix_kits import FragmentKit, WarpgroupKit, find_config
-from coopmat.matmul.matvec import designs as matvec
-from coopmat.matmul.quantized_kits import DecodingKit, FragmentPairKit, WarpgroupPairKit, pair_config
-from coopmat.matmul.readers import READERS, ThroughRegisters
 from coopmat.matmul.request import Design, Request
 from coopmat.matmul.schedule import Block, Schedule
+from coopmat.matmul.strategy import CPU_LOOPS
 
 
 def designs(request: Request) -> Iterator[Design]:
@@ -21,7 +22,14 @@ def designs(request: Request) -> Iterator[Design]:
     if request.strategy.loop == "naive":
         yield _naive(request)
         return
+    if request.strategy.loop in CPU_LOOPS:
+        from coopmat.matmul import cores
+
+        yield cores.design(request)
+        return
     if request.strategy.loop == "matvec":
+        from coopmat.matmul.matvec import designs as matvec
+
         yield from matvec.designs(request)
         return
     kit = _kit(request)
@@ -46,16 +54,27 @@ def _kit(request: Request) -> Kit:
         return UnitKit(request)
     if request.strategy.loop.endswith("vecmat"):
         return VectorKit(request)
-    by_warpgroups = request.strategy.tile == "wgmma"
-    if pair := pair_config(request):
-        return (WarpgroupPairKit if by_warpgroups else FragmentPairKit)(request, pair)
-    if (
-        by_warpgroups
-        and request.a.quantized
-        and not isinstance(READERS[request.strategy.reader or ""], ThroughRegisters)
-    ):
-        return DecodingKit(request)
-    return (WarpgroupKit if by_warpgroups else FragmentKit)(request, find_config(request))
+    if request.a.quantized or request.b.quantized:
+        from coopmat.matmul import quantized_kits
+
+        if kit := quantized_kits.kit_for(request):
+            return kit
+    return (WarpgroupKit if request.strategy.tile == "wgmma" else FragmentKit)(request, find_config(request))
+
+
+def has_hardware(request: Request) -> bool:
+    """Whether the strategy's tile, if it has one, would run on a matrix unit."""
+    if request.strategy.tile is None:
+        return True
+    if request.a.quantized or request.b.quantized:
+        from coopmat.matmul.quantized_kits import pair_config
+
+        if pair_config(request):
+            return True
+    try:
+        return not find_config(request).emulated
+    except UnavailableError:
+        return False
 
 
 def _naive(request: Request) -> Design:

@@ -18,11 +18,11 @@ from coopmat.matmul.epilogue import Output
 from coopmat.matmul.formulas import Size
 from coopmat.matmul.patterns import Crew
 from coopmat.matmul.readers import Lines, Reader, Route, Task, ThroughRegisters, Tma
-from coopmat.matmul.scaled import DecodingWarpgroups, codes_of
 from coopmat.matmul.schedule import Schedule, Work
 from coopmat.matmul.stages import DEPTH, OUTER, Slab
 from coopmat.matmul.tiles import Fragments, Stage, Tile
 from coopmat.matmul.warpgroups import Warpgroups
+from coopmat.quant.views import planes_of_matrix
 from coopmat.targets.nvidia import WARPGROUP_SIZE
 
 
@@ -101,11 +101,13 @@ class Staged(Algorithm):
         return a, Stage(self.b, memory.b[slot], work.b, (work.left, step * self.step))
 
     def _routes(self, memory: Memory, work: Work, step: Index, slot: Index) -> tuple[Route, Route]:
-        a, b = (
-            Route(slab, codes_of(source) if slab.coded else source, (corner[OUTER], step * slab.shape[DEPTH]), view)
-            for slab, view, source, corner in self._stages(memory, work, step, slot)
-        )
+        a, b = (_route(stage, step) for stage in self._stages(memory, work, step, slot))
         return a, b
+
+
+def _route(stage: Stage, step: Index) -> Route:
+    source = planes_of_matrix(stage.source)[0] if stage.slab.coded else stage.source
+    return Route(stage.slab, source, (stage.corner[OUTER], step * stage.slab.shape[DEPTH]), stage.view)
 
 
 @dataclass(frozen=True)
@@ -254,14 +256,9 @@ class Specialized(Staged):
     registers: tuple[int, int] | None = None
 
     @property
-    def _loads_itself(self) -> bool:
-        """Whether the multiplying threads read a stage by ordinary loads, and not by wgmma alone."""
-        return not isinstance(self.tile, Warpgroups) or isinstance(self.tile, DecodingWarpgroups)
-
-    @property
     def _team(self) -> int:
         """Threads that finish with a stage together, so that one of them can say so."""
-        return cm.subgroup_size() if self._loads_itself else WARPGROUP_SIZE
+        return cm.subgroup_size() if self.tile.loads_itself else WARPGROUP_SIZE
 
     def run(self, a: View, b: View, output: Output) -> None:
         memory, cluster = self._declare(), self.schedule.cluster
@@ -288,7 +285,7 @@ class Specialized(Staged):
         return turn
 
     def _release(self, barrier: cm.Mbarrier) -> None:
-        if self._loads_itself:
+        if self.tile.loads_itself:
             cm.barrier("subgroup")
         if cm.local_id() % self._team < self.schedule.cluster:
             barrier.arrive(rank=cm.lane_id())
@@ -313,7 +310,7 @@ class Specialized(Staged):
             for step in range(work.first, work.last):
                 memory.full[turn.slot].wait(turn.parity)
                 sums = tile.multiply(sums, *self._stages(memory, work, step, turn.slot))
-                if self._loads_itself:
+                if self.tile.loads_itself:
                     cm.proxy_fence()  # an arrival can overtake loads that are still on their way
                 self._release(empty[turn.slot])
                 turn = turn.next(self.stages)

@@ -10,17 +10,13 @@ from dataclasses import replace
 from coopmat.dtypes import DType, int32
 from coopmat.errors import CoopmatError, InvalidConfigError, UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT
-from coopmat.matmul import cores
-from coopmat.matmul.designs import designs
-from coopmat.matmul.matrix_kits import find_config
-from coopmat.matmul.matvec.designs import MOST_VECTORS
+from coopmat.matmul.designs import designs, has_hardware
 from coopmat.matmul.pipeline import Pipeline
 from coopmat.matmul.problem import Problem, Sizes
-from coopmat.matmul.quantized_kits import pair_config
 from coopmat.matmul.request import Design, Request, Source
+from coopmat.matmul.sizing import MOST_STREAMED_ROWS, MOST_VECTORS
 from coopmat.matmul.stages import DEPTH
-from coopmat.matmul.strategy import LOOPS, TILES, Strategy
-from coopmat.matmul.streamed import MOST_QUANTIZED_ROWS, MOST_ROWS
+from coopmat.matmul.strategy import CPU_LOOPS, LOOPS, TILES, Strategy
 from coopmat.quant.tensor import is_quantized
 from coopmat.targets import Target
 from coopmat.targets.nvidia import TMA_MAX_RANK
@@ -31,6 +27,8 @@ _WORTH_REPACKING = 2**27
 _THIN = 64
 # Up to so many vectors, quantized weights are best not staged: where wgmma could take them, and where it cannot.
 _MOST_DIRECT_VECTORS = (16, 128)
+# Decoding a weight again for each few rows costs a CPU less than packing it, up to so many.
+_MOST_STREAMED_QUANTIZED = 32
 
 
 def _request(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) -> Request:
@@ -63,7 +61,7 @@ def _orientations(strategy: Strategy, problem: Problem, sizes: Sizes) -> list[bo
         return [False]
     if strategy.loop.endswith("vecmat"):
         return [sizes.n < sizes.m]
-    if strategy.loop in cores.LOOPS or (
+    if strategy.loop in CPU_LOOPS or (
         strategy.tile == "wgmma" and min(sizes.m, sizes.n) <= 256 < max(sizes.m, sizes.n)
     ):
         return [by_columns, not by_columns]
@@ -77,9 +75,7 @@ def candidates(strategy: Strategy, problem: Problem, sizes: Sizes, target: Targe
     for swapped in _orientations(strategy, problem, sizes):
         request = _request(replace(strategy, swapped=swapped), problem, sizes, target)
         try:
-            found += itertools.islice(
-                [cores.design(request)] if strategy.loop in cores.LOOPS else designs(request), limit
-            )
+            found += itertools.islice(designs(request), limit)
         except (UnavailableError, InvalidConfigError) as error:
             failure = failure or type(error)(f"{strategy.name} cannot run: {error}")
     if failure is not None and not found:
@@ -115,14 +111,6 @@ def named(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) ->
     return Pipeline(problem, candidates(last, problem, sizes, target)[0], sizes, target, "it was asked for")
 
 
-def _has_hardware(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) -> bool:
-    request = _request(strategy, problem, sizes, target)
-    try:
-        return strategy.tile is None or pair_config(request) is not None or not find_config(request).emulated
-    except UnavailableError:
-        return False
-
-
 def ladder(problem: Problem, sizes: Sizes, target: Target) -> Iterator[tuple[Strategy, str]]:
     """The strategies that "auto" tries, best first, with the reason for each."""
     _check_types(problem, target)
@@ -148,12 +136,12 @@ def ladder(problem: Problem, sizes: Sizes, target: Target) -> Iterator[tuple[Str
         rungs.insert(place, ("matvec/mma", "weights go from memory to the matrix unit, decoded in registers"))
     if target.serial:
         rungs.insert(0, ("packed", "it keeps panels in a core's caches and sums in its vector registers"))
-        if thin <= (MOST_QUANTIZED_ROWS if quantized else MOST_ROWS):
+        if thin <= (_MOST_STREAMED_QUANTIZED if quantized else MOST_STREAMED_ROWS):
             rungs.insert(0, ("streamed", "one operand is thin, so the other is read once, where it lies"))
     if not all(sizes):
         rungs = [("naive", "there is nothing to multiply")]
     for name, reason in rungs:
-        if _has_hardware(strategy := Strategy(name), problem, sizes, target):
+        if has_hardware(_request(strategy := Strategy(name), problem, sizes, target)):
             yield strategy, reason
 
 

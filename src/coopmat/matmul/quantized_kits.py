@@ -9,9 +9,10 @@ from typing import Any
 
 from coopmat.dtypes import DType, float32, int8, int32, uint8
 from coopmat.matmul import sizing
-from coopmat.matmul.kits import WIDEST_SWIZZLE, require
+from coopmat.matmul.kits import WIDEST_SWIZZLE, Kit, require
 from coopmat.matmul.matrix_kits import FragmentKit, WarpgroupKit, find_config
 from coopmat.matmul.precision import PROMOTION_DEPTH
+from coopmat.matmul.readers import READERS, ThroughRegisters
 from coopmat.matmul.request import Request, Source
 from coopmat.matmul.scaled import DecodingWarpgroups, ScaledFragments, ScaledWarpgroups
 from coopmat.matmul.schedule import Block
@@ -176,3 +177,12 @@ class DecodingKit(WarpgroupKit):
         codes, bits = self.request.a.codes, self._encoding.quantized.values.widths[0]
         block = tile.block._replace(k=tile.block.k * bits // 8)
         return _coded(self.request.a, codes, self._swizzled(side, block, codes, codes.dtype, DEPTH, WIDEST_SWIZZLE))
+
+
+def kit_for(request: Request) -> Kit | None:
+    """None if the reader is to decode the operands."""
+    by_warpgroups = request.strategy.tile == "wgmma"
+    if pair := pair_config(request):
+        return (WarpgroupPairKit if by_warpgroups else FragmentPairKit)(request, pair)
+    copies = not isinstance(READERS[request.strategy.reader or ""], ThroughRegisters)
+    return DecodingKit(request) if by_warpgroups and copies and request.a.quantized else None

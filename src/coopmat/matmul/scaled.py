@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from coopmat import lang as cm
 from coopmat.dtypes import float32
@@ -17,15 +17,10 @@ from coopmat.matmul.tiles import Fragments, Stage
 from coopmat.matmul.warpgroups import Sums, Warpgroups
 from coopmat.quant import reader
 from coopmat.quant.orders import ROW_LANES
-from coopmat.quant.views import QuantizedView
+from coopmat.quant.views import QuantizedView, planes_of_matrix
 
 # So much of K is decoded at a time.
 _BATCH = 64
-
-
-def codes_of(view: View) -> View:
-    assert isinstance(view, QuantizedView)
-    return view.matrix_planes()[0]
 
 
 def _scales(acc: FragmentType, a: View, b: View, corner: Sequence[Index], k: Index, *, varying: bool) -> list[Fragment]:
@@ -88,7 +83,7 @@ class ScaledFragments(Fragments):
 
 def _scale_codes(view: View, row: Index, k: Index) -> View:
     assert isinstance(view, QuantizedView)
-    codes: View = view.matrix_planes()[1][row:, k // view.encoding.blocks[view.encoding.axis] :]
+    codes: View = planes_of_matrix(view)[1][row:, k // view.encoding.blocks[view.encoding.axis] :]
     return codes
 
 
@@ -117,6 +112,8 @@ class Ahead(NamedTuple):
 @dataclass(frozen=True)
 class DecodingWarpgroups(Warpgroups):
     """Each lane decodes its part of A into registers, while the products of the batch before run."""
+
+    loads_itself: ClassVar[bool] = True
 
     def describe(self) -> str:
         return f"{super().describe()}; weights are decoded into registers"

@@ -18,6 +18,8 @@ Pair = tuple[int, int]
 # Partial sums may take this much scratch memory.
 SPLIT_BYTES = 64 << 20
 _MAX_SPLITS = 128
+# With more vectors than this, a GPU does better to stage both operands, and a CPU to pack the matrix.
+MOST_VECTORS, MOST_STREAMED_ROWS = 8, 4
 
 # Fitted to 1,300 timings of 112 shapes on an H200, in clocks and bytes per clock. Other GPUs rank them much the same.
 _LINK_RATE = 54  # from the L2 to one multiprocessor

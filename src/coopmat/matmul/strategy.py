@@ -44,6 +44,7 @@ LOOPS = {
     "packed": Family((), ("splits", "swapped")),
     "streamed": Family((), ("splits", "swapped")),
 }
+CPU_LOOPS = ("packed", "streamed")
 _LENGTHS = {"block": (3,), "subgroup_tile": (2,), "register_tile": (2, 3)}
 _LEAST = {"stages": 2, "loaders": 0, "splits": 1, "cluster": 1}
 

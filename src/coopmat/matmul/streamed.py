@@ -19,13 +19,12 @@ from coopmat.matmul.epilogue import Output
 from coopmat.matmul.formulas import Size, divide_up, maximum, minimum
 from coopmat.matmul.panels import Finisher, at_most, fill_with_zeros, lanes_of, own_depth, pack, share, sweep
 from coopmat.matmul.request import Source
+from coopmat.matmul.sizing import MOST_STREAMED_ROWS
 from coopmat.matmul.stages import DEPTH
 from coopmat.quant import orders
 from coopmat.quant.views import QuantizedView
 from coopmat.targets import Target
 
-# With more rows than this, packing the matrix pays.
-MOST_ROWS, MOST_QUANTIZED_ROWS = 4, 32
 # Of the sums, and of the packed rows: each stays in the first-level cache.
 _BUFFER_BYTES = 16384
 # Strips start at multiples of this many columns.
@@ -193,7 +192,7 @@ def _has_whole_words(b: Source) -> bool:
 def streamed(target: Target, dtype: DType, m: int, n: int, b: Source) -> Streamed:
     """For a result of `m` by `n`. Any other size works too, if more slowly."""
     dtype = working_type(dtype)
-    rows = max(m, 1) if m <= 2 else MOST_ROWS
+    rows = max(m, 1) if m <= 2 else MOST_STREAMED_ROWS
     if dtype is float32 and _has_whole_words(b):
         return StreamedCodes(dtype, lanes_of(target, dtype), rows, 2 if rows <= 2 else 1, target.processors)
     streams = 1 if n == 1 else 8 if rows == 1 else 4

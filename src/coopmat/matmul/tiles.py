@@ -7,7 +7,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from coopmat import lang as cm
 from coopmat.dtypes import DType
@@ -36,6 +36,9 @@ class Tile(ABC):
     block: Block
     # None where results go straight from the registers.
     writer: Writer | None = field(default=None, kw_only=True)
+
+    # Whether its threads read a stage by ordinary loads, and not by wgmma alone.
+    loads_itself: ClassVar[bool] = True
 
     @property
     @abstractmethod

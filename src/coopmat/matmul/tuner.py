@@ -15,12 +15,12 @@ import numpy as np
 from coopmat import cache
 from coopmat.errors import CoopmatError, DeviceError, InvalidConfigError, UnavailableError
 from coopmat.lang.conversions import working_type
-from coopmat.matmul import cores, planner
+from coopmat.matmul import planner
 from coopmat.matmul.copying import copy
 from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.pipeline import Pipeline
 from coopmat.matmul.problem import Operands, Problem, Sizes
-from coopmat.matmul.strategy import Strategy
+from coopmat.matmul.strategy import CPU_LOOPS, Strategy
 from coopmat.quant.tensor import planes_of, with_planes
 from coopmat.runtime import Device, Tensor, transfer
 
@@ -61,7 +61,7 @@ def _candidates(problem: Problem, sizes: Sizes, device: Device) -> Iterator[Pipe
     yield planner.automatic(problem, sizes, device.target)
     limits = iter(_CANDIDATES)
     for strategy, _ in planner.ladder(problem, sizes, device.target):
-        if strategy.loop == "naive" or (device.target.serial and strategy.loop not in cores.LOOPS):
+        if strategy.loop == "naive" or (device.target.serial and strategy.loop not in CPU_LOOPS):
             return
         with contextlib.suppress(UnavailableError, InvalidConfigError):
             designs = planner.candidates(strategy, problem, sizes, device.target, _CANDIDATES[0])

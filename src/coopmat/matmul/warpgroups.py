@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from coopmat import lang as cm
 from coopmat.lang import Accumulator, Fragment
@@ -37,6 +37,8 @@ class Warpgroups(Tile):
     promotes: bool = False
     # If so, a subgroup reads only its own rows of A.
     a_in_registers: bool = False
+
+    loads_itself: ClassVar[bool] = False
 
     @property
     def threads(self) -> int:

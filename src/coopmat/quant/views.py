@@ -130,14 +130,6 @@ class QuantizedView(EncodedView):
         ]
         return ScalesView(self._storage, self._origin, self._axes, self.shape, tuple(factors)) if factors else None
 
-    def matrix_planes(self) -> list[View]:
-        """Those of an uncut matrix, with their axes in its order."""
-        axes, planes = [axis for axis, _ in self._axes], []
-        for view, plane in zip(self._storage.planes, self.encoding.planes, strict=True):
-            key = [index // extent if extent else 0 for index, extent in zip(self._origin, plane.extents, strict=True)]
-            planes.append(view[tuple(slice(None) if axis in axes else index for axis, index in enumerate(key))])
-        return planes if axes == sorted(axes) else [plane.mT for plane in planes]
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ScalesView(QuantizedView):
@@ -146,6 +138,16 @@ class ScalesView(QuantizedView):
     def _read_run(self, start: Sequence[Index], lanes: int, guard: Any) -> Value:
         factors = self.fetch_factors(start, lanes - 1, guard)
         return cm.vector([factors.product("scale", lane, self._factors) for lane in range(lanes)])
+
+
+def planes_of_matrix(matrix: View) -> list[View]:
+    """Those of an uncut matrix, with their axes in its order."""
+    assert isinstance(matrix, EncodedView)
+    axes, planes = [axis for axis, _ in matrix._axes], []
+    for view, plane in zip(matrix._storage.planes, matrix.encoding.planes, strict=True):
+        key = [index // extent if extent else 0 for index, extent in zip(matrix._origin, plane.extents, strict=True)]
+        planes.append(view[tuple(slice(None) if axis in axes else index for axis, index in enumerate(key))])
+    return planes if axes == sorted(axes) else [plane.mT for plane in planes]
 
 
 def decoding_view(encoding: Encoding, shape: Sequence[Index], planes: Sequence[View]) -> View:

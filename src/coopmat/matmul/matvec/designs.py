@@ -17,15 +17,12 @@ from coopmat.matmul.matvec.coalesced import ByColumns, ByRows
 from coopmat.matmul.matvec.fragments import PADDING, SPREAD_VECTORS, DenseFragments, QuantizedFragments, SpreadFragments
 from coopmat.matmul.request import Design, Request, Source
 from coopmat.matmul.schedule import Block
-from coopmat.matmul.sizing import SPLIT_BYTES
+from coopmat.matmul.sizing import MOST_VECTORS, SPLIT_BYTES
 from coopmat.matmul.stages import DEPTH, OUTER
 from coopmat.quant import orders
 from coopmat.quant.encoding import SIDE
 from coopmat.targets import MmaConfig
 from coopmat.targets.nvidia import REGISTER_FILE
-
-# With more vectors than this, staging both operands pays.
-MOST_VECTORS = 8
 
 _SIMPLE_THREADS = 64
 # So many threads on each processor hide the latency of memory.
