@@ -2,6 +2,8 @@
 ;
 ; The gate holds the job's number in its high half, and how many threads are in the job in its low half. A worker
 ; may enter only while that count is above zero, so the caller never waits for one that is still waking up.
+; Bit 31 says that the caller sleeps. Only then is `done` used: a caller that took it after spinning could get there
+; ahead of the last worker's release, and would pay for a sleep and a wake-up on a job that is already over.
 
 %Pool = type { i64, [15 x i64], i64, [15 x i64], ptr, ptr, i64, i64, ptr, i64, ptr, ptr }
 ;              gate             claimed          entry, arguments, workgroups, threads, scratch, pitch, done, seats
@@ -43,7 +45,7 @@ done:
   ret void
 }
 
-; Runs ever smaller shares of the job until none is left, and leaves it. Tells whether it was the last to leave.
+; Runs ever smaller shares of the job until none is left, and leaves it. Tells whether to wake the caller.
 define internal i1 @work(ptr %pool, i64 %number) {
 entry:
   %claimed.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
@@ -81,8 +83,8 @@ run:
 leave:
   %gate = atomicrmw sub ptr %pool, i64 1 seq_cst
   %inside = trunc i64 %gate to i32
-  %alone = icmp eq i32 %inside, 1
-  ret i1 %alone
+  %awaited = icmp eq i32 %inside, u0x80000001
+  ret i1 %awaited
 }
 
 ; The caller's side: opens the gate, works, and waits for those who came in.
@@ -103,22 +105,31 @@ entry:
   store ptr %scratch, ptr %scratch.at
   store i64 %pitch, ptr %pitch.at
   %closed = atomicrmw add ptr %pool, i64 u0x100000001 seq_cst
-  %alone = call i1 @work(ptr %pool, i64 0)
-  br i1 %alone, label %finished, label %spin
-spin:
+  call i1 @work(ptr %pool, i64 0)
+  br label %watch
+watch:
   %spins = phi i32 [0, %entry], [%spins.next, %spin]
-  call void @$pause_function($pause_argument)
   %gate = load atomic i64, ptr %pool acquire, align 8
   %inside = trunc i64 %gate to i32
   %busy = icmp ne i32 %inside, 0
+  br i1 %busy, label %spin, label %finished
+spin:
+  call void @$pause_function($pause_argument)
   %spins.next = add i32 %spins, 1
   %patient = icmp ult i32 %spins, $spins
-  %again = and i1 %busy, %patient
-  br i1 %again, label %spin, label %wait
-wait:
+  br i1 %patient, label %watch, label %doze
+doze:
+  %latest.gate = atomicrmw add ptr %pool, i64 u0x80000000 seq_cst
+  %latest = trunc i64 %latest.gate to i32
+  %still = icmp ne i32 %latest, 0
+  br i1 %still, label %sleep, label %rise
+sleep:
   %done.at = getelementptr %Pool, ptr %pool, i32 0, i32 10
   %done = load ptr, ptr %done.at
   %acquired = call i32 @acquire(ptr %done, i32 1)
+  br label %rise
+rise:
+  %empty = atomicrmw sub ptr %pool, i64 u0x80000000 seq_cst
   br label %finished
 finished:
   ret void
@@ -164,8 +175,8 @@ sleep:
   %acquired = call i32 @acquire(ptr %bell, i32 1)
   br label %idle
 news:
-  %inside = trunc i64 %gate to i32
-  %open = icmp ne i32 %inside, 0
+  %inside = trunc i64 %gate to i31
+  %open = icmp ne i31 %inside, 0
   br i1 %open, label %knock, label %idle
 knock:
   %joined = add i64 %gate, 1
@@ -173,8 +184,8 @@ knock:
   %admitted = extractvalue { i64, i1 } %outcome, 1
   br i1 %admitted, label %entered, label %watch
 entered:
-  %alone = call i1 @work(ptr %pool, i64 %number)
-  br i1 %alone, label %report, label %idle
+  %awaited = call i1 @work(ptr %pool, i64 %number)
+  br i1 %awaited, label %report, label %idle
 report:
   call void @release(ptr %done)
   br label %idle
