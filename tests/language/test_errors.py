@@ -5,6 +5,7 @@ import pytest
 from language.kit import refused
 
 import coopmat as cm
+from coopmat.lang.context import builder
 
 TARGET = cm.target("sm_90a")
 MMA = TARGET.find_mma(cm.float16, acc=cm.float32)
@@ -273,14 +274,54 @@ def test_a_mistake_is_named_at_its_line(function, message, kind):
         cm.kernel(function).launch(np.zeros((16, 16), np.float16), 3, grid=1, device="sim:sm_90a")
 
 
-def test_a_kernel_that_unrolls_too_far_is_refused(monkeypatch):
-    def function(a):
+def long_loops(a, note):
+    for i in cm.unroll(4000):  # here
+        for _ in cm.unroll(1000):
+            a[0] = note(a[i])
+
+
+def long_comprehension(a, note):
+    a[0] = sum([note(a[i]) for i in cm.unroll(4000) for _ in cm.unroll(1000)])  # here
+
+
+@pytest.mark.parametrize("function", [long_loops, long_comprehension])
+def test_a_kernel_that_unrolls_too_far_is_refused_long_before_it_gets_there(function):
+    """Tracing takes about 50 µs for each operation, so their count stands for the time."""
+
+    def note(value):
+        note.operations = builder().count
+        return value
+
+    with refused("unrolls to more than 200,000 operations", function):
+        cm.kernel(function).launch(np.zeros(1), note, grid=1, device="cpu")
+    assert 0 < note.operations < 10_000
+
+
+def test_a_loop_with_an_exit_is_refused_only_at_the_limit(monkeypatch):
+    def function(a, stop: cm.Const[int]):
         for i in cm.unroll(4000):
-            a[i] += 1  # here
+            if i == stop:
+                break
+            a[0] = i  # here
 
     monkeypatch.setattr("coopmat.ir.builder.MAX_OPERATIONS", 1000)
+    monkeypatch.setattr("coopmat.lang.control._PACE_OPERATIONS", 10)
+    cm.kernel(function).launch(last := np.zeros(1), 100, grid=1, device="cpu")
+    assert last[0] == 99
     with refused("unrolls to more than 1,000 operations", function):
-        cm.kernel(function).launch(np.zeros(1), grid=1, device="cpu")
+        cm.kernel(function).launch(np.zeros(1), -1, grid=1, device="cpu")
+
+
+def test_a_costly_first_pass_is_not_taken_for_the_pace(monkeypatch):
+    def function(a):
+        for i in cm.unroll(40):
+            for _ in cm.unroll(1 if i else 100):
+                a[0] += 1
+
+    monkeypatch.setattr("coopmat.ir.builder.MAX_OPERATIONS", 2000)
+    monkeypatch.setattr("coopmat.lang.control._PACE_OPERATIONS", 10)
+    cm.kernel(function).launch(total := np.zeros(1), grid=1, workgroup=1, device="sim:sm_90a")
+    assert total[0] == 139
 
 
 def test_nested_loops_that_emit_nothing_are_refused_too(monkeypatch):

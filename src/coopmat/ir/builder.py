@@ -52,7 +52,8 @@ class Builder:
         self._known: dict[tuple[object, ...], ops.Value] = {}
         self._constants: dict[tuple[Type, str], ops.Constant] = {}
         self._sharing = True
-        self._count = 0
+        # Of the operations emitted so far.
+        self.count = 0
 
     # ---- Blocks
 
@@ -98,6 +99,13 @@ class Builder:
             home = home.parent
         return home is None or home.open
 
+    def expect(self, operations: int) -> None:
+        """Refuses the kernel if it has no room for so many more."""
+        if self.count + operations > MAX_OPERATIONS:
+            raise CompileError(
+                f"the kernel unrolls to more than {MAX_OPERATIONS:,} operations; use `range` for long loops"
+            )
+
     def emit(self, operation: OperationT) -> OperationT:
         for operand in ops.operands(operation):
             if not self.visible(operand):
@@ -105,11 +113,8 @@ class Builder:
                     f"this uses a value from {operand.location} outside the run-time block that computed it; "
                     "assign it to a local name, which carries it out"
                 )
-        self._count += 1
-        if self._count > MAX_OPERATIONS:
-            raise CompileError(
-                f"the kernel unrolls to more than {MAX_OPERATIONS:,} operations; use `range` for long loops"
-            )
+        self.expect(1)
+        self.count += 1
         operation.location = self.locate()
         if isinstance(operation, ops.Value):
             self._homes[operation] = self.region

@@ -76,6 +76,7 @@ class Activation:
     UNBOUND = object()
 
     callee = staticmethod(traced)
+    paced = staticmethod(control.paced)
     truth = staticmethod(control.truth)
 
     def __init__(self) -> None:

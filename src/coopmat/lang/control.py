@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ from coopmat.lang.state import State, Watch, common_type, is_number, restore, sa
 from coopmat.lang.values import Index, Traced, Value, as_condition, as_index, as_node, simplify, unify
 
 MAX_UNROLL, MAX_UNROLLED_IN_ALL = 4096, 250_000
+# A loop's pace is judged once it has emitted this much. Its first pass may be special, so only a part of that counts.
+_PACE_OPERATIONS, _FIRST_PASS_DISCOUNT = 2000, 16
 # Beyond this many early exits, turning them into `else` branches would nest too deep.
 _MAX_NESTED_EXITS = 8
 
@@ -215,11 +218,24 @@ class RunTimeLoop:
         return self._read()
 
 
+def paced(items: Iterable[T]) -> Iterator[T]:
+    """Refuses a loop as soon as its pace would take the kernel past its limit. Getting there would take ten seconds."""
+    build, passes = builder(), operator.length_hint(items)
+    start, previous = build.count, None
+    for done, item in enumerate(items, 1):
+        before = build.count
+        yield item
+        cost = build.count - before
+        if build.count - start > _PACE_OPERATIONS:
+            build.expect((passes - done) * (cost // _FIRST_PASS_DISCOUNT if previous is None else min(cost, previous)))
+        previous = cost
+
+
 class UnrolledLoop:
     """A `for` over anything but a range."""
 
     def __init__(self, iterable: Iterable[object], frame: FrameType, names: Sequence[str], exits: bool) -> None:
-        self._items = iter(iterable)
+        self._items = iter(iterable) if exits else paced(iterable)
         self._names = names
         self._whole = Scope(frame, names) if exits else None
         self._pass: Scope | None = None

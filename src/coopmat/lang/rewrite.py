@@ -176,6 +176,12 @@ class _Rewriter(ast.NodeTransformer):
             return self.generic_visit(node)
         return [ast.Expr(_call("leave", self.visit(node.value) if node.value else ast.Constant(None)))]
 
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        self.generic_visit(node)
+        for each in node.generators:
+            each.iter = ast.copy_location(_call("paced", each.iter), each.iter)
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         node.func = ast.copy_location(_call("callee", node.func), node.func)
