@@ -91,7 +91,8 @@ def test_a_reader_that_cannot_decode_says_so(name):
 @pytest.mark.parametrize("name", ["packed", "streamed", "matvec/coalesced", "matvec/subgroup"])
 @pytest.mark.parametrize("scheme", ["q4s,block=128", "q8f,block=48,zero_point", "q2f,block=8x1", "q5_k"])
 def test_the_cpu_decodes_with_splits_too(name, scheme):
-    check_layer(cm.device("cpu"), scheme, 5, "f32", k=4500, strategy=cm.Strategy(name, splits=2))
+    m = 2 if "matvec" in name else 5  # which is more rows than the CPU's own loops take at once
+    check_layer(cm.device("cpu"), scheme, m, "f32", k=4500, strategy=cm.Strategy(name, splits=2))
 
 
 @pytest.mark.parametrize("m", [1, 20])
@@ -140,8 +141,10 @@ def test_vectors_and_the_callers_kind_of_result():
     [("f16", "f16"), ("bf16", "bf16"), ("f64", "f64"), ("i8", "f32"), ("e4m3", "f32"), ("i64", "f32")],
 )
 def test_the_result_is_the_other_operands_float(other, result):
-    weights, _ = random_quantized((4, 8), "q4s")
-    assert as_dtype(cm.matmul(np.ones((2, 8), as_dtype(other).numpy), weights.mT).dtype) is as_dtype(result)
+    (weights, values), x = random_quantized((4, 8), "q4s"), np.arange(8)[None].astype(as_dtype(other).numpy)
+    product = cm.matmul(x, weights.mT)
+    assert as_dtype(product.dtype) is as_dtype(result)
+    assert_product(product, x, values.T)
 
 
 def test_a_partial_last_block_counts_only_its_own_weights(device):

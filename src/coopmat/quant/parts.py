@@ -16,7 +16,7 @@ from coopmat.quant.packing import Bytes, Numbers
 from coopmat.quant.rounding import position_of
 from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of
 from coopmat.quant.tensor import Encoded
-from coopmat.targets.codes import ue4m3, ue8m0
+from coopmat.targets.codes import e2m1, ue4m3, ue8m0
 
 
 class Parts(NamedTuple):
@@ -94,7 +94,7 @@ def _codes(given: list[Numbers], format: Format, shape: tuple[int, ...] | None) 
         if rest:  # the bits past the end may hold anything
             planes[-1] = planes[-1].copy()
             planes[-1][..., -1] &= (1 << rest) - 1
-    if values.high - values.low + 1 < 1 << values.bits or values.bits == 8:
+    if values.low == -values.high and values.float is not e2m1:  # so that some codes stand for no value
         _check_values(packing.unpack_values(planes, values, shape[-1]), values, f"a value of {format.name}")
     return shape, planes
 
