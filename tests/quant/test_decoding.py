@@ -55,6 +55,12 @@ def test_a_prepared_array_has_the_same_weights_everywhere(device, scheme):
     assert_array_equal(moved.parts().codes, weights.parts().codes)
 
 
+@pytest.mark.parametrize(("block", "axis"), [("32", 1), ("32x1", 0), ("allx1", 0), ("256x128", 1), ("allx16", 1)])
+def test_prepare_packs_another_axis_only_if_blocks_are_short_along_this_one(block, axis):
+    weights, _ = random_quantized((4, 8), f"q4s,block={block}")
+    assert cm.prepare(weights)._tensor.encoding.axis == axis
+
+
 @pytest.mark.parametrize(
     "key",
     [
@@ -169,6 +175,8 @@ def test_blocks_of_four_by_four_lie_one_after_another():
     blocked = cm.prepare(np.arange(32, dtype=np.int32).reshape(4, 8), device="cpu", layout="block4x4")
     stored = cm.Array(blocked._tensor.planes[0], blocked.device).numpy()
     assert stored[0, :18].tolist() == [0, 1, 2, 3, 8, 9, 10, 11, 16, 17, 18, 19, 24, 25, 26, 27, 4, 5]
+    with pytest.raises(cm.CoopmatError, match="cannot be indexed"):
+        blocked[0]
 
 
 def test_a_prepared_dense_array_is_a_copy_that_cannot_change():

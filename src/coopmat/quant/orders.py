@@ -11,6 +11,8 @@ from coopmat.targets.layouts import across
 # In a matrix instruction, this many lanes share a row of A. Together they take this many weights at a step.
 ROW_LANES, STEP = 4, 128
 _WORD_BITS = 32
+# Blocks of this length suit the fast kernels.
+_LONG = 16
 
 
 def shares_rows(config: MmaConfig) -> bool:
@@ -42,9 +44,9 @@ def _lane_order(encoding: Encoding) -> Order:
 
 
 def prepared(encoding: Encoding, target: Target) -> Encoding:
-    """Packed along the axis that its blocks run along, since that is the one that products sum over."""
+    """Packed along the axis that its blocks run along, since products sum over that; as it is, if they span both."""
     format, rank = encoding.quantized, len(encoding.blocks)
-    lengths = {axis: encoding.blocks[axis] or float("inf") for axis in range(max(0, rank - 2), rank)}
+    lengths = {axis: min(encoding.blocks[axis] or _LONG, _LONG) for axis in range(max(0, rank - 2), rank)}
     axis = max(lengths, key=lambda axis: (lengths[axis], axis == encoding.axis))
     plain = replace(encoding, axis=axis, order=(), settled=True)
     scaled = any(
