@@ -14,12 +14,18 @@ HELPERS = 2
 PRELUDE = """
 class Box:
     def __init__(self):
-        self.value = 3
+        self.value, self.digest = 3, 0
 
 def main(x, y, typed=None, memory=None):
     items, box, table = [1, x, 2], Box(), {"key": y}
     result = function_2(x, y, items, box, table, typed, memory)
-    return [*result, *items, box.value, table["key"], 0]
+    return [*result, *items, box.value, table["key"], box.digest]
+
+def noted(box, value):
+    # So that no wrong value is overwritten unseen.
+    for lane in cm.cast(value, cm.float32) * 8 if value.dtype.is_float else value:
+        box.digest = box.digest * 31 + cm.cast(lane, cm.int32)
+    return value
 
 def tidy(x):
     return cm.rint((x - cm.floor(x * 0.015625) * 64 - 32) * 8) * 0.125
@@ -242,11 +248,13 @@ class Writer:
         return [self.random.choice(statements)]
 
     def typed(self):
-        """Integers are mixed into their places, so that few wrong values are overwritten unseen."""
-        types, of, slot = self.types, Arithmetic(self.random, self.types, self.atom).of, self.random.randrange(SLOTS)
-        update = f"= {of(*types.slots[slot])}" if types.slots[slot][0].is_float else f"+= {of(*types.slots[slot])}"
+        types, slot = self.types, self.random.randrange(SLOTS)
+
+        def of(dtype, lanes):
+            return f"noted(box, {Arithmetic(self.random, types, self.atom).of(dtype, lanes)})"
+
         return self.pick(
-            *[lambda: [f"typed[{slot}] {update}"]] * 4,
+            *[lambda: [f"typed[{slot}] = {of(*types.slots[slot])}"]] * 4,
             lambda: [f"{self.random.choice(PLACES)} = {of(cm.int32, 1)} % 23"],
             lambda: [f"memory.private[{self.atom()} % 3] = {of(types.private, 1)}"],
             lambda: [f"memory.row.store({self.atom()}, {of(types.row, self.random.choice([1, 2, 4]))})"],
@@ -261,11 +269,11 @@ class Writer:
         write, read = self.pick(
             lambda: (
                 f"memory.tile.store((cm.local_id(), 0), {arithmetic.of(types.tile, lanes)})",
-                f"{self.random.choice(PLACES)} = {fetched} % 23",
+                f"{self.random.choice(PLACES)} = noted(box, {fetched}) % 23",
             ),
             lambda: (
                 f"cm.atomic_{operator}(memory.counters, {self.atom()} % 2, {arithmetic.of(cm.int32, 1, 1)})",
-                f"u{slot % 2} = memory.counters[{lanes - 1}] % 11",
+                f"u{slot % 2} = noted(box, memory.counters[{lanes - 1}]) % 11",
             ),
         )
         return [write, "cm.barrier()", read, "cm.barrier()"]
@@ -320,7 +328,7 @@ class Writer:
 
     def definition(self):
         start = ["a, b, c, own = x, 1, y, [0, y]", "pair, row = (2, (x, None)), [4, 7]"]
-        start += ["u0, u1 = memory.seed, 3", *self.typed(), *self.typed()] if self.together else []
+        start += ["u0, u1 = memory.seed, 3", *self.typed(), *self.exchange(), *self.typed()] if self.together else []
         end = "own[1] = (a + 3 * b + 5 * c + 7 * pair[0] + pair[1][0] + row[0] - row[1] + own[1]) % 29", "return own"
         body = (*start, *self.block(), *end)
         return "\n    ".join([f"def function_{self.function}(x, y, items, box, table, typed, memory):", *body])

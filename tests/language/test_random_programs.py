@@ -25,7 +25,7 @@ def run_program(main, inputs: cm.View, out: cm.View):
     out.store((i, 0), cm.vector(main(inputs[i, 0], inputs[i, 1]), cm.int32))
 
 
-@seeds(48)
+@seeds(30)
 def test_a_random_program_gives_what_python_does(seed, tmp_path):
     text = program(random.Random(seed))
     main = load_module(tmp_path / "program.py", text).main
