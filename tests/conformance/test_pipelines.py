@@ -265,6 +265,27 @@ def test_a_cluster_multicasts_arrives_remotely_and_meets(device):
         check(ranks.result(), [[0, 1, 0, 1], [1, 0, 1, 0]])
 
 
+@cm.kernel
+def pass_round(source: cm.View, out: cm.View, lanes: cm.Const[int]):
+    """Each workgroup hands its row to the next of its cluster of three, with the threads in reverse."""
+    tile, arrived = cm.shared(64 * lanes, source.dtype), cm.mbarriers(1, 1)[0]
+    row, thread = cm.workgroup_id(), cm.local_id()
+    own = source.load((row, thread * lanes), lanes)
+    cm.cluster_store(tile, (63 - thread) * lanes, own, rank=(cm.cluster_rank() + 1) % 3, barrier=arrived)
+    if thread == 0:
+        arrived.arrive(expect_bytes=64 * lanes * 4)
+    arrived.wait(0)
+    out.store((row, thread * lanes), tile.load(thread * lanes, lanes))
+
+
+@pytest.mark.parametrize(("dtype", "lanes"), [(cm.float32, 4), (cm.int32, 2), (cm.uint32, 1)])
+def test_a_workgroup_stores_into_another_of_its_cluster(device, dtype, lanes):
+    data, out = random(dtype, (6, 64 * lanes)), output(device, (6, 64 * lanes), dtype)
+    with refused_without(device, cm.Feature.CLUSTERS):
+        pass_round.launch(given(device, data), out.array, lanes, grid=6, workgroup=64, cluster=3)
+        check(out.result(), np.roll(data.reshape(2, 3, 64, lanes), 1, axis=1)[:, :, ::-1].reshape(6, -1))
+
+
 # ---- Registers and launches
 
 

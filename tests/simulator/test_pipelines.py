@@ -239,6 +239,33 @@ def test_a_workgroup_outlives_the_arrivals_that_its_peers_send():
 
 
 @pytest.mark.parametrize(
+    ("bug", "lines", "says"),
+    [
+        ("no wait", BOTH, "(race|missing wait).*cluster store"),
+        ("ignored", ["bug"], "early exit.*this cluster store may still write"),
+        ("same place", ["bug"], "missing wait.*may still be written by the cluster store"),
+        ("rank", ["bug"], "out of bounds.*rank 2 in a cluster of 2"),
+    ],
+)
+def test_a_cluster_store_is_waited_for(bug, lines, says):
+    @cm.kernel
+    def kernel(bug: Bug, out):
+        tile, arrived, thread = cm.shared(32, cm.float32), cm.mbarriers(1, arrivals=1)[0], cm.local_id()
+        place, peer = thread // 2 if bug == "same place" else thread, 2 if bug == "rank" else 1 - cm.cluster_rank()
+        if thread == 0:
+            arrived.arrive(expect_bytes=128)
+        cm.cluster_store(tile, place, cm.global_id(), rank=peer, barrier=arrived)  # bug
+        if bug not in ("no wait", "ignored"):
+            arrived.wait(0)
+        if bug != "ignored":
+            out[cm.global_id()] = tile[thread]  # other
+
+    out = numbers(64)
+    caught(kernel, out, bug=bug, grid=2, cluster=2, at=lines, says=says)
+    np.testing.assert_array_equal(out, np.roll(np.arange(64), 32))
+
+
+@pytest.mark.parametrize(
     ("bug", "lines", "says"), [("local", ["bug"], "race|missing wait"), ("mask", ["bug"], "mask 0b111")]
 )
 def test_a_multicast_needs_the_stage_free_in_every_workgroup(bug, lines, says):

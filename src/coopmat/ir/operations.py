@@ -532,6 +532,21 @@ class MbarrierWait(Operation):
 
 
 @dataclass(eq=False, repr=False)
+class ClusterStore(Operation):
+    """Starts writing up to four 32-bit lanes to `buffer` in the cluster's workgroup `rank`.
+
+    The bytes are credited to that workgroup's barrier.
+    """
+
+    buffer: Buffer
+    index: Value
+    value: Value
+    rank: Value
+    barriers: Mbarriers
+    barrier_index: Value
+
+
+@dataclass(eq=False, repr=False)
 class TensorLoad(Operation):
     """TMA: copies the box at `coordinates` (i32, in the map's order), and credits its bytes to a barrier.
 

@@ -12,6 +12,7 @@ from coopmat.ir.types import BOOL, INT32, UINT32, VECTOR_LANES, Buffer, Type
 from coopmat.targets import Feature, Target
 
 _NEEDS: dict[type[ops.Operation], Feature] = {
+    ops.ClusterStore: Feature.CLUSTERS,
     ops.CopyAsync: Feature.ASYNC_COPY,
     ops.LaunchOrder: Feature.OVERLAPPED_LAUNCH,
     ops.LoadMatrices: Feature.LDMATRIX,

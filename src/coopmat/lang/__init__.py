@@ -34,6 +34,7 @@ from coopmat.lang.functions import (
 from coopmat.lang.pipelines import (
     Mbarrier,
     await_previous_launch,
+    cluster_store,
     copy_async,
     copy_commit,
     copy_wait,
@@ -87,7 +88,8 @@ from coopmat.lang.workgroup import (
 __all__ = [
     "Accumulator", "Fragment", "FragmentType", "Mbarrier", "Value", "View", "atomic_add", "atomic_and",
     "atomic_compare_exchange", "atomic_exchange", "atomic_max", "atomic_min", "atomic_or", "atomic_xor",
-    "await_previous_launch", "barrier", "bitcast", "cast", "cdiv", "ceil", "cluster_rank", "copy_async",
+    "await_previous_launch", "barrier", "bitcast", "cast", "cdiv", "ceil", "cluster_rank", "cluster_store",
+    "copy_async",
     "copy_commit", "copy_wait", "cos", "current_target", "erf", "exp", "exp2", "floor", "fma", "gelu",
     "global_id", "grid_size", "lane_id", "ldmatrix", "leading_zeros", "local_id", "log", "log2", "loop",
     "maximum", "mbarriers", "minimum", "mul_add", "named_barrier", "packed_dot", "popcount", "prefetch",

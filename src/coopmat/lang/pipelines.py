@@ -13,7 +13,7 @@ from coopmat.lang.context import builder, current, locate
 from coopmat.lang.functions import maximum, minimum, where
 from coopmat.lang.state import STATIC, same
 from coopmat.lang.storage import CHUNK_BYTES, PATTERN_ROWS, Strided, Swizzled
-from coopmat.lang.values import Index, Traced, Value, as_index, describe
+from coopmat.lang.values import Index, Scalar, Traced, Value, as_index, describe
 from coopmat.lang.views import Position, View, as_integer, divisor_of
 from coopmat.targets import Feature
 from coopmat.targets.nvidia import (
@@ -105,7 +105,7 @@ class Mbarrier(Traced):
     def arrive(self, *, expect_bytes: Index | None = None, rank: Index | None = None) -> None:
         """Counts one arrival, here or at the same barrier in the cluster's workgroup `rank`.
 
-        `expect_bytes` makes the phase also wait for that many bytes of TMA loads.
+        `expect_bytes` makes the phase also wait for that many bytes of TMA loads and cluster stores.
         """
         if current().geometry.cluster == 1:
             rank = None
@@ -142,6 +142,25 @@ def mbarriers(count: int, arrivals: int) -> MbarrierArray:
     barriers = Mbarriers(count, arrivals, locate())
     current().reserve(barriers)
     return MbarrierArray(barriers)
+
+
+def cluster_store(tile: View, index: Position, value: Scalar, *, rank: Index, barrier: Mbarrier) -> None:
+    """Starts writing one, two or four 32-bit neighbours to a shared `tile` in the cluster's workgroup `rank`.
+
+    Their bytes are credited to that workgroup's `barrier`, which must expect them.
+    """
+    if current().geometry.cluster == 1:
+        raise CompileError("cluster_store needs a cluster; launch with `cluster=2` or more")
+    if not isinstance(barrier, Mbarrier):
+        raise CompileError(f"a cluster store reports to one of `mbarriers(...)`, not {describe(barrier)}")
+    if not isinstance(tile, View) or tile._storage.buffer.space != "shared" or tile.dtype.bits != 32:
+        raise CompileError(f"a cluster store needs a shared view of 32-bit elements, not {describe(tile)}")
+    start, data, last = tile._position(index), tile._stored(value), tile.ndim - 1
+    if tile._access_width(start, len(data), last) < len(data):
+        raise CompileError("a cluster store moves up to four neighbours along the last axis, provably so aligned")
+    tile._inside(start, len(data), last, checked=False)
+    buffer, rank_node, slot = tile._storage.buffer, as_index(rank, int32), as_index(barrier._index, int32)
+    builder().emit(ops.ClusterStore(buffer, tile._index(start), data.node, rank_node, barrier._barriers, slot))
 
 
 # ---- TMA

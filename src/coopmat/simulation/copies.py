@@ -119,6 +119,21 @@ def _proxy_fence(agent: Agent, _: ops.ProxyFence) -> None:
         agent.cluster.finished[actors[ordinary] + table.ordinary] = stamps[ordinary]
 
 
+@executes(ops.ClusterStore)
+def _cluster_store(agent: Agent, operation: ops.ClusterStore) -> None:
+    type, threads = operation.value.type, len(agent.seat.threads)
+    indices = np.broadcast_to(agent.values[operation.index], threads).astype(np.intp)
+    values = np.broadcast_to(agent.values[operation.value], (type.lanes, threads))
+    for lanes, (barrier_index, rank) in agent.cases(operation.barrier_index, operation.rank):
+        barrier = mbarriers.find(agent, operation, lanes, barrier_index, rank)
+        memory, stamps = agent.cluster.workgroups[rank].memory[operation.buffer], np.array([barrier.actor])
+        # Lanes share a stamp, so two that meet are told apart only if they go in turn.
+        for part in [lanes] if len(np.unique(indices[lanes])) == len(lanes) else lanes[:, None]:
+            access = Access(agent, operation, Kind.MBARRIER, part, agent.stamp(operation, stamps))
+            memory.store(access, indices[part], values[:, part] if type.lanes > 1 else values[0, part], type.lanes)
+        barrier.credit(agent, operation, lanes, len(lanes) * type.nbytes)
+
+
 # ---- TMA
 
 
@@ -167,7 +182,7 @@ def _tensor_load(agent: Agent, operation: ops.TensorLoad) -> None:
             workgroup.memory[operation.buffer].store(
                 access, _chunks(operation, index), box.reshape(-1, length).T, length
             )
-            barrier.credit(agent, operation, lane)
+            barrier.credit(agent, operation, lane, operation.map.nbytes)
 
 
 @executes(ops.TensorStore)

@@ -13,7 +13,7 @@ from coopmat.errors import Location, SimulationError
 from coopmat.ir import ops
 from coopmat.simulation.agents import Agent, Blocked, Part, Workgroup
 from coopmat.simulation.memory import describe_actor
-from coopmat.simulation.ordering import Array, Kind
+from coopmat.simulation.ordering import CREDITED, Array, Kind
 from coopmat.simulation.steps import Waits, executes
 from coopmat.targets.nvidia import MAX_ARRIVALS
 
@@ -46,8 +46,8 @@ class Mbarrier(Part):
     def _admit(self, agent: Agent, operation: ops.Operation, lanes: Array, clock: Array, deed: str) -> None:
         if clock[self.actor] < self._ended_at:
             text = f"{deed} {self} in phase {self._phase}, but nothing tells it that phase {self._phase - 1} has ended"
-            if isinstance(operation, ops.TensorLoad):
-                text += f". If the load belongs to that phase, the {self._bytes_before} bytes it expected are too few"
+            if type(operation) in CREDITED:
+                text += f". If it belongs to that phase, the {self._bytes_before} bytes it expected are too few"
             raise agent.error(operation, "mbarrier overrun", text, lanes)
         np.maximum(self._gathered, clock, out=self._gathered)
 
@@ -63,10 +63,11 @@ class Mbarrier(Part):
             raise agent.error(operation, "wrong byte count", text, lanes)
         self._settle(agent, operation, lanes)
 
-    def credit(self, agent: Agent, operation: ops.TensorLoad, lanes: Array) -> None:
-        self._admit(agent, operation, lanes, agent.clocks.joined(lanes), "starts a TMA load that reports to")
+    def credit(self, agent: Agent, operation: ops.Operation, lanes: Array, nbytes: int) -> None:
+        deed = f"starts a {CREDITED[type(operation)]} that reports to"
+        self._admit(agent, operation, lanes, agent.clocks.joined(lanes), deed)
         self.signal(agent.stamp(operation, self.actor))
-        self._bytes += operation.map.nbytes
+        self._bytes += nbytes
         self._settle(agent, operation, lanes)
 
     def signal(self, stamp: int) -> None:
@@ -120,16 +121,17 @@ class Mbarrier(Part):
             if clock[actor] < stamp:
                 operation = self._launch.actors.identify(stamp)[0]
                 if actor == self.actor:
-                    text = f"this TMA load may still write to it; wait for {self} first"
+                    text = f"this {CREDITED[type(operation)]} may still write to it; wait for {self} first"
                 else:
                     text = f"{describe_actor(self._launch, stamp)} may still arrive here at {self}; "
                     text += 'end with `barrier("cluster")`, or wait for that phase'
                 raise SimulationError(f"early exit: {self._workgroup} ends while {text}", operation.location)
 
 
-def find(
-    agent: Agent, operation: ops.MbarrierArrive | ops.MbarrierWait | ops.TensorLoad, lanes: Array, index: int, rank: int
-) -> Mbarrier:
+_User = ops.MbarrierArrive | ops.MbarrierWait | ops.TensorLoad | ops.ClusterStore
+
+
+def find(agent: Agent, operation: _User, lanes: Array, index: int, rank: int) -> Mbarrier:
     barriers, workgroups = operation.barriers, agent.cluster.workgroups
     if not 0 <= index < barriers.count:
         text = f"uses mbarrier {index} of the {barriers.count} from {barriers.location}"

@@ -14,7 +14,7 @@ from coopmat.errors import SimulationError
 from coopmat.ir import ops
 from coopmat.lang.storage import CHUNK_BYTES
 from coopmat.simulation.agents import Agent, Launch
-from coopmat.simulation.ordering import PER_THREAD, Actors, Array, Kind
+from coopmat.simulation.ordering import CREDITED, PER_THREAD, Actors, Array, Kind
 from coopmat.simulation.shadow import Access, Conflict, GlobalShadow, Shadow
 from coopmat.targets import Feature
 
@@ -154,9 +154,9 @@ class Memory:
 _VERBS: dict[type[ops.Operation], str] = {
     ops.Atomic: "atomically updates",
     ops.CopyAsync: "starts a copy that {}s",
-    ops.TensorLoad: "starts a TMA load that {}s",
     ops.TensorStore: "starts a TMA store that {}s",
     ops.WarpgroupMulAdd: "starts a wgmma that {}s",
+    **{kind: f"starts a {name} that {{}}s" for kind, name in CREDITED.items()},
 }
 
 
@@ -174,7 +174,7 @@ def _diagnose(agent: Agent, stamp: int, shared: bool, unfenced: bool) -> tuple[s
     operation, kind, _, _ = launch.actors.identify(stamp)
     if kind is Kind.MBARRIER:
         advice = "Wait for the phase of the mbarrier that it reports to."
-        return "missing wait", "may still be written by the TMA load", advice
+        return "missing wait", f"may still be written by the {CREDITED[type(operation)]}", advice
     who = describe_actor(launch, stamp)
     writes = isinstance(operation, ops.Store | ops.MatrixStore | ops.StoreMatrices) or kind is Kind.STORE_WRITE
     writes |= kind is Kind.COPY and shared
@@ -236,6 +236,8 @@ def _pieces(operation: ops.Operation, aligned: bool) -> Iterator[tuple[ir.Buffer
         case ops.Load() | ops.Store():
             type = operation.type if isinstance(operation, ops.Load) else operation.value.type
             yield operation.buffer, type.nbytes if aligned else type.dtype.itemsize
+        case ops.ClusterStore():
+            yield operation.buffer, operation.value.type.nbytes
         case ops.Atomic() | ops.MatrixLoad() | ops.MatrixStore():
             yield operation.buffer, operation.buffer.dtype.itemsize
         case ops.LoadMatrices() | ops.StoreMatrices():

@@ -22,9 +22,12 @@ Array = NDArray[Any]
 
 FOREVER = np.iinfo(np.int64).max
 NAMED_BARRIERS = 16
+# Writes that report to an mbarrier.
+CREDITED: dict[type[ops.Operation], str] = {ops.TensorLoad: "TMA load", ops.ClusterStore: "cluster store"}
 _STAMPED = (
     ops.Load, ops.Store, ops.Atomic, ops.MatrixLoad, ops.MatrixStore, ops.LoadMatrices, ops.StoreMatrices,
     ops.CopyAsync, ops.TensorLoad, ops.TensorStore, ops.WarpgroupMulAdd, ops.MbarrierArrive, ops.MbarrierWait,
+    ops.ClusterStore,
 )  # fmt: skip
 
 
@@ -45,7 +48,7 @@ class Kind(enum.IntEnum):
     # How far a subgroup has got through the program, which says nothing of its memory accesses.
     PROGRESS = enum.auto()
     PRODUCT = enum.auto()
-    # The ends of a barrier's phases, and the TMA loads that report to it.
+    # The ends of a barrier's phases, and the writes that report to it.
     MBARRIER = enum.auto()
     NAMED_BARRIER = enum.auto()
     PREVIOUS_LAUNCH = enum.auto()
@@ -73,8 +76,8 @@ class Actors:
         }
         self.per_workgroup = {
             **ordinary,
-            Kind.FENCED: given(sum(ordinary.values()), ops.TensorLoad, ops.TensorStore, ops.WarpgroupMulAdd),
-            Kind.DRAINED: given(threads, ops.TensorLoad),
+            Kind.FENCED: given(sum(ordinary.values()), *CREDITED, ops.TensorStore, ops.WarpgroupMulAdd),
+            Kind.DRAINED: given(threads, *CREDITED),
             Kind.STORE_READ: given(threads, ops.TensorStore),
             Kind.STORE_WRITE: given(threads, ops.TensorStore),
             Kind.PROGRESS: subgroups if kernel.mbarriers else 0,

@@ -8,7 +8,7 @@ from functools import cached_property
 from coopmat.codegen.c_family import lanes_per_word
 from coopmat.codegen.cuda.scalar import Operand, ScalarWriter, ptx_type
 from coopmat.dtypes import DType, float32, int32, uint32
-from coopmat.ir import Buffer, ops
+from coopmat.ir import Buffer, Mbarriers, ops
 from coopmat.targets import MmaConfig
 
 _QUEUES = {"copy": "cp.async.{}", "tma_store": "cp.async.bulk.{}", "wgmma": "wgmma.{}.sync.aligned"}
@@ -141,9 +141,29 @@ class CudaWriter(ScalarWriter):
             )
 
     def write_mbarrier_wait(self, operation: ops.MbarrierWait) -> None:
-        test = f"mbarrier.{'try' if self.version >= 90 else 'test'}_wait.parity.shared.b64 done, [%0], %1;"
+        scope = ".acquire.cluster" * (operation.barriers in self._cluster_barriers)
+        test = f"mbarrier.{'try' if self.version >= 90 else 'test'}_wait.parity{scope}.shared.b64 done, [%0], %1;"
         inputs = [self.shared_address(operation.barriers, operation.index), *self.operands(operation.parity)]
         self.asm(f"{{.reg .pred done; again: {test} @!done bra again;}}", inputs)
+
+    @cached_property
+    def _cluster_barriers(self) -> set[Mbarriers]:
+        return {each.barriers for each in self.kernel.operations if isinstance(each, ops.ClusterStore)}
+
+    def write_cluster_store(self, operation: ops.ClusterStore) -> None:
+        groups = [
+            [self.shared_address(operation.buffer, operation.index)],
+            [self.shared_address(operation.barriers, operation.barrier_index)],
+            self.operands(operation.rank),
+            self.operands(operation.value),
+        ]
+        (place, barrier, rank, words), count = _numbered(groups), len(groups[-1])
+        remote = (
+            f"mapa.shared::cluster.u32 place, {place}, {rank}; mapa.shared::cluster.u32 barrier, {barrier}, {rank};"
+        )
+        name = "st.async.shared::cluster.mbarrier::complete_tx::bytes" + f".v{count}" * (count > 1)
+        store = f"{name}.b32 [place], {f'{{{words}}}' if count > 1 else words}, [barrier];"
+        self.asm(f"{{.reg .b32 place, barrier; {remote} {store}}}", [each for group in groups for each in group])
 
     def _tensor_operands(self, operation: ops.TensorLoad | ops.TensorStore) -> list[list[Operand]]:
         coordinates = [each for coordinate in operation.coordinates for each in self.operands(coordinate)]
