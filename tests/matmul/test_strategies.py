@@ -100,6 +100,10 @@ FORCED = [
     cm.Strategy(WGMMA, block=(128, 48, 64), subgroup_tile=(128, 48)),
     cm.Strategy(WGMMA, block=(64, 160, 64), subgroup_tile=(64, 160)),
     cm.Strategy(WGMMA, block=(64, 16, 128), swapped=True, splits=2),
+    cm.Strategy(WGMMA, block=(192, 80, 64), subgroup_tile=(64, 80)),
+    cm.Strategy(WGMMA, block=(128, 112, 64), swapped=True),
+    cm.Strategy(WGMMA, block=(128, 128, 64), splits=2, joined=True),
+    cm.Strategy(WGMMA, block=(64, 48, 64), splits=5, joined=True, swapped=True),  # more splits than steps
     cm.Strategy("specialized/tma/mma", block=(64, 64, 64), subgroup_tile=(32, 32), cluster=2, loaders=2),
     cm.Strategy("specialized/tma/mma", block=(128, 128, 32), subgroup_tile=(64, 64)),
     cm.Strategy("specialized/tma/cmma", block=(64, 64, 32), subgroup_tile=(32, 64), splits=2),
@@ -129,6 +133,37 @@ def test_forced_sizes_are_kept_and_right(where, strategy):
     assert planned._forced().items() >= strategy._forced().items()
     result = multiply(device, a, b, c=cm.asarray(bias, device=device), strategy=strategy)
     assert_product(result, a, b, finish=lambda exact: exact + bias)
+
+
+@pytest.mark.parametrize("where", ["sim:sm_90a", "cuda"])
+@pytest.mark.parametrize(("dtype", "slack"), [("bf16", 0), ("i8", 0), ("e4m3", 2**-10)])
+def test_joined_splits_need_no_scratch_and_give_equal_rows_equal_bits(where, dtype, slack):
+    device = open_device(where)
+    if not device.target.has(cm.Feature.WGMMA):
+        pytest.skip("needs a Hopper GPU")
+    a, b = np.tile(random((2, 1, 400), dtype), (1, 100, 1)), random((48, 400), dtype).T
+    strategy = cm.Strategy(WGMMA, block=(128, 48, 128), splits=3, joined=True)
+    plan = cm.plan(a, b, strategy=strategy, out_dtype="i32" if dtype == "i8" else "f32", device=device)
+    result = plan(a, b)
+    assert_product(result, a, b, factor_epsilon=slack)
+    assert plan.scratch_bytes == 0 and (result == result[:, :1]).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"splits": 9}, "up to 8 splits"),
+        ({"splits": 2, "cluster": 2}, "cannot also share B"),
+        ({"splits": 2, "persistent": True}, "or be `persistent`"),
+        ({"splits": 2, "tile": "mma"}, "only wgmma"),
+    ],
+)
+def test_splits_that_cannot_be_joined_are_refused(options, says):
+    spec = cm.Spec((256, 256), "f16")
+    with pytest.raises(cm.InvalidConfigError, match=says):
+        cm.plan(
+            spec, spec, strategy=cm.Strategy("specialized", joined=True, **{"tile": "wgmma"} | options), target="sm_90a"
+        )
 
 
 @pytest.mark.parametrize("where", ["sim:sm_90a", "cuda"])

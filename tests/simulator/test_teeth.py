@@ -45,6 +45,8 @@ class Scenario(NamedTuple):
     targets: tuple = ("sm_90a", "cpu")
     # If so, A is quantized.
     scheme: str | None = None
+    # Of the last block.
+    missing_rows: int = 0
 
 
 def scenarios(name):
@@ -66,6 +68,9 @@ def scenarios(name):
         yield Scenario(WIDE)
         yield Scenario(WIDE, padding=1)
         yield Scenario({}, cm.float8_e4m3, b_order="C")
+    if name == "specialized/tma/wgmma":
+        yield Scenario(small | {"splits": 2, "joined": True})
+        yield Scenario(small, missing_rows=70)
 
 
 def last_resorts(name):
@@ -105,7 +110,7 @@ def launches(name, scenario):
     """Those of a product that goes round every ring of stages, and whose result is right. Empty if it cannot run."""
     for target in scenario.targets:
         with contextlib.suppress(cm.UnavailableError, cm.InvalidConfigError):
-            device, forced = recorder(target), cm.Strategy(name, splits=1, swapped=False, **scenario.options)
+            device, forced = recorder(target), cm.Strategy(name, swapped=False, **{"splits": 1} | scenario.options)
             a, b, out = operands(scenario, 256, 256, 256)
             strategy = cm.plan(a, b, out=out, strategy=forced, device=device).strategy
             break
@@ -114,7 +119,7 @@ def launches(name, scenario):
     m, n, k = strategy.block or (16, 16, 16)
     # A persistent workgroup takes two blocks.
     m, n, k = m * (strategy.cluster or 1), n * (1 + bool(strategy.persistent)), k * ((strategy.stages or 2) + 1)
-    a, b, out = operands(scenario, max(m, 2), max(n, 16), k)
+    a, b, out = operands(scenario, max(m - scenario.missing_rows, 2), max(n, 16), k)
     device.launches = []
     cm.matmul(a, b, out=out, strategy=strategy, device=device)
     np.testing.assert_array_equal(out, np.asarray(a, np.float64) @ b.astype(np.float64))

@@ -198,7 +198,7 @@ class Plan:
         steps += [
             "multiply" + " the transposes" * bool(self.strategy.swapped) + f" in {splits} splits of K" * (splits > 1)
         ]
-        steps += ["add the splits in order"] * (splits > 1)
+        steps += ["add the splits in order"] * (pipeline.sums is not None)
         function, precision = self._settings.epilogue, problem.precision
         fused = ["beta * c"] * problem.epilogue.adds + [getattr(function, "__name__", "an epilogue")] * bool(function)
         factors = f"{_describe(problem.a)} × {_describe(problem.b)}"

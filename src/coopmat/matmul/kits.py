@@ -144,7 +144,7 @@ class Kit(ABC):
         schedule = Schedule(block, strategy.order or "grouped")
         algorithm = kind(tile, self.reader, a_slab, b_slab, schedule, (strategy.loaders or 0) * target.subgroup_size)
         if isinstance(algorithm, loops.Specialized):
-            algorithm = self._specialize(algorithm)
+            algorithm = self._specialize(algorithm, shape)
             # A thin block's launch is short, and leaves room for the next one to start beside it.
             halves = 2 if sizing.is_thin(shape.block) else 1
             room = (target.max_shared_bytes // halves - tile.shared_bytes) // (a_slab.nbytes + b_slab.nbytes + 16)
@@ -160,7 +160,7 @@ class Kit(ABC):
         inferred = {
             "block": tuple(block), "order": schedule.order, "splits": shape.splits, "stages": stages,
             "loaders": algorithm.loaders // target.subgroup_size, "cluster": algorithm.schedule.cluster,
-            "persistent": bool(algorithm.schedule.resident), **self.forced(tile),
+            "persistent": bool(algorithm.schedule.resident), "joined": shape.joined, **self.forced(tile),
         }  # fmt: skip
         return Design(algorithm, strategy._with(inferred), a, b, shape.cost)
 
@@ -177,7 +177,7 @@ class Kit(ABC):
             else 2
         )
 
-    def _specialize(self, algorithm: loops.Specialized) -> loops.Specialized:
+    def _specialize(self, algorithm: loops.Specialized, shape: Shape) -> loops.Specialized:
         strategy, target, threads = self.strategy, self.request.target, algorithm.tile.threads
         require(strategy.loaders != 0, "specialized needs a subgroup that only loads")
         cluster = self._cluster(algorithm.tile.block)
@@ -191,12 +191,17 @@ class Kit(ABC):
         if not target.has(Feature.REGISTER_REALLOCATION) or algorithm.loaders not in (0, WARPGROUP_SIZE):
             registers = None
         resident = 0 if strategy.persistent is False else max(target.processors, cluster)
+        schedule = replace(algorithm.schedule, cluster=cluster, resident=resident)
+        if shape.joined:
+            require(strategy.tile == "wgmma", "only wgmma's splits can be joined")
+            schedule = replace(algorithm.schedule, joined=shape.splits)
         return replace(
             algorithm,
-            schedule=replace(algorithm.schedule, cluster=cluster, resident=resident),
+            schedule=schedule,
             loaders=algorithm.loaders
             or (WARPGROUP_SIZE if registers or strategy.tile == "wgmma" else target.subgroup_size),
             registers=registers,
+            bands=shape.block[0] // shape.share[0] if not algorithm.tile.loads_itself else 1,
         )
 
     def _check(self, algorithm: loops.Staged) -> None:

@@ -65,7 +65,9 @@ class Staged(Algorithm):
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry((self.tile.threads + self.loaders, 1, 1), self.schedule.cluster, self.occupancy)
+        return Geometry(
+            (self.tile.threads + self.loaders, 1, 1), self.schedule.cluster * self.schedule.joined, self.occupancy
+        )
 
     @property
     def stages(self) -> int:
@@ -86,6 +88,7 @@ class Staged(Algorithm):
         schedule = self.schedule
         notes = [f"{schedule.order.replace('_', '-')} order", "persistent" * bool(schedule.resident)]
         notes += [f"clusters of {schedule.cluster}" * (schedule.cluster > 1)]
+        notes += [f"K is shared by clusters of {schedule.joined}" * (schedule.joined > 1)]
         return {
             "block": f"{self.tile.block}; {', '.join(filter(None, notes))}",
             "tile": self.tile.describe(),
@@ -254,6 +257,8 @@ class Specialized(Staged):
 
     # For each loading and each multiplying thread, where registers can be moved between them.
     registers: tuple[int, int] | None = None
+    # Warpgroups, one above another, that rest if their rows lie past the edge. TMA is slow to fill those with zeros.
+    bands: int = 1
 
     @property
     def _team(self) -> int:
@@ -280,7 +285,8 @@ class Specialized(Staged):
         assert memory.full is not None
         for step in range(work.first, work.last):
             empty[turn.slot].wait(turn.parity ^ 1)  # which passes at once on the first lap
-            Tma.issue(self._routes(memory, work, step, turn.slot), memory.full[turn.slot], self.schedule.cluster)
+            routes = self._routes(memory, work, step, turn.slot)
+            Tma.issue(routes, memory.full[turn.slot], self.schedule.cluster, self.bands)
             turn = turn.next(self.stages)
         return turn
 
@@ -288,14 +294,27 @@ class Specialized(Staged):
         if self.tile.loads_itself:
             cm.barrier("subgroup")
         if cm.local_id() % self._team < self.schedule.cluster:
-            barrier.arrive(rank=cm.lane_id())
+            barrier.arrive(rank=cm.lane_id() if self.schedule.cluster > 1 else None)
 
     def _consume(self, memory: Memory, empty: MbarrierArray, work: Work, turn: Turn) -> Turn:
+        assert memory.full is not None
+        band = cm.subgroup_id() // (WARPGROUP_SIZE // cm.subgroup_size()) % self.bands
+        if self.bands == 1 or work.top + band * (self.tile.block.m // self.bands) < work.a.shape[OUTER]:
+            turn = self._multiply(memory, empty, work, turn)
+        else:
+            for _ in range(work.first, work.last):
+                memory.full[turn.slot].wait(turn.parity)
+                cm.named_barrier(cm.local_id() // WARPGROUP_SIZE, WARPGROUP_SIZE)  # so that none misses a phase
+                self._release(empty[turn.slot])
+                turn = turn.next(self.stages)
+        return turn
+
+    def _multiply(self, memory: Memory, empty: MbarrierArray, work: Work, turn: Turn) -> Turn:
         assert memory.full is not None
         tile = self.tile
         if isinstance(tile, Warpgroups) and not tile.promotes:
             # One stage's products stay in flight, so it is the stage before that is released.
-            sums, previous = tile.begin(work, zeroed=False), turn.slot
+            sums, previous = tile.begin(work, zeroed=tile.join is not None), turn.slot  # a share may be empty
             for step in range(work.first, work.last):
                 memory.full[turn.slot].wait(turn.parity)
                 sums = tile.start(sums, *self._stages(memory, work, step, turn.slot), accumulate=step > work.first)

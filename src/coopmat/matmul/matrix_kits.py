@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from coopmat.dtypes import DType, float32, tfloat32
 from coopmat.errors import UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.lang import cdiv
 from coopmat.matmul import sizing
+from coopmat.matmul.joins import Join
 from coopmat.matmul.kits import NARROWEST_SWIZZLE, WIDEST_SWIZZLE, Kit, require
 from coopmat.matmul.precision import PROMOTION_DEPTH
 from coopmat.matmul.request import Request, Source
@@ -20,6 +23,8 @@ from coopmat.matmul.warpgroups import Warpgroups
 from coopmat.matmul.writers import PIECE_BYTES, PIECE_ROWS, Writer
 from coopmat.targets import Feature, MmaConfig
 from coopmat.targets.nvidia import WARPGROUP_SIZE
+
+_WARPGROUP_SUBGROUPS = 4
 
 
 class _MatrixKit(Kit):
@@ -43,7 +48,8 @@ class _MatrixKit(Kit):
     def _writer(self, shape: Shape, held: tuple[int, int], width: int, least: int) -> Writer | None:
         """For subgroups that each hold this much of a block, if pieces of `least` columns or more make up `width`."""
         request = self.request
-        out = request.out if shape.splits == 1 else Source(request.precision.sum, request.sums_axis, BUFFER_ALIGNMENT)
+        sums = Source(request.precision.sum, request.sums_axis, BUFFER_ALIGNMENT)
+        out = request.out if shape.splits == 1 or shape.joined else sums
         by_tma = out.alignment >= BUFFER_ALIGNMENT and request.mappable
         columns = math.gcd(width, PIECE_BYTES // out.dtype.itemsize)
         transposed = out.axis == 0 and by_tma and out.dtype.bits in (16, 32) and self._stages_columns(shape)
@@ -120,6 +126,9 @@ class WarpgroupKit(_MatrixKit):
         deep = [256] * (sizing.is_thin(shape.block) and self.request.sizes.k >= 1024 and not self.promotes)
         return self._depths(64, 32) if self.converts else self._depths(*deep, 128, 64, 32)
 
+    def _stages_columns(self, shape: Shape) -> bool:
+        return shape.block[1] >= 32
+
     def _config(self, n: int) -> MmaConfig:
         mma = self.mma
         return self.request.target.find_mma(*self.factors, acc=mma.acc_dtype, shape=(mma.m, n, mma.k), kind="wgmma")
@@ -143,7 +152,16 @@ class WarpgroupKit(_MatrixKit):
         require(not ordered or rows == mma.m, f"the ordered reader needs shares of {mma.m} rows")
         writer = self._writer(shape, (rows * PIECE_ROWS // mma.m, columns), mma.n, 16)
         piece = writer.columns if writer else 64 if mma.n % 64 == 0 else mma.n
-        return Warpgroups(block, mma, shape.share, self._config(piece), self.promotes, ordered, writer=writer)
+        join = self._join(shape) if shape.joined else None
+        if writer and join:  # only the subgroups that finish sums need its buffers
+            writer = replace(writer, subgroups=cdiv(join.owned, _WARPGROUP_SUBGROUPS) * _WARPGROUP_SUBGROUPS)
+        return Warpgroups(block, mma, shape.share, self._config(piece), self.promotes, ordered, join, writer=writer)
+
+    def _join(self, shape: Shape) -> Join:
+        total = self.request.precision.sum
+        require(total.bits == 32, f"only 32-bit sums can be joined, not {total}")
+        subgroups = math.prod(shape.block) // math.prod(shape.share) * _WARPGROUP_SUBGROUPS
+        return Join(shape.splits, subgroups, math.prod(shape.block) // subgroups, total)
 
     def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
         dtype = self._stage_dtype(side)

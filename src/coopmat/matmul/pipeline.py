@@ -103,8 +103,8 @@ class Pipeline:
 
     @cached_property
     def sums(self) -> Scratch | None:
-        """Where partial sums go, if K is split."""
-        if (self.strategy.splits or 1) == 1:
+        """Where partial sums go, if K is split and a second kernel adds them up."""
+        if (self.strategy.splits or 1) == 1 or self.strategy.joined:
             return None
         out, (batch, m, n, _) = self.problem.out, self.sizes
         return self._scratch(

@@ -181,19 +181,34 @@ class Tma(Reader):
         return []
 
     @staticmethod
-    def issue(routes: Sequence[Route], barrier: cm.Mbarrier, cluster: int = 1) -> None:
-        """For one thread. Each workgroup of a cluster loads a share of B for them all."""
+    def issue(routes: Sequence[Route], barrier: cm.Mbarrier, cluster: int = 1, bands: int = 1) -> None:
+        """For one thread. Each workgroup of a cluster loads a share of B for them all.
+
+        If A is cut into several `bands` of rows, those that lie past its edge are left out.
+        """
         a, b = routes
-        barrier.arrive(expect_bytes=sum(math.prod(each.slab.shape) * each.slab.dtype.itemsize for each in routes))
-        cm.tma_load(a.stage, a.source, a.corner, barrier)
-        share = b.slab.shape[OUTER] // cluster
-        own = b.stage.window((cm.cluster_rank() * share, 0), (share, b.slab.shape[DEPTH]))
-        corner = b.corner[OUTER] + cm.cluster_rank() * share, b.corner[DEPTH]
-        cm.tma_load(own, b.source, corner, barrier, multicast=(1 << cluster) - 1)
+        a_bytes, b_bytes = (math.prod(each.slab.shape) * each.slab.dtype.itemsize for each in routes)
+        corners = [a.corner[OUTER] + band * (a.slab.shape[OUTER] // bands) for band in cm.unroll(bands)]
+        wanted = [bands == 1 or corner < a.source.shape[OUTER] for corner in corners]
+        barrier.arrive(expect_bytes=b_bytes + sum([cm.where(each, a_bytes // bands, 0) for each in wanted]))
+        for band in cm.unroll(bands):
+            if wanted[band]:
+                _load_part(a, band, bands, barrier, None)
+        if cluster == 1:
+            _load_part(b, 0, 1, barrier, None)
+        else:
+            _load_part(b, cm.cluster_rank(), cluster, barrier, (1 << cluster) - 1)
 
     def wait(self, barrier: cm.Mbarrier | None, parity: Index, later: int) -> None:
         assert barrier is not None
         barrier.wait(parity)
+
+
+def _load_part(route: Route, part: Index, parts: int, barrier: cm.Mbarrier, multicast: int | None) -> None:
+    rows = route.slab.shape[OUTER] // parts
+    tile = route.stage.window((part * rows, 0), (rows, route.slab.shape[DEPTH]))
+    corner = route.corner[OUTER] + part * rows, route.corner[DEPTH]
+    cm.tma_load(tile, route.source, corner, barrier, multicast=multicast)
 
 
 READERS: dict[str, Reader] = {

@@ -56,25 +56,28 @@ class Schedule:
     cluster: int = 1
     # If not 0, only this many workgroups start, and each takes block after block.
     resident: int = 0
+    # Workgroups that take the same block, and a share of K each. They are a cluster instead of those above.
+    joined: int = 1
 
     def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:
         blocks = divide_up(m, self.block.m * self.cluster) * divide_up(n, self.block.n)
         if self.resident:
             return minimum(blocks * batch * splits, self.resident // self.cluster) * self.cluster, 1, 1
-        return blocks * self.cluster, batch, splits
+        return blocks * self.cluster * self.joined, batch, splits
 
     def each(self, a: View, b: View, output: Output, do: Callable[[Work, State], State], state: State) -> State:
         """Calls `do` for this workgroup's blocks, threading `state` through."""
         rows, columns = cm.cdiv(a.shape[-2], self.block.m * self.cluster), cm.cdiv(b.shape[-2], self.block.n)
-        steps = cm.cdiv(a.shape[-1], self.block.k)
+        steps, splits = cm.cdiv(a.shape[-1], self.block.k), output.splits * self.joined
+        place, share = divmod(cm.cluster_rank(), self.joined)
 
         def work(number: Value, batch: Value, split: Index) -> Work:
             row, column = self._place(number, rows, columns)
-            top, left = (row * self.cluster + cm.cluster_rank()) * self.block.m, column * self.block.n
-            first, last = _share(steps, split, output.splits), _share(steps, split + 1, output.splits)
+            top, left = (row * self.cluster + place) * self.block.m, column * self.block.n
+            first, last = _share(steps, split + share, splits), _share(steps, split + share + 1, splits)
             return Work(matrix_of(a, batch), matrix_of(b, batch), output.select(batch, split), top, left, first, last)
 
-        number = workgroup_number(a) // self.cluster
+        number = workgroup_number(a) // (self.cluster * self.joined)
         if not self.resident:
             return do(work(number, cm.workgroup_id(1), 0 if output.alpha is not None else cm.workgroup_id(2)), state)
         # Unsigned division is cheaper, and this runs between one block's products and the next's.

@@ -45,6 +45,7 @@ class Shape(NamedTuple):
     share: Pair
     splits: int
     cost: float
+    joined: bool = False
 
 
 def _pairs(request: Request, share: Pair | None, shares: list[Pair], teams: list[Pair]) -> Iterator[tuple[Pair, Pair]]:
@@ -104,7 +105,9 @@ def _shapes(
         stores = request.out.dtype.itemsize / _STORE_RATE if splits == 1 else 4 / _SUMS_STORE_RATE
         ends = (full_waves + 1) * (_BLOCK_CLOCKS + math.prod(block) * stores * (_SCATTERED_STORES if direct else 1))
         adding = _SECOND_KERNEL_CLOCKS + splits * (_SPLIT_CLOCKS + batch * m * n * 8 / (_ADDING_RATE * processors))
-        yield Shape(block, share, splits, main + ends + adding * (splits > 1))
+        yield Shape(
+            block, share, splits, main + ends + adding * (splits > 1), bool(request.strategy.joined) and splits > 1
+        )
 
 
 def _norm(*limits: float) -> float:

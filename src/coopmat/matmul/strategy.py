@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, get_args
 from coopmat.errors import InvalidConfigError
 from coopmat.matmul.schedule import Order
 from coopmat.targets import Kind
+from coopmat.targets.nvidia import MAX_CLUSTER
 
 TILES: tuple[Kind, ...] = get_args(Kind)
 
@@ -40,7 +41,7 @@ LOOPS = {
     "double_buffering": Family(("cyclic", "tilewise", "hybrid", "tma"), (*_FRAGMENTS, "stages", "loaders"), TILES),
     "ordered_double_buffering": Family(("ordered",), _FRAGMENTS, TILES),
     "multistage": Family(("async_strided",), (*_FRAGMENTS, "stages", "loaders"), TILES),
-    "specialized": Family(("tma",), (*_FRAGMENTS, "stages", "loaders", "cluster", "persistent"), TILES),
+    "specialized": Family(("tma",), (*_FRAGMENTS, "stages", "loaders", "cluster", "persistent", "joined"), TILES),
     "packed": Family((), ("splits", "swapped")),
     "streamed": Family((), ("splits", "swapped")),
 }
@@ -72,6 +73,8 @@ class Strategy:
     order: Order | None = None
     # Parts of K that are summed separately, then added in order.
     splits: int | None = None
+    # Whether the splits are the workgroups of one cluster, which add up their sums without a second kernel.
+    joined: bool | None = None
     cluster: int | None = None
     persistent: bool | None = None
     # Whether to compute the transposed product. The sizes above then describe that one.
@@ -94,6 +97,11 @@ class Strategy:
             if name not in family.options:
                 raise InvalidConfigError(f"{self.loop} has no `{name}`; it takes {', '.join(family.options)}")
             object.__setattr__(self, name, _checked_size(name, value))
+        if self.joined and ((self.cluster or 1) > 1 or self.persistent or (self.splits or 1) > MAX_CLUSTER):
+            raise InvalidConfigError(
+                f"`joined` makes a cluster of up to {MAX_CLUSTER} splits for each block; "
+                "it cannot also share B (`cluster`) or be `persistent`"
+            )
 
     def _forced(self) -> dict[str, object]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.kw_only}

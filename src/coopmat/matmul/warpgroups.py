@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from coopmat import lang as cm
 from coopmat.lang import Accumulator, Fragment
 from coopmat.lang.values import Index
+from coopmat.matmul.joins import Join
 from coopmat.matmul.readers import Task
 from coopmat.matmul.schedule import Work
 from coopmat.matmul.tiles import Stage, Tile
@@ -37,12 +38,20 @@ class Warpgroups(Tile):
     promotes: bool = False
     # If so, a subgroup reads only its own rows of A.
     a_in_registers: bool = False
+    join: Join | None = None
 
     loads_itself: ClassVar[bool] = False
 
     @property
     def threads(self) -> int:
         return self.block.m // self.share[0] * (self.block.n // self.share[1]) * WARPGROUP_SIZE
+
+    @property
+    def shared_bytes(self) -> int:
+        return super().shared_bytes + (self.join.shared_bytes if self.join else 0)
+
+    def prepare(self) -> Any:
+        return super().prepare(), self.join and self.join.prepare()
 
     def describe(self) -> str:
         promotion = ", promoted after each stage" * self.promotes
@@ -134,14 +143,22 @@ class Warpgroups(Tile):
         return lambda part: part
 
     def write(self, sums: Any, work: Work, prepared: Any) -> None:
-        totals, output = sums.promoted or [each.value for each in sums.accumulators], work.output
+        totals, (buffers, inbox) = sums.promoted or [each.value for each in sums.accumulators], prepared
+        finish = functools.partial(self._finish, work, sums.early, buffers)
+        if self.join is None:
+            finish(totals)
+        else:
+            self.join.add_up(inbox, totals, finish)
+
+    def _finish(self, work: Work, early: Sequence[Sequence[Any]], buffers: Any, totals: Sequence[Fragment]) -> None:
+        output = work.output
         for number, (tile, start, row, column) in enumerate(self._pieces(work)):
             total = self.piece.acc.astype(totals[tile].dtype).cast(totals[tile], column=start)
-            result = output.finish(total, output.inputs(self.piece.acc, row, column, sums.early[number]))
+            result = output.finish(total, output.inputs(self.piece.acc, row, column, early[number]))
             if self.writer is None:
                 result.store(output.view, row, column)
             else:
-                first = self._warpgroup() % (self.threads // WARPGROUP_SIZE) * self.mma.m
+                first = self._warpgroup() % (self.writer.subgroups * PIECE_ROWS // self.mma.m) * self.mma.m
                 own = cm.subgroup_id() % (self.mma.m // PIECE_ROWS) * PIECE_ROWS
                 fill = functools.partial(result.store, row=first, checked=False)
-                self.writer.write(prepared, number, first + own, fill, output.view, row + own, column)
+                self.writer.write(buffers, number, first + own, fill, output.view, row + own, column)
