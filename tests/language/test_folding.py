@@ -87,7 +87,9 @@ def test_facts_and_folding_are_sound(seed):
         for _ in range(25):
             (left, x), (right, y) = generator.choice(pool[-4:]), generator.choice(pool)
             name = generator.choice([*BINARY, "add", "add", "subtract", "select", "cast"])
-            if name.startswith("shift") or generator.random() < 0.5:
+            if name.startswith("shift") and generator.random() < 0.3:
+                right, y = build.binary("and", right, 31), [each & 31 for each in y]
+            elif name.startswith("shift") or generator.random() < 0.5:
                 number = (
                     generator.choice([0, 1, 2, 4, 31]) if name.startswith("shift") else interesting(generator, dtype)
                 )

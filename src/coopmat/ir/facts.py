@@ -51,8 +51,9 @@ def combine(operator: str, left: Facts, right: Facts, dtype: DType) -> Facts:
         case "multiply":
             corners = [x * y for x in left[:2] for y in right[:2]]
             return Facts(min(corners), max(corners), left.divisor * right.divisor)
-        case "shift_left" if right.low == right.high:
-            return combine("multiply", left, exactly(1 << right.low), dtype)
+        case "shift_left":
+            least, most = (1 << min(max(count, 0), dtype.bits) for count in right[:2])
+            return combine("multiply", left, exactly(least)._replace(high=most), dtype)
         case "shift_right" if right.low == right.high:
             return Facts(left.low >> right.low, left.high >> right.low, max(1, left.divisor >> right.low))
         case "divide" if natural:
