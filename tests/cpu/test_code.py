@@ -125,6 +125,27 @@ def test_the_pool_compiles_for_each_machine(target, pause):
     assert set(re.findall(r"\b(?:callq?|bl)\s+_*(\w+)", text)) <= {"acquire", "release", "work", "wake"}
 
 
+@pytest.mark.parametrize(
+    ("amounts", "suspect"),
+    [("<i32 255, i32 24>", True), ("%mixed", True), ("<i32 31, i32 poison>", False), ("%y", False)],
+)
+def test_overlong_shifts_that_the_vectorizer_leaves_are_noticed(amounts, suspect):
+    """Unnoticed, one spoils the sums of `matvec/workgroup_shared` on bytes, which tests/matmul checks."""
+    text = f"""%mixed = insertelement <2 x i32> <i32 255, i32 poison>, i32 %count, i64 1
+    %shifted = ashr exact <2 x i32> %x, {amounts}
+    """
+    assert toolchain._may_shift_too_far(text) == suspect
+
+
+def test_a_shift_by_a_run_time_count_may_reach_the_sign(cpu):
+    @cm.kernel
+    def shift(x: cm.View, count):
+        x[0] = (x[0].astype(cm.uint16).astype(cm.int32) << count) % 23
+
+    shift.launch(x := np.int32([65533]), 16, grid=1, device=cpu)
+    assert x[0] == (-3 << 16) % 23
+
+
 def test_a_missing_symbol_is_an_error():
     source = "declare void @no_such_function()\ndefine void @entry() {\n call void @no_such_function()\n ret void\n}"
     with pytest.raises(cm.DeviceError, match="could not be loaded"):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -19,7 +21,9 @@ from coopmat.targets.cpu import InstructionSet, host_machine
 
 # Level 3 takes a third longer and gave no faster kernels.
 _SPEED_LEVEL = 2
-_TUNING = ("loop_vectorization", "slp_vectorization", "loop_interleaving", "loop_unrolling")
+_TUNING = ("loop_vectorization", "loop_interleaving", "loop_unrolling")
+_VECTOR_SHIFT = re.compile(r"= (?:shl|lshr|ashr) (?:\w+ )*<\d+ x i(\d+)> (?:<[^>]*>|[^,]+), (<[^>]*>|[^,\n]+)")
+_LANE_MOVE = re.compile(r"(%\S+) = (?:insertelement|shufflevector) (.*)")
 
 # A child must not inherit LLVM in the middle of another thread's call.
 _lock = threading.RLock()
@@ -54,21 +58,56 @@ def _optimized(source: str, instructions: InstructionSet) -> Iterator[tuple[Any,
     with _lock, llvm.create_context() as context:
         machine = _machine(instructions)
         header = f'target datalayout = "{machine.target_data}"\ntarget triple = "{_triple(instructions)}"\n'
+        for straight_lines in (True, False):
+            with _parsed(header + source, context) as module:
+                _optimize(module, machine, straight_lines)
+                if not (straight_lines and _may_shift_too_far(str(module))):
+                    yield machine, module
+                    return
+
+
+@contextmanager
+def _parsed(source: str, context: Any) -> Iterator[Any]:
+    try:
+        module = llvm.parse_assembly(source, context)
+    except RuntimeError as error:
+        raise CompileError(f"LLVM could not read the generated code: {error}") from None
+    with module:
         try:
-            module = llvm.parse_assembly(header + source, context)
+            module.verify()  # past this point, LLVM answers bad code by ending the process
         except RuntimeError as error:
-            raise CompileError(f"LLVM could not read the generated code: {error}") from None
-        with module:
-            try:
-                module.verify()  # past this point, LLVM answers bad code by ending the process
-            except RuntimeError as error:
-                raise CompileError(f"LLVM rejected the generated code: {error}") from None
-            with llvm.create_pipeline_tuning_options(_SPEED_LEVEL) as options:
-                for switch in _TUNING:
-                    setattr(options, switch, True)
-                with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
-                    passes.run(module, builder)
-            yield machine, module
+            raise CompileError(f"LLVM rejected the generated code: {error}") from None
+        yield module
+
+
+def _optimize(module: Any, machine: Any, straight_lines: bool) -> None:
+    with llvm.create_pipeline_tuning_options(_SPEED_LEVEL) as options:
+        for switch in _TUNING:
+            setattr(options, switch, True)
+        options.slp_vectorization = straight_lines
+        with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
+            passes.run(module, builder)
+
+
+def _may_shift_too_far(text: str) -> bool:
+    """Whether any lane of a vector may be shifted by a constant that is out of range.
+
+    Vectorizing straight-line code can leave an overlong shift in a lane that is not used. LLVM 19 and 22 take that lane
+    for zero on x86, where it is not, and mix it into the result. Such a kernel is compiled again without that pass.
+    """
+    moves = defaultdict(list)
+    for name, operands in _LANE_MOVE.findall(text):
+        moves[name].append(operands)
+    for bits, amounts in _VECTOR_SHIFT.findall(text):
+        sources = [amounts]
+        seen: set[str] = set()
+        for source in sources:
+            if any(not 0 <= int(lane) < int(bits) for lane in re.findall(rf"\bi{bits} (-?\d+)", source)):
+                return True
+            names = set(re.findall(r"%[^\s,]+", source)) - seen
+            seen |= names
+            sources += [operands for name in names for operands in moves[name]]
+    return False
 
 
 def assembly(source: str, instructions: InstructionSet) -> str:
@@ -80,9 +119,8 @@ def settings(instructions: InstructionSet) -> str:
     """All that the machine code depends on, apart from its source."""
     with _lock:
         version = llvmlite.__version__, llvm.llvm_version_info
-        return repr(
-            (version, _triple(instructions), instructions.model, _features(instructions), _SPEED_LEVEL, _TUNING)
-        )
+        processor = _triple(instructions), instructions.model, _features(instructions)
+        return repr((version, processor, _SPEED_LEVEL, _TUNING))
 
 
 def object_code(source: str, instructions: InstructionSet) -> bytes:
