@@ -37,7 +37,7 @@ def emulated(device):
 
 def layout_of(mma, role):
     """What decides how a fragment moves and is computed with."""
-    return mma.emulated, mma.dtype_of(role).bits, getattr(mma.layouts, role) if mma.layouts else mma.shape_of(role)
+    return mma.emulated, mma._dtype_of(role).bits, getattr(mma.layouts, role) if mma.layouts else mma._shape_of(role)
 
 
 def stored(dtype):
@@ -49,7 +49,7 @@ def operands(mma, m, n, k):
     """A, B and C twice over: numbers whose product is exact, then numbers that use every bit."""
     shapes = {"a": (m, k), "b": (k, n), "acc": (m, n)}
     for make in (small, random):
-        yield [make(mma.dtype_of(role), shape, seed) for seed, (role, shape) in enumerate(shapes.items())]
+        yield [make(mma._dtype_of(role), shape, seed) for seed, (role, shape) in enumerate(shapes.items())]
 
 
 def saturating_operands(mma, m, n, k):

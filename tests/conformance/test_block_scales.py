@@ -35,7 +35,7 @@ def operand(mma, format, rows, seed):
         FORMATS[str(mma.scale_dtype)]
     )
     codes = values.view(np.uint8)
-    if mma.packs_pairs:
+    if mma._packs_pairs:
         codes = codes[:, ::2] | codes[:, 1::2] << 4
     elif format.bits == 4:
         codes = codes << 2

@@ -179,7 +179,7 @@ def compute(type, data: cm.View, out: cm.View, lines: cm.View, scale):
 
 @pytest.mark.parametrize("role", ROLES)
 def test_fragments_compute_element_wise_with_coordinates_and_reduce(device, role):
-    signed = [each for each in representatives(device, role) if each.dtype_of(role).kind != "unsigned"]
+    signed = [each for each in representatives(device, role) if each._dtype_of(role).kind != "unsigned"]
     for mma in signed if role == "acc" else distinct(signed, lambda each: each.emulated):
         type = getattr(mma, role)
         rows, columns = type.shape
@@ -244,5 +244,5 @@ def test_loads_stores_and_casts_convert(device, dtype):
     check(out.result(), [wide(each) for each in expected])
     *held, lanes = lengths.result()
     for role, length in zip(ROLES, held, strict=True):
-        copies, rest = divmod(length * lanes, np.prod(mma.shape_of(role)))
+        copies, rest = divmod(length * lanes, np.prod(mma._shape_of(role)))
         assert (copies >= 1 and not rest) or length == 1

@@ -33,7 +33,7 @@ def test_manual_layouts_are_the_hardwares(device):
         with pytest.raises(cm.UnavailableError):
             device.target.find_mma(cm.float16, kind="mma")
     for mma in configurations:
-        arrays = [small(mma.dtype_of(role), mma.shape_of(role), seed) for seed, role in enumerate(ROLES)]
+        arrays = [small(mma._dtype_of(role), mma._shape_of(role), seed) for seed, role in enumerate(ROLES)]
         lanes = device.target.subgroup_size
         out, places = (
             output(device, (2, mma.m, mma.n), stored(mma.acc_dtype)),

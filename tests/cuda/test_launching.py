@@ -21,7 +21,7 @@ def driver(monkeypatch):
 @pytest.fixture
 def gpu(driver):
     yield (device := CudaDevice(0, "sm_90a"))
-    device.context.usable = False  # so that nothing of it is ever handed to a real driver
+    device._context.usable = False  # so that nothing of it is ever handed to a real driver
 
 
 @pytest.fixture

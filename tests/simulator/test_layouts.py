@@ -52,16 +52,16 @@ def accumulator(g, t, i):
 def expected(config, role, lane, element):
     """A wgmma's subgroup holds 16 rows as an `mma` of the same depth would (9.7.15.5.1)."""
     subgroup, g, t = lane // 32, lane % 32 >> 2, lane % 4
-    bits = 4 if config.packs_pairs else config.dtype_of("a").bits
+    bits = 4 if config._packs_pairs else config._dtype_of("a").bits
     a, b = OPERANDS[min(config.m, 16), config.k, bits]
     # Where our element is a byte, the document's is half of one.
-    pair = 2 if config.packs_pairs and role != "acc" else 1
+    pair = 2 if config._packs_pairs and role != "acc" else 1
     row, column = {"a": a, "b": b, "acc": accumulator}[role](g, t, element * pair)
     return (row // pair, column) if role == "b" else (row + 16 * subgroup, column // pair)
 
 
 def distinct(configs):
-    return {(each.kind, each.shape, each.dtype_of("a").bits, each.layouts): each for each in configs}.values()
+    return {(each.kind, each.shape, each._dtype_of("a").bits, each.layouts): each for each in configs}.values()
 
 
 INSTRUCTIONS = distinct(
@@ -75,7 +75,7 @@ INSTRUCTIONS = distinct(
 def test_nvidias_layouts_are_those_of_the_ptx_isa(config):
     for role in ("a", "acc") if config.kind == "wgmma" else ("a", "b", "acc"):
         layout = getattr(config.layouts, role)
-        assert layout.lane_count * layout.length == np.prod(config.shape_of(role))
+        assert layout.lane_count * layout.length == np.prod(config._shape_of(role))
         for place in np.ndindex(layout.lane_count, layout.length):
             assert layout.coordinates(*place) == expected(config, role, *place), (role, place)
 

@@ -61,7 +61,7 @@ def test_memory_that_the_pool_lets_go_lasts_until_its_work_has_run(device):
         nonlocal source
         results.append(advance(source[:256], 1))
         source = None
-        with device.engine() as engine:
+        with device._locked_engine() as engine:
             engine.pool.trim(0)
         gc.collect()
         assert slab() is not None
@@ -96,10 +96,10 @@ def test_running_out_of_memory_first_empties_the_pool_and_then_raises(device, mo
         raise loader.OutOfMemoryError("out of memory")
 
     cm.empty(5 << 20, cm.uint8, device=device)
-    monkeypatch.setattr(device.adapter.instance.commands, "AllocateMemory", refuse)
+    monkeypatch.setattr(device._adapter.instance.commands, "AllocateMemory", refuse)
     with pytest.raises(cm.DeviceError, match="cannot allocate 7,340,032 bytes"):
         cm.empty(7 << 20, cm.uint8, device=device)
-    with device.engine() as engine:
+    with device._locked_engine() as engine:
         assert engine.pool.idle_bytes == 0
 
 
@@ -143,10 +143,10 @@ def test_a_kernel_may_have_no_arguments(device):
 
 
 def test_a_message_from_the_validation_layer_raises(device):
-    if not device.adapter.instance.validates:
+    if not device._adapter.instance.validates:
         pytest.skip(f"{loader.VALIDATION_SWITCH} is not set")
     unlisted = cm.MmaConfig("cmma", 32, 32, 32, cm.float16, cm.float16, cm.float32)
-    pretender = VulkanDevice(0, device.adapter)
+    pretender = VulkanDevice(0, device._adapter)
     pretender.target = device.target.replace(hardware_mma=(unlisted,))
 
     @cm.kernel
@@ -158,7 +158,7 @@ def test_a_message_from_the_validation_layer_raises(device):
 
     # The layer also runs spirv-val, so every module that any test loads is validated.
     binary = step.compile(*[cm.Spec((1,), cm.int32)] * 2, 1, target=device.target).binary[:-4]
-    with device.engine() as engine, pytest.raises(cm.DeviceError, match="spirv-val"):
+    with device._locked_engine() as engine, pytest.raises(cm.DeviceError, match="spirv-val"):
         engine.context.create(fill, "ShaderModule", vk.ShaderModuleCreateInfo(codeSize=len(binary), pCode=binary))
     chain(device, 0, 1)
 
@@ -205,7 +205,7 @@ def test_a_missing_loader_says_what_to_install(monkeypatch):
 
 
 def test_a_target_follows_from_what_the_driver_reports(device):
-    properties = device.adapter.properties | {
+    properties = device._adapter.properties | {
         "deviceType": 2, "shaderSMCount": 132, "maxStorageBufferRange": 2**32 - 1, "maxMemoryAllocationSize": 2**40,
         "subgroupSize": 32, "minSubgroupSize": 8, "maxSubgroupSize": 32, "maxComputeWorkgroupSubgroups": 16,
         # Rounding can be set for f16 and f64 only together, and f64 has no choice.

@@ -30,7 +30,7 @@ def device_of(tensor: Tensor) -> tuple[int, int]:
     device: Any = tensor.memory.device
     if device is not None and device.target.language != "cuda":
         raise BufferError(f"an array on {device} cannot be shared through DLPack; `numpy()` copies it to the host")
-    return (_CPU, 0) if device is None else (_CUDA, device.ordinal)
+    return (_CPU, 0) if device is None else (_CUDA, device._ordinal)
 
 
 def export(tensor: Tensor, stream: int | None, max_version: tuple[int, int] | None) -> Any:

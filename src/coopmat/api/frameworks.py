@@ -185,7 +185,7 @@ class _Torch(Framework):
         if not self._torch.cuda.is_initialized():
             return None
         # `torch.cuda.current_stream` takes longer than a launch does.
-        return functools.partial(self._torch._C._cuda_getCurrentRawStream, device.ordinal)
+        return functools.partial(self._torch._C._cuda_getCurrentRawStream, device._ordinal)
 
 
 class _CuPy(Framework):
@@ -217,9 +217,9 @@ class _CuPy(Framework):
 
     def stream_finder(self, device: Any) -> Callable[[], int]:
         def find() -> int:
-            stream = self._cupy.cuda.get_current_stream(device.ordinal)
+            stream = self._cupy.cuda.get_current_stream(device._ordinal)
             if handle := int(stream.ptr):
-                device.streams[handle] = stream
+                device._streams[handle] = stream
             return handle
 
         return find

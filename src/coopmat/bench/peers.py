@@ -209,6 +209,6 @@ def peer_for(device: Device) -> Peer:
         except ImportError:
             raise UnavailableError("racing cuBLAS needs PyTorch; `pip install torch`") from None
         if device._home is not None and torch.cuda.is_available():
-            torch.cuda.set_device(getattr(device, "ordinal", 0))
+            torch.cuda.set_device(getattr(device, "_ordinal", 0))
             return Cublas(torch)
     return NumPy(device.target.processors if device.target.serial else None)

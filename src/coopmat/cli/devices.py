@@ -21,7 +21,7 @@ def describe_configurations(target: Target, emulated: bool) -> list[str]:
     """One line for each kind and set of types."""
     groups: dict[tuple[str, str], list[MmaConfig]] = {}
     for config in target.mma if emulated else target.hardware_mma:
-        groups.setdefault((config.kind, config.describe_types()), []).append(config)
+        groups.setdefault((config.kind, config._describe_types()), []).append(config)
     width = max((len(types) for _, types in groups), default=0)
     return [f"{kind:6}{types:{width}}  {_shapes(configs)}" for (kind, types), configs in groups.items()]
 

@@ -55,7 +55,7 @@ def _grid(config: MmaConfig, role: Role) -> Grid:
         place = layout.coordinates(lane, np.arange(layout.length))
         lanes[place], elements[place] = lane, np.arange(layout.length)
     axes = {"a": "M × K", "b": "K × N", "acc": "M × N"}[role]
-    title = f"{role} ({axes}): {lanes.shape[0]} × {lanes.shape[1]} of {config.dtype_of(role)}, {layout.length} a lane"
+    title = f"{role} ({axes}): {lanes.shape[0]} × {lanes.shape[1]} of {config._dtype_of(role)}, {layout.length} a lane"
     copies = layout.lane_count * layout.length // lanes.size
     return Grid(title + f"; {copies} lanes hold each, and the first is shown" * (copies > 1), lanes, elements)
 

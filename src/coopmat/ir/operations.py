@@ -164,7 +164,7 @@ class Cast(Pure):
 
     Integer to integer wraps or extends; a narrow integer converts only to or from a 32-bit one. Float to
     integer truncates, and is only given values in range. Conversions to float round as `DType.round` says.
-    A narrow float converts only to or from f32, and only as `Target.conversions` and `Target.widens` allow.
+    A narrow float converts only to or from f32, and only as `Target.conversions` and `Target._widens` allow.
     """
 
     operand: Value

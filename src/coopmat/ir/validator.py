@@ -118,7 +118,7 @@ def _is_well_typed(operation: ops.Operation, target: Target) -> bool:
             matrix = operation if isinstance(operation, ops.MatrixLoad) else operation.value
             return _addresses(operation.buffer, operation.index, matrix.type.dtype)
         case ops.LaneMulAdd() | ops.WarpgroupMulAdd():
-            return operation.config in target.mma_set
+            return operation.config in target._mma_set
     return True
 
 
@@ -153,7 +153,7 @@ def _is_sound_arithmetic(value: ops.Pure, target: Target) -> bool:
         case ops.Cast():
             narrow, other = sorted((dtype, value.operand.type.dtype), key=lambda each: not each.is_narrow)
             if narrow.is_narrow and narrow.is_float:
-                return other is float32 and (target.widens(narrow) if dtype is other else narrow in target.conversions)
+                return other is float32 and (target._widens(narrow) if dtype is other else narrow in target.conversions)
             return other in (int32, uint32) if narrow.is_narrow else bool_ not in (narrow, other)
         case ops.Bitcast():
             return type.nbytes == value.operand.type.nbytes and bool_ not in (dtype, value.operand.type.dtype)

@@ -157,9 +157,9 @@ class Range(Traced):
 
         def variable() -> Value:
             value = first + counter() * stride
-            if not isinstance(value.node, ops.Leaf) and (upward := decide(stride >= 0)) in (True, False):
+            if not isinstance(value._node, ops.Leaf) and (upward := decide(stride >= 0)) in (True, False):
                 low, high = (start.facts.low, stop.facts.high - 1) if upward else (stop.facts.low + 1, start.facts.high)
-                value.node.facts = Facts(low, max(low + 1, high), value.node.facts.divisor).wrapped(dtype)
+                value._node.facts = Facts(low, max(low + 1, high), value._node.facts.divisor).wrapped(dtype)
             return value
 
         return loop, variable
@@ -311,7 +311,7 @@ def unchanged(watch: Watch, frame: FrameType) -> Iterator[None]:
         if isinstance(place, int):
             if not item.is_current():
                 raise cannot_change(item.container)
-        elif not same(item, after.get(place)) and (not isinstance(item, Value) or builder().visible(item.node)):
+        elif not same(item, after.get(place)) and (not isinstance(item, Value) or builder().visible(item._node)):
             raise CompileError(f"`{place}` cannot change here; use an `if` or `for` statement, or `coopmat.private`")
 
 

@@ -119,7 +119,7 @@ def _decode(value: ops.Value) -> ops.Value:
     build, dtype = builder(), value.type.dtype
     if dtype is tfloat32:
         return _reinterpret(value, float32)
-    if current().target.widens(dtype):
+    if current().target._widens(dtype):
         return build.cast(value, float32)
     binary = build.binary
     code = build.cast(_reinterpret(value, dtypes.integer(dtype.bits, signed=False)), uint32)

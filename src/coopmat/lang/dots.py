@@ -77,4 +77,4 @@ def _by_lane(left: ops.Value, right: ops.Value, addend: Any, factors: Factors) -
 
 
 def _instruction(x: Value, y: Value, total: Value, factors: Factors) -> Value:
-    return Value(builder().pure(ops.PackedDot(total.node.type, x.node, y.node, total.node, factors)))
+    return Value(builder().pure(ops.PackedDot(total._node.type, x._node, y._node, total._node, factors)))

@@ -48,7 +48,7 @@ class FragmentType:
 
     @property
     def shape(self) -> tuple[int, int]:
-        rows, columns = self.config.shape_of(self.role)
+        rows, columns = self.config._shape_of(self.role)
         return 1 if 0 in self._collapsed else rows, 1 if 1 in self._collapsed else columns
 
     @property
@@ -83,7 +83,7 @@ class FragmentType:
         self._check()
         element = Value(as_node(value, Type(self.dtype)))
         if self._opaque is not None:
-            return Fragment(self, True, (Value(builder().emit(ops.MatrixFill(self._opaque, element.node))),))
+            return Fragment(self, True, (Value(builder().emit(ops.MatrixFill(self._opaque, element._node))),))
         return self._of([element] * self.length)
 
     def load(self, view: View, row: Index = 0, column: Index = 0, *, checked: bool = True) -> Fragment:
@@ -139,13 +139,13 @@ class FragmentType:
     @property
     def _layout(self) -> LaneLayout:
         layouts = self.config.layouts
-        whole = getattr(layouts, self.role) if layouts else spread(*self.config.shape_of(self.role), subgroup_size())
+        whole = getattr(layouts, self.role) if layouts else spread(*self.config._shape_of(self.role), subgroup_size())
         return _collapse(whole, self._collapsed) if self._collapsed else whole
 
     @property
     def _opaque(self) -> Type | None:
         """The IR's type for it, if the driver can hold it."""
-        if self.config.layouts or self._collapsed or self.dtype is not self.config.dtype_of(self.role):
+        if self.config.layouts or self._collapsed or self.dtype is not self.config._dtype_of(self.role):
             return None
         return Type(self.dtype, 1, (self.config, self.role))
 
@@ -159,12 +159,12 @@ class FragmentType:
         return Fragment(self, False, transfers.group(self._layout, elements))
 
 
-MmaConfig.fragment_type = FragmentType
+MmaConfig._fragment_type = FragmentType
 
 
 def check_available(config: MmaConfig) -> None:
     target = current().target
-    if config not in target.mma_set:
+    if config not in target._mma_set:
         raise CompileError(f"{config} is not a configuration of {target.name}; choose one with its `find_mma`")
 
 

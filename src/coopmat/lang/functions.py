@@ -29,7 +29,7 @@ _NORMAL_TAIL = (
 def cdiv(numerator: Any, denominator: Any) -> Any:
     """Integer division that rounds up, inside or outside a kernel."""
     if isinstance(numerator, Value) and isinstance(denominator, int) and denominator > 0:
-        _, high, _ = numerator.node.facts
+        _, high, _ = numerator._node.facts
         if high + denominator <= numerator.dtype.bounds[1]:
             return (numerator + (denominator - 1)) // denominator
     return numerator // denominator + (numerator % denominator != 0)
@@ -121,7 +121,7 @@ def _polynomial(coefficients: Sequence[float], x: Value) -> Any:
 def erf(x: Value) -> Any:
     """The error function."""
     if x.dtype is float64:
-        return Value(arithmetic.unary("erf", x.node))
+        return Value(arithmetic.unary("erf", x._node))
     far = 1 - exp2(_polynomial(_ERF_FAR, minimum(abs(x), 4)))
     return where(abs(x) >= 1, where(x < 0, -far, far), x * _polynomial(_ERF_NEAR, x * x))
 

@@ -110,7 +110,7 @@ def _merge(place: Place, items: list[Any], exits: Sequence[Exit], state: State) 
 
 def _merge_numbers(place: Place, items: list[Any], exits: Sequence[Exit]) -> object:
     build, first = builder(), items[0]
-    if all(same(item, first) for item in items) and (type(first) is not Value or build.visible(first.node)):
+    if all(same(item, first) for item in items) and (type(first) is not Value or build.visible(first._node)):
         return first
     variable, facts = _variable(place, common_type(items)), []
     for item, exit in zip(items, exits, strict=True):

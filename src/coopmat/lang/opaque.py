@@ -50,7 +50,7 @@ def _load(type: Type, view: View, corner: Sequence[Index]) -> Value:
 
 
 def _store(matrix: Value, view: View, corner: Sequence[Index]) -> None:
-    builder().emit(ops.MatrixStore(view._storage.buffer, *_address(view, corner), matrix.node))
+    builder().emit(ops.MatrixStore(view._storage.buffer, *_address(view, corner), matrix._node))
 
 
 def gather(type: Type, layout: LaneLayout, registers: Registers) -> Value:
@@ -77,7 +77,7 @@ def read(type: Type, layout: LaneLayout, view: View, corner: Sequence[Index], ch
 
 def write(matrix: Value, layout: LaneLayout, view: View, corner: Sequence[Index], checked: bool) -> None:
     choose(
-        _is_direct(matrix.node.type, layout, view, corner, checked),
+        _is_direct(matrix._node.type, layout, view, corner, checked),
         lambda: _store(matrix, view, corner),
         lambda: transfers.write(layout, scatter(matrix, layout), view, corner, checked),
     )
@@ -86,12 +86,12 @@ def write(matrix: Value, layout: LaneLayout, view: View, corner: Sequence[Index]
 def map_in_place(function: Callable[..., Any], operands: Sequence[Any]) -> Value | None:
     """Applies `function` without leaving the registers; None if its result is of another type."""
     build = builder()
-    matrices = {id(each): each.node for each in operands if isinstance(each, Value) and each.node.type.fragment}
+    matrices = {id(each): each._node for each in operands if isinstance(each, Value) and each._node.type.fragment}
     elements = {key: ops.BlockArgument(Type(node.type.dtype)) for key, node in matrices.items()}
     type = next(iter(matrices.values())).type
     with build.nested(*elements.values()) as body:
         result = function(*(Value(elements[id(each)]) if id(each) in elements else each for each in operands))
-    if result.node.type != Type(type.dtype) or not all(isinstance(each, ops.Pure) for each in body):
+    if result._node.type != Type(type.dtype) or not all(isinstance(each, ops.Pure) for each in body):
         return None
-    mapped = ops.MatrixMap(type, tuple(matrices.values()), tuple(elements.values()), body, result.node)
+    mapped = ops.MatrixMap(type, tuple(matrices.values()), tuple(elements.values()), body, result._node)
     return Value(build.emit(mapped))

@@ -68,7 +68,7 @@ def copy_async(
         inside = array._contains(start, [1] * array.ndim)
         valid = where(inside, maximum(minimum(array.shape[axis] - start[axis], count), 0), 0)
         # Even a copy of nothing must be given an address inside the buffer.
-        safe = where(inside, Value(source), 0).node
+        safe = where(inside, Value(source), 0)._node
     else:
         array._check(start, [count if each == axis else 1 for each in range(array.ndim)])
     builder().emit(
@@ -119,7 +119,7 @@ class Mbarrier(Traced):
     def wait(self, parity: Index) -> None:
         """Waits for the end of the phase of this parity: 0, then 1, then 0. A new barrier passes 1 at once."""
         phase = Value(as_index(parity, int32)) & 1
-        builder().emit(ops.MbarrierWait(self._barriers, as_index(self._index, int32), phase.node))
+        builder().emit(ops.MbarrierWait(self._barriers, as_index(self._index, int32), phase._node))
 
 
 class MbarrierArray(Traced):
@@ -160,7 +160,7 @@ def cluster_store(tile: View, index: Position, value: Scalar, *, rank: Index, ba
         raise CompileError("a cluster store moves up to four neighbours along the last axis, provably so aligned")
     tile._inside(start, len(data), last, checked=False)
     buffer, rank_node, slot = tile._storage.buffer, as_index(rank, int32), as_index(barrier._index, int32)
-    builder().emit(ops.ClusterStore(buffer, tile._index(start), data.node, rank_node, barrier._barriers, slot))
+    builder().emit(ops.ClusterStore(buffer, tile._index(start), data._node, rank_node, barrier._barriers, slot))
 
 
 # ---- TMA

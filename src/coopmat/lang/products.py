@@ -54,7 +54,7 @@ def mul_add(
         return accumulator.value
     left, right, total = _expect(a, config.a), _expect(b, config.b), _expect(acc, config.acc)
     if config.layouts is None:
-        nodes = [each._registers[0].node for each in (left, right, total)]
+        nodes = [each._registers[0]._node for each in (left, right, total)]
         return Fragment(total.type, True, (Value(builder().emit(ops.MatrixMulAdd(nodes[2].type, *nodes))),))
     if config.emulated:
         return _emulate(config, left, right, total)
@@ -70,17 +70,17 @@ def _scale_words(config: MmaConfig, a: View, b: View) -> list[ops.Value]:
             )
     group, blocks = lane_id() // 4, config.k // (config.scale_block or 1)
     rows = a.load((group + lane_id() % 2 * 8, 0), blocks), b.load((0, group), blocks, axis=0)
-    return [bitcast(vector([codes] * (4 // blocks)), uint32).node for codes in rows]
+    return [bitcast(vector([codes] * (4 // blocks)), uint32)._node for codes in rows]
 
 
 def _by_instruction(config: MmaConfig, a: Fragment, b: Fragment, acc: Fragment, scales: list[ops.Value]) -> Fragment:
     """Repeats one instruction over the tile, in the order that `targets.mma.portable` lays it out."""
-    unit = config.instruction or config
+    unit = config._instruction or config
     rows, columns, steps = config.m // unit.m, config.n // unit.n, config.k // unit.k
 
     def split(fragment: Fragment, count: int) -> list[ops.Value]:
         size = len(fragment._registers) // count
-        return [vector(fragment._registers[tile * size : (tile + 1) * size]).node for tile in range(count)]
+        return [vector(fragment._registers[tile * size : (tile + 1) * size])._node for tile in range(count)]
 
     left, right, totals = split(a, rows * steps), split(b, columns * steps), split(acc, rows * columns)
     for step in range(steps):
@@ -140,7 +140,7 @@ class Accumulator(Traced):
     @value.setter
     def value(self, fragment: Fragment) -> None:
         for index, element in enumerate(_expect(fragment, self._type)._elements()):
-            builder().emit(ops.Store(self._buffer, as_index(index), element.node))
+            builder().emit(ops.Store(self._buffer, as_index(index), element._node))
 
     def mul_add(self, a: Fragment | View, b: Fragment | View, *, accumulate: Any = True) -> None:
         """Starts adding `a @ b`, or storing it unless `accumulate`.
@@ -152,7 +152,7 @@ class Accumulator(Traced):
         if isinstance(a, View):
             left = _shared_operand(a, config.a, depth_axis=1)
         else:
-            left = vector(_expect(a, config.a)._registers).node
+            left = vector(_expect(a, config.a)._registers)._node
         right = _shared_operand(b, config.b, depth_axis=0)
         builder().emit(ops.WarpgroupMulAdd(config, self._buffer, left, right, as_condition(accumulate)))
 

@@ -39,7 +39,7 @@ def is_number(item: object) -> bool:
 
 def same(left: object, right: object) -> bool:
     if isinstance(left, Value) or isinstance(right, Value):
-        return getattr(left, "node", None) is getattr(right, "node", None)
+        return getattr(left, "_node", None) is getattr(right, "_node", None)
     if left is right or type(left) is not type(right):
         return left is right
     return repr(left) == repr(right) if is_number(left) else isinstance(left, ATOMS) and left == right

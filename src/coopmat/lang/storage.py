@@ -48,7 +48,7 @@ class Strided(Storage):
         total = self.offset
         for coordinate, stride in zip(coordinates, self.strides, strict=True):
             total = total + Value(as_index(coordinate, total.dtype)) * stride
-        return total.node
+        return total._node
 
 
 class Swizzled(Storage):
@@ -78,9 +78,9 @@ class Swizzled(Storage):
 
     def unswizzled_index(self, coordinates: Sequence[Index]) -> ops.Value:
         """What TMA and wgmma are given, since they swizzle for themselves."""
-        return (self._row_start(coordinates) + coordinates[-1] % self.width).node
+        return (self._row_start(coordinates) + coordinates[-1] % self.width)._node
 
     def index(self, coordinates: Sequence[Index]) -> ops.Value:
         chunks = self.swizzle // CHUNK_BYTES
         turn = coordinates[-2] % PATTERN_ROWS // (PATTERN_ROWS // chunks) * (self.width // chunks)
-        return (self._row_start(coordinates) + (coordinates[-1] % self.width ^ turn)).node
+        return (self._row_start(coordinates) + (coordinates[-1] % self.width ^ turn))._node

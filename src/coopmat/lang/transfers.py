@@ -183,7 +183,7 @@ def _load_blocks(view: View, start: Sequence[Index], count: int, transposed: boo
 
 def _store_blocks(view: View, start: Sequence[Index], registers: Sequence[Value], transposed: bool) -> None:
     words = vector([bitcast(register, uint32) for register in registers])
-    builder().emit(ops.StoreMatrices(view._storage.buffer, view._index(start), transposed, words.node))
+    builder().emit(ops.StoreMatrices(view._storage.buffer, view._index(start), transposed, words._node))
 
 
 def _block_row(view: View, index: Position, count: int, transposed: bool) -> tuple[Index, ...]:
@@ -210,7 +210,7 @@ def ldmatrix(view: View, index: Position, count: int = 4, *, transpose: bool = F
 def stmatrix(view: View, index: Position, registers: Sequence[Value], *, transpose: bool = False) -> None:
     """The inverse of `ldmatrix`."""
     converted = [register.astype(view.dtype) for register in registers]
-    if any(register.node.type.nbytes != 4 for register in converted):
+    if any(register._node.type.nbytes != 4 for register in converted):
         raise CompileError(f"each register must hold 4 bytes of {view.dtype}")
     _store_blocks(view, _block_row(view, index, len(converted), transpose), converted, transpose)
 
@@ -234,4 +234,4 @@ def synchronize(lanes: int) -> None:
         barrier("subgroup")
     else:
         number = (subgroup_id() // (lanes // subgroup_size()) + 1 + NAMED_BARRIERS).astype(int32)
-        builder().emit(ops.NamedBarrier(number.node, lanes, True))
+        builder().emit(ops.NamedBarrier(number._node, lanes, True))

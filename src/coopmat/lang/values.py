@@ -174,33 +174,33 @@ class Collective(Elementwise, ABC):
 class Value(Elementwise):
     """A scalar or a short vector that is known only when the kernel runs."""
 
-    __slots__ = ("node",)
+    __slots__ = ("_node",)
 
     def __init__(self, node: ops.Value) -> None:
-        self.node = node
+        self._node = node
 
     @property
     def dtype(self) -> DType:
-        return self.node.type.dtype
+        return self._node.type.dtype
 
     def __len__(self) -> int:
         """The number of lanes: 1 for a scalar."""
-        return self.node.type.lanes
+        return self._node.type.lanes
 
     def __getitem__(self, index: int | slice) -> Value:
         """A lane of a vector, or a slice of its lanes."""
         lanes = range(len(self))[index]
         if isinstance(lanes, int):
-            return Value(builder().extract(self.node, lanes))
+            return Value(builder().extract(self._node, lanes))
         if lanes.step == 1 and len(lanes) in VECTOR_LANES and lanes.start % len(lanes) == 0:
-            return Value(builder().extract(self.node, lanes.start, len(lanes)))
+            return Value(builder().extract(self._node, lanes.start, len(lanes)))
         return vector([self[lane] for lane in lanes])
 
     def __iter__(self) -> Iterator[Value]:
         return (self[lane] for lane in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<run-time {self.node.type}>"
+        return f"<run-time {self._node.type}>"
 
     def __format__(self, specification: str) -> NoReturn:
         raise CompileError("a run-time value cannot be formatted; pass it to `print` as an argument of its own")
@@ -257,7 +257,7 @@ def promote(left: DType, right: DType) -> DType:
 
 def result_type(operands: Sequence[object]) -> Type:
     """A literal takes its neighbour's type if that is of its kind or above."""
-    types = [operand.node.type for operand in operands if isinstance(operand, Value)]
+    types = [operand._node.type for operand in operands if isinstance(operand, Value)]
     if any(each.fragment for each in types):
         return types[0]
     dtype = functools.reduce(promote, (each.dtype for each in types), bool_)
@@ -275,7 +275,7 @@ def result_type(operands: Sequence[object]) -> Type:
 def as_node(operand: object, type: Type | None = None) -> ops.Value:
     """`operand` converted to `type`, or at its own. A literal must be in the type's range."""
     if isinstance(operand, Value):
-        node = operand.node
+        node = operand._node
         if type is None or node.type == type:
             return node
         if node.type.lanes not in (1, type.lanes):
@@ -310,7 +310,7 @@ def as_condition(operand: object) -> ops.Value:
 
 def simplify(operand: Any) -> Any:
     """A Python number in place of an integer or bool that turned out to be constant."""
-    node = operand.node if isinstance(operand, Value) else operand
+    node = operand._node if isinstance(operand, Value) else operand
     if isinstance(node, ops.Constant) and node.type.lanes == 1 and not node.type.dtype.is_float:
         return node.value
     return Value(node) if isinstance(node, ops.Value) else operand
@@ -338,7 +338,7 @@ def cast_to(operand: Any, dtype: object) -> Any:
 @elementwise
 def _cast(operand: Scalar, *, dtype: DType) -> Value:
     if isinstance(operand, Value):
-        return Value(convert(operand.node, dtype))
+        return Value(convert(operand._node, dtype))
     return Value(builder().constant(literal(operand), Type(dtype)))
 
 
@@ -351,7 +351,7 @@ def as_floats(*operands: object) -> list[ops.Value]:
 
 @elementwise
 def _unary(operand: Any, *, function: Callable[[ops.Value], ops.Value]) -> Any:
-    return Value(function(operand.node))
+    return Value(function(operand._node))
 
 
 def _invert(value: ops.Value) -> ops.Value:
@@ -399,7 +399,7 @@ def _integer_lanes(node: ops.Value, lanes: int) -> ops.Value:
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int) and exponent >= 0 and (exponent <= 4 or not base.dtype.is_float):
         if exponent <= 1:
-            return base if exponent else Value(builder().constant(1, base.node.type))
+            return base if exponent else Value(builder().constant(1, base._node.type))
         half = _power(base * base, exponent // 2)
         return half * base if exponent % 2 else half
     if not result_type([base, exponent]).dtype.is_float:

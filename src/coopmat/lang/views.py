@@ -268,7 +268,7 @@ class View(Traced):
     def _write(self, start: Sequence[Index], data: Value, axis: int, guard: Any) -> None:
         buffer, condition = self._storage.buffer, decide(guard)
         for lanes, index in self._pieces(start, len(data), axis) if condition is not False else ():
-            builder().emit(ops.Store(buffer, index, convert(data[lanes].node, buffer.dtype), _guard(condition)))
+            builder().emit(ops.Store(buffer, index, convert(data[lanes]._node, buffer.dtype), _guard(condition)))
 
 
 def _guard(condition: bool | ops.Value) -> ops.Value | None:

@@ -168,11 +168,11 @@ def barrier(scope: Literal["subgroup", "workgroup", "cluster"] = "workgroup") ->
 def named_barrier(number: Index, threads: int, *, wait: bool = True) -> None:
     """A barrier (numbered 0 to 6) among whole subgroups totalling `threads`. `wait=False` only arrives."""
     index = Value(as_index(number, int32))
-    if index.node.facts.high < 0 or index.node.facts.low >= NAMED_BARRIERS:
+    if index._node.facts.high < 0 or index._node.facts.low >= NAMED_BARRIERS:
         raise CompileError(f"named barriers are numbered 0 to {NAMED_BARRIERS - 1}")
     if operator.index(threads) % subgroup_size() or not 0 < threads <= workgroup_size():
         raise CompileError(f"a named barrier joins whole subgroups of this workgroup, not {threads} threads")
-    builder().emit(ops.NamedBarrier((index + 1).node, threads, wait))
+    builder().emit(ops.NamedBarrier((index + 1)._node, threads, wait))
 
 
 # ---- Atomics
@@ -225,7 +225,7 @@ def _shuffle(mode: Literal["index", "xor", "broadcast"], item: Scalar, lane: Ind
         return value
     if value.dtype is bool_:
         return _shuffle(mode, value.astype(int32), lane).astype(bool_)
-    type = value.node.type
+    type = value._node.type
     if type.nbytes < 4:
         padded = functions.bitcast(vector([value] * (4 // type.nbytes)), uint32)
         return functions.bitcast(_shuffle(mode, padded, lane), type.dtype)[: type.lanes]
@@ -235,7 +235,7 @@ def _shuffle(mode: Literal["index", "xor", "broadcast"], item: Scalar, lane: Ind
     if type not in (INT32, Type(uint32), Type(float32)):
         return functions.bitcast(_shuffle(mode, functions.bitcast(value, uint32), lane), type.dtype)
     source = Value(as_index(lane, int32)) % subgroup_size()
-    return Value(build.emit(ops.Shuffle(type, mode, value.node, source.node, facts=value.node.facts)))
+    return Value(build.emit(ops.Shuffle(type, mode, value._node, source._node, facts=value._node.facts)))
 
 
 def subgroup_broadcast(value: Scalar, lane: Index = 0) -> Value:
@@ -268,7 +268,7 @@ def _reduce(name: Literal["add", "minimum", "maximum"], item: Scalar) -> Value:
     if len(value) > 1:
         value = vector([_reduce(name, lane) for lane in value])
     elif subgroup_size() > 1 and (value.dtype in (int32, uint32) or (value.dtype is float32 and name == "add")):
-        value = Value(builder().emit(ops.SubgroupReduce(value.node.type, name, value.node)))
+        value = Value(builder().emit(ops.SubgroupReduce(value._node.type, name, value._node)))
     else:
         for bit in range(subgroup_size().bit_length() - 1):
             value = REDUCTIONS[name](value, subgroup_shuffle_xor(value, 1 << bit))
@@ -309,7 +309,7 @@ def print_(*items: object, sep: str = " ") -> None:
         if hasattr(item, "_printable"):
             item = item._printable()
         if isinstance(item, Value) and len(item) == 1:
-            return [widen(item.node)]
+            return [widen(item._node)]
         if isinstance(item, Value | tuple | list):
             return ["[", *joined(list(item), ", "), "]"]
         return [str(item)]

@@ -91,7 +91,9 @@ class FragmentKit(_MatrixKit):
     def tile(self, shape: Shape, block: Block) -> Tile:
         mma, target = self.mma, self.request.target
         self._check_tile(mma, shape, block)
-        wider = (each for each in target.hardware_mma if each.instruction == mma and each.k == mma.k and each.n > mma.n)
+        wider = (
+            each for each in target.hardware_mma if each._instruction == mma and each.k == mma.k and each.n > mma.n
+        )
         wide = next((each for each in wider if shape.share[1] % each.n == 0), None)
         # A persistent workgroup has no neighbour to multiply while it stores, so its stores must be quick.
         staged = self.strategy.loop == "specialized" and mma.m == PIECE_ROWS and not mma.emulated

@@ -57,7 +57,7 @@ def pair_config(request: Request) -> MmaConfig | None:
     def takes_scales(config: MmaConfig) -> bool:
         if config.scale_dtype is None:
             return config.a_dtype.bits == 8 and min(map(_grain, sources)) >= config.k
-        whole_bytes = config.packs_pairs or config.a_dtype.bits == config.b_dtype.bits == 8
+        whole_bytes = config._packs_pairs or config.a_dtype.bits == config.b_dtype.bits == 8
         return whole_bytes and all(
             each.encoding is not None
             and each.axis == DEPTH
@@ -95,20 +95,20 @@ class FragmentPairKit(FragmentKit):
 
     def _depths(self, *lengths: int) -> list[int]:
         return [
-            depth * (2 if self.mma.packs_pairs else 1)
+            depth * (2 if self.mma._packs_pairs else 1)
             for depth in lengths
             if depth * 8 >= self.mma.k * self.mma.a_dtype.bits
         ]
 
     def _stage_dtype(self, side: int) -> DType:
-        return self.mma.dtype_of("b" if side else "a")
+        return self.mma._dtype_of("b" if side else "a")
 
     def tile(self, shape: Shape, block: Block) -> Tile:
         grain = self.mma.k if self.mma.scale_dtype else math.gcd(block.k, *map(_grain, self._sources))
         return _as(ScaledFragments, super().tile(shape, block), grain=grain)
 
     def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
-        if self.mma.packs_pairs:
+        if self.mma._packs_pairs:
             bytewise = replace(self.mma, k=self.mma.k // 2, a_dtype=uint8)
             tile = replace(tile, block=tile.block._replace(k=tile.block.k // 2), mma=bytewise)  # type: ignore[call-arg]
         return _coded(self._sources[side], *super().operand(side, tile))

@@ -56,7 +56,7 @@ class ScaledFragments(Fragments):
     ) -> tuple[Fragment, ...]:
         (rows, columns), totals, mma = self._corners(), list(sums), self.mma
         for first in cm.unroll(0, self.block.k, self.grain):
-            k, codes = a.corner[DEPTH] + first, 2 if mma.packs_pairs else 1
+            k, codes = a.corner[DEPTH] + first, 2 if mma._packs_pairs else 1
             steps = [self._load(a, b, depth // codes) for depth in cm.unroll(first, first + self.grain, mma.k)]
             for number in cm.unroll(len(totals)):
                 across, down = divmod(number, len(rows))

@@ -96,7 +96,7 @@ def _e2m1_halves(both: Field, dtype: DType) -> Value:
 
 def _side_by_side(first: Field, second: Field) -> Field:
     """A word that has the second field 16 bits above the first, as a prepared order does already."""
-    distance = second.start - first.start if first.word.node is second.word.node else 0
+    distance = second.start - first.start if first.word._node is second.word._node else 0
     if distance == _HALF:
         return first
     # The pairs that lie between these two are moved with them, and will find their word already made.

@@ -22,10 +22,10 @@ class SimulatedDevice(HostDevice):
         self.description = f"{target.name}, simulated with seed {seed}"
         # Printing is how kernels are debugged, so it works even where the real device has none.
         self.target = target.replace(features=target.features | {Feature.PRINT})
-        self.seed = seed
+        self._seed = seed
 
     def _load(self, origin: Origin) -> Program:
-        return SimulatedProgram(origin.kernel, self.seed)
+        return SimulatedProgram(origin.kernel, self._seed)
 
 
 class SimulatedProgram(Program):

@@ -49,7 +49,7 @@ class Arrangement:
 @lru_cache(maxsize=512)
 def arrangement(config: MmaConfig, role: Role, lanes: int, width: int) -> Arrangement:
     """Where a subgroup holds only some of a fragment's rows, the arrangement is of the first subgroup's."""
-    shape = config.shape_of(role)
+    shape = config._shape_of(role)
     if config.layouts is None:
         flat = np.arange(-(-math.prod(shape) // lanes) * lanes).reshape(-1, lanes) % math.prod(shape)
         return Arrangement(shape, *np.divmod(flat, shape[1]), width)
@@ -88,7 +88,7 @@ def _scaled(agent: Agent, operation: ops.LaneMulAdd, a: Array, b: Array) -> tupl
 
     def decode(rows: Array, format: DType, scales: ops.Value) -> Array:
         rows = rows.view(np.uint8)
-        if config.packs_pairs:
+        if config._packs_pairs:
             rows = np.stack([rows & 15, rows >> 4], axis=-1).reshape(*rows.shape[:-1], -1)
         elif format.bits == 4:
             rows = rows >> 2

@@ -27,7 +27,7 @@ class Layouts(NamedTuple):
 class MmaConfig:
     """One way to compute `acc[m, n] += a[m, k] @ b[k, n]` across a subgroup (four of them, for wgmma).
 
-    Operands of fewer than 8 bits are u8 fragments of codes. With `packs_pairs` a byte holds two neighbours
+    Operands of fewer than 8 bits are u8 fragments of codes. Where `k` is 64, a byte holds two neighbours
     along K, the first in its low bits. Otherwise it holds one: six bits at the bottom, or four in the middle.
     """
 
@@ -45,40 +45,40 @@ class MmaConfig:
     # None where only the driver knows them.
     layouts: Layouts | None = field(default=None, repr=False, hash=False)
     # The `mma` instruction that a `cmma` configuration repeats, if it is built from one.
-    instruction: MmaConfig | None = field(default=None, repr=False, hash=False)
+    _instruction: MmaConfig | None = field(default=None, repr=False, hash=False)
 
     # The language sets this, since targets cannot import it.
-    fragment_type: ClassVar[Callable[[MmaConfig, Role, DType], FragmentType]]
+    _fragment_type: ClassVar[Callable[[MmaConfig, Role, DType], FragmentType]]
 
     @property
     def a(self) -> FragmentType:
-        return MmaConfig.fragment_type(self, "a", self.dtype_of("a"))
+        return MmaConfig._fragment_type(self, "a", self._dtype_of("a"))
 
     @property
     def b(self) -> FragmentType:
-        return MmaConfig.fragment_type(self, "b", self.dtype_of("b"))
+        return MmaConfig._fragment_type(self, "b", self._dtype_of("b"))
 
     @property
     def acc(self) -> FragmentType:
-        return MmaConfig.fragment_type(self, "acc", self.acc_dtype)
+        return MmaConfig._fragment_type(self, "acc", self.acc_dtype)
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.m, self.n, self.k
 
     @property
-    def packs_pairs(self) -> bool:
+    def _packs_pairs(self) -> bool:
         return self.a_dtype.bits == 4 and self.k == 64
 
-    def shape_of(self, role: Role) -> tuple[int, int]:
-        depth = self.k // 2 if self.packs_pairs else self.k
+    def _shape_of(self, role: Role) -> tuple[int, int]:
+        depth = self.k // 2 if self._packs_pairs else self.k
         return {"a": (self.m, depth), "b": (depth, self.n), "acc": (self.m, self.n)}[role]
 
-    def dtype_of(self, role: Role) -> DType:
+    def _dtype_of(self, role: Role) -> DType:
         dtype = {"a": self.a_dtype, "b": self.b_dtype, "acc": self.acc_dtype}[role]
         return uint8 if dtype.bits < 8 else dtype
 
-    def describe_types(self) -> str:
+    def _describe_types(self) -> str:
         notes = [
             *([f"{self.scale_dtype} scale per {self.scale_block}"] if self.scale_dtype else []),
             *(["saturating"] if self.saturating else []),
@@ -87,7 +87,7 @@ class MmaConfig:
         return f"{self.a_dtype} × {self.b_dtype} → {self.acc_dtype}" + "".join(f", {note}" for note in notes)
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.m}×{self.n}×{self.k} {self.describe_types()}"
+        return f"{self.kind} {self.m}×{self.n}×{self.k} {self._describe_types()}"
 
 
 def portable(instruction: MmaConfig, m: int, n: int, k: int) -> MmaConfig:
@@ -104,7 +104,7 @@ def portable(instruction: MmaConfig, m: int, n: int, k: int) -> MmaConfig:
         b.repeated(down(steps, instruction.k), along_n),
         acc.repeated(along_n, along_m),
     )
-    return replace(instruction, kind="cmma", m=m, n=n, k=k, layouts=layouts, instruction=instruction)
+    return replace(instruction, kind="cmma", m=m, n=n, k=k, layouts=layouts, _instruction=instruction)
 
 
 @cache

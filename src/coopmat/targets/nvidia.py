@@ -122,7 +122,7 @@ def _warp_instructions(capability: int) -> Iterator[MmaConfig]:
 def _portable_configurations(instructions: tuple[MmaConfig, ...]) -> Iterator[MmaConfig]:
     best: dict[str, MmaConfig] = {}
     for instruction in instructions:
-        best.setdefault(instruction.describe_types(), instruction)
+        best.setdefault(instruction._describe_types(), instruction)
     for instruction in best.values():
         depth = max(instruction.k, 16 if instruction.a_dtype.bits <= 16 else 8)
         yield portable(instruction, 16, 16, depth)

@@ -109,7 +109,7 @@ class Target:
         """Whether kernels can use values of this type."""
         return dtype.bits < 64 or self.has(Feature.FLOAT64 if dtype.is_float else Feature.INT64)
 
-    def widens(self, dtype: DType) -> bool:
+    def _widens(self, dtype: DType) -> bool:
         """Whether an instruction converts this narrow float to f32."""
         return dtype in self.conversions or (dtype is dtypes.float16 and self.has(Feature.FLOAT16_WIDENING))
 
@@ -126,7 +126,7 @@ class Target:
         )
 
     @cached_property
-    def mma_set(self) -> frozenset[MmaConfig]:
+    def _mma_set(self) -> frozenset[MmaConfig]:
         return frozenset(self.mma)
 
     def find_mma(

@@ -97,7 +97,7 @@ class Memory:
         type = access.value.type if isinstance(access, ops.Store | ops.MatrixStore) else access.type
         if isinstance(access, ops.MatrixLoad | ops.MatrixStore):
             assert type.fragment
-            length = type.fragment[0].shape_of(type.fragment[1])[not access.column_major]
+            length = type.fragment[0]._shape_of(type.fragment[1])[not access.column_major]
             return min(self._kernel.target.fragment_alignment, length * type.dtype.itemsize)
         return type.nbytes
 

@@ -131,7 +131,7 @@ class Module:
             self.require(Capability.CooperativeMatrixKHR)
             if type.dtype is bfloat16:
                 self.require(Capability.BFloat16CooperativeMatrixKHR)
-            operands = map(self.constant, (Scope.Subgroup, *config.shape_of(role), _MATRIX_USES[role]))
+            operands = map(self.constant, (Scope.Subgroup, *config._shape_of(role), _MATRIX_USES[role]))
             return self._declare_type(Op.TypeCooperativeMatrixKHR, self.type(Type(type.dtype)), *operands)
         if type.lanes > 1:
             return self._declare_type(Op.TypeVector, self.type(Type(type.dtype)), type.lanes)

@@ -76,4 +76,4 @@ def _alignment(access: Access) -> int:
     type = moved(access)
     assert type.fragment is not None
     config, role = type.fragment
-    return min(config.shape_of(role)) * type.dtype.itemsize
+    return min(config._shape_of(role)) * type.dtype.itemsize

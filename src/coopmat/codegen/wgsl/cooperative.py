@@ -41,7 +41,7 @@ class Cooperative(Control):
         if type.fragment is None:
             return super().type_name(type)
         config, role = type.fragment
-        rows, columns = config.shape_of(role)
+        rows, columns = config._shape_of(role)
         if self._is_dawn and not config.saturating:
             return f"subgroup_matrix_{_DAWN_ROLES[role]}<{type.dtype}, {columns}, {rows}>"
         if WGPU_MATRICES in self.extensions and rows == columns in (8, 16) and type.dtype in (float16, float32):
@@ -105,7 +105,7 @@ class Cooperative(Control):
 
 def _elements(type: Type) -> int:
     assert type.fragment is not None
-    return math.prod(type.fragment[0].shape_of(type.fragment[1]))
+    return math.prod(type.fragment[0]._shape_of(type.fragment[1]))
 
 
 def _ones(type: Type) -> str:

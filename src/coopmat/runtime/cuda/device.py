@@ -56,7 +56,7 @@ class CudaDevice(Device):
     _binds = True
 
     def __init__(self, ordinal: int, architecture: str) -> None:
-        self.ordinal = ordinal
+        self._ordinal = ordinal
         self.name = f"cuda:{ordinal}"
         self._handle = check(api.cuDeviceGet(ordinal))
         self.description = check(api.cuDeviceGetName(128, self._handle)).split(b"\0")[0].decode()
@@ -65,18 +65,18 @@ class CudaDevice(Device):
             max_shared_bytes=_attribute(self._handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             max_buffer_bytes=check(api.cuDeviceTotalMem(self._handle)),
         )
-        self.context = Context(self._handle)
+        self._context = Context(self._handle)
         self._graphs = Keeper()
         self._timing, self._timing_lock = _Timing(), threading.Lock()
         # A framework whose streams die with their objects puts them here, by handle.
-        self.streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # By stream. A call takes one out while it queues its launches.
         self._workspaces: dict[int, Memory] = {}
         # Allocations that were dropped while their stream was being captured.
         self._unfreed: list[tuple[int, int, object]] = []
 
     def synchronize(self) -> None:
-        with self.context:
+        with self._context:
             check(api.cuCtxSynchronize())
         self._tidy()
 
@@ -88,20 +88,20 @@ class CudaDevice(Device):
         properties = api.CUmemPoolProps()
         properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = self.ordinal
+        properties.location.id = self._ordinal
         pool = check(despite_captures(api.cuMemPoolCreate, properties))
         threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         check(despite_captures(api.cuMemPoolSetAttribute, pool, threshold, api.cuuint64_t(_POOL_KEEPS_BYTES)))
         return pool
 
     def _allocate(self, nbytes: int, stream: int) -> Memory:
-        with self.context:
+        with self._context:
             self._tidy()
             try:
                 address = int(check(api.cuMemAllocFromPoolAsync(nbytes, self._pool, stream)))
             except DeviceError as error:
                 raise DeviceError(f"{self} cannot allocate {nbytes:,} bytes: {error}") from None
-            owner = Allocation(self, address, stream, self.streams.get(stream) if stream else None, capture_of(stream))
+            owner = Allocation(self, address, stream, self._streams.get(stream) if stream else None, capture_of(stream))
         return Memory(self, address, nbytes, owner)
 
     def _borrow(self, nbytes: int, stream: int) -> Memory:
@@ -122,9 +122,9 @@ class CudaDevice(Device):
                 self._free(*self._unfreed.pop(0), 0)
 
     def _free(self, address: int, stream: int, keeper: object, capture: int) -> None:
-        if not self.context.usable:
+        if not self._context.usable:
             return
-        with self.context:
+        with self._context:
             if capture:  # A result that outlives its capture belongs to the graph, which may be replayed at any time.
                 if capture == capture_of(stream):
                     api.cuMemFreeAsync(address, stream)
@@ -144,24 +144,24 @@ class CudaDevice(Device):
         """Orders `stream` after whatever last used these. A graph under capture keeps them, and the code, instead."""
         if stream and api.cuStreamIsCapturing(stream)[1]:
             owners = [each.owner for each in memories if isinstance(each.owner, Allocation) and not each.owner.capture]
-            with self.context:
+            with self._context:
                 self._graphs.keep(stream, [code, *owners])
             return
         for memory in memories:
             if isinstance(owner := memory.owner, Allocation) and owner.stream != stream and not owner.capture:
-                with self.context:
-                    self.order(owner.stream, stream)
-                owner.stream, owner.keeper = stream, self.streams.get(stream)
+                with self._context:
+                    self._order(owner.stream, stream)
+                owner.stream, owner.keeper = stream, self._streams.get(stream)
 
     @staticmethod
-    def order(earlier: int, later: int) -> None:
+    def _order(earlier: int, later: int) -> None:
         event = check(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         check(api.cuEventRecord(event, earlier))
         check(api.cuStreamWaitEvent(later, event, 0))
         check(api.cuEventDestroy(event))
 
     def _upload(self, memory: Memory, data: Bytes, stream: int) -> None:
-        with self.context:
+        with self._context:
             if self._is_capturing(stream):
                 raise DeviceError(
                     "a host array cannot be used while a CUDA graph is captured; move it to the GPU first"
@@ -171,7 +171,7 @@ class CudaDevice(Device):
 
     def _download(self, memory: Memory, start: int, stop: int, stream: int) -> Bytes:
         data = np.empty(stop - start, np.uint8)
-        with self.context:
+        with self._context:
             self._claim(stream, [memory])
             check(api.cuMemcpyDtoHAsync(data.ctypes.data, memory.address + start, data.nbytes, stream))
             check(api.cuStreamSynchronize(stream))
@@ -185,7 +185,7 @@ class CudaDevice(Device):
     def _time(self, work: Callable[[int], object]) -> float:
         """Replays the launches as a graph, so that the host's speed does not count."""
         self.synchronize()
-        with self.context, self._timing_lock, contextlib.ExitStack() as cleanup:
+        with self._context, self._timing_lock, contextlib.ExitStack() as cleanup:
 
             def own(result: tuple[Any, ...], destroy: Callable[[Any], object]) -> Any:
                 cleanup.callback(destroy, handle := check(result))

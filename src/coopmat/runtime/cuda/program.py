@@ -27,9 +27,9 @@ class CudaProgram(Program):
     def __init__(self, device: CudaDevice, image: Image) -> None:
         super().__init__(interface := image.interface)
         self._device = device
-        with device.context:
+        with device._context:
             module = check(api.cuModuleLoadData(image.binary))
-            weakref.finalize(self, _unload, device.context, module).atexit = False
+            weakref.finalize(self, _unload, device._context, module).atexit = False
             self._function = check(api.cuModuleGetFunction(module, image.entry_point.encode()))
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(api.cuFuncSetAttribute(self._function, limit, interface.shared_bytes))
@@ -43,13 +43,13 @@ class CudaProgram(Program):
         self._block_type = ctypes.c_uint64 * (self._layout.size // 8 + 1)
 
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
-        with self._device.context:
+        with self._device._context:
             launch = self.binder(arguments, scalars, grid)(addresses_of(arguments), stream)
             self._device._claim(stream, [self.tensor(arguments, number).memory for number in self._arrays], self)
             launch()
 
     def binder(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Binder:
-        interface, context = self.interface, self._device.context
+        interface, context = self.interface, self._device._context
         maps = [(each.argument, *self._map_of(each, arguments)) for each in interface.maps]
 
         def bind(addresses: Sequence[int], stream: int) -> Bound:
@@ -70,7 +70,7 @@ class CudaProgram(Program):
     def _launch(self, config: Any, parameters: int, _owner: object) -> None:
         # The context is nearly always current already. If it is not, the driver refuses, and nothing has happened.
         if api.cuLaunchKernelEx(config, self._function, parameters, 0)[0]:
-            with self._device.context:
+            with self._device._context:
                 check(api.cuLaunchKernelEx(config, self._function, parameters, 0))
 
     def _map_of(self, description: Map, arguments: Sequence[Argument]) -> tuple[int, _MapLayout]:

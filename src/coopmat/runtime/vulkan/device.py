@@ -83,16 +83,16 @@ class VulkanDevice(Device):
         self.name = f"vulkan:{ordinal}"
         self.description = adapter.description
         self.target = adapter.target(self.name)
-        self.adapter = adapter
+        self._adapter = adapter
         self._lock = threading.RLock()
         self._engine: Engine | None = None
 
     @contextlib.contextmanager
-    def engine(self) -> Iterator[Engine]:
-        self.adapter.instance.check_process()  # first, since a child may have inherited the lock held
+    def _locked_engine(self) -> Iterator[Engine]:
+        self._adapter.instance.check_process()  # first, since a child may have inherited the lock held
         with self._lock:
             if self._engine is None:
-                self._engine = Engine(self.adapter)
+                self._engine = Engine(self._adapter)
                 atexit.register(self._settle)
             yield self._engine
 
@@ -102,7 +102,7 @@ class VulkanDevice(Device):
             self.synchronize()
 
     def synchronize(self) -> None:
-        with self.engine() as engine:
+        with self._locked_engine() as engine:
             engine.queue.finish()
             engine.pool.trim()
 
@@ -110,14 +110,14 @@ class VulkanDevice(Device):
         return VulkanProgram(self, origin)
 
     def _allocate(self, nbytes: int, stream: int) -> Memory:
-        with self.engine() as engine:
+        with self._locked_engine() as engine:
             try:
                 return Memory(self, 0, nbytes, engine.allocate(nbytes))
             except OutOfMemoryError as error:
                 raise DeviceError(f"{self} cannot allocate {nbytes:,} bytes: {error}") from None
 
     def _upload(self, memory: Memory, data: Bytes, stream: int) -> None:
-        with self.engine() as engine:
+        with self._locked_engine() as engine:
             if data.size > INLINE_BYTES:
                 engine.write(memory.owner, np.ascontiguousarray(data))
             elif data.size:
@@ -125,12 +125,12 @@ class VulkanDevice(Device):
 
     def _download(self, memory: Memory, start: int, stop: int, stream: int) -> Bytes:
         data = np.empty(stop - start, np.uint8)
-        with self.engine() as engine:
+        with self._locked_engine() as engine:
             engine.read(memory.owner, start, data)
         return data
 
     def _time(self, work: Callable[[int], object]) -> float:
-        if not self.adapter.timestamp_bits:
+        if not self._adapter.timestamp_bits:
             return super()._time(work)
-        with self.engine() as engine:
+        with self._locked_engine() as engine:
             return engine.queue.time(lambda: work(0))

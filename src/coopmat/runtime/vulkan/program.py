@@ -108,7 +108,7 @@ class VulkanProgram(Program):
         )
 
     def _compile(self, image: Image) -> Pipeline:
-        with self._device.engine() as engine:
+        with self._device._locked_engine() as engine:
             context = engine.context
         return Pipeline(context, image)
 
@@ -127,7 +127,7 @@ class VulkanProgram(Program):
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
         memories = [self.tensor(arguments, number).memory for number in self.interface.buffers]
         pipeline, packed = self._pipeline(memories), self._scalars.pack(*scalars)
-        with self._device.engine() as engine:
+        with self._device._locked_engine() as engine:
             if not pipeline.pushes:
                 memories.append(self._device._reserve(len(packed)))
                 engine.write_inline(memories[-1].owner, packed)
