@@ -19,8 +19,9 @@ import coopmat as cm
 from coopmat.codegen import wgsl
 from coopmat.dtypes import as_dtype
 from coopmat.ir.passes import without_checks
-from coopmat.runtime.device import Device, Program
+from coopmat.runtime.device import Device
 from coopmat.runtime.origin import Image, Interface
+from coopmat.runtime.program import Program
 from coopmat.runtime.tensor import Memory
 from coopmat.runtime.vulkan.program import VulkanProgram
 

@@ -18,7 +18,7 @@ from coopmat.dtypes import DType
 from coopmat.errors import CoopmatError, DeviceError, OperandTypeError, OperandValueError
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.runtime import Device, Tensor
-from coopmat.runtime.device import as_ndarray, check_host_room, host_bytes
+from coopmat.runtime.host import as_ndarray, check_host_room, host_bytes
 from coopmat.runtime.transfer import element_type, host_tensor
 
 # Gives the places of some arrays if they have the layouts that it knows, alignment aside; or else None.

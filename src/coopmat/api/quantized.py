@@ -23,7 +23,7 @@ from coopmat.quant.parts import Parts
 from coopmat.quant.scheme import QuantScheme, as_scheme, scheme_of
 from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Device, transfer
-from coopmat.runtime.device import as_ndarray, host_bytes
+from coopmat.runtime.host import as_ndarray, host_bytes
 
 
 class EncodedArray(BaseArray):

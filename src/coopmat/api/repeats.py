@@ -19,7 +19,7 @@ from coopmat.cache import Bounded
 from coopmat.dtypes import DType
 from coopmat.quant.tensor import Matrix, planes_of
 from coopmat.runtime import Device, Memory, Routine
-from coopmat.runtime.device import Bound
+from coopmat.runtime.program import Bound
 from coopmat.runtime.registry import chosen_by_environment
 
 Sketcher = Callable[[Any], Sketch]

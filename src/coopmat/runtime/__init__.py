@@ -1,7 +1,8 @@
 """Devices, their memory, and launching kernels on them."""
 
-from coopmat.runtime.device import Argument, Device, Grid, Program
+from coopmat.runtime.device import Device
 from coopmat.runtime.origin import Origin
+from coopmat.runtime.program import Argument, Grid, Program
 from coopmat.runtime.registry import device, devices, simulator
 from coopmat.runtime.routine import Routine
 from coopmat.runtime.tensor import Memory, Tensor

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from coopmat.dtypes import Number
-from coopmat.runtime.device import Argument, Binder, Bound, Device, Grid, Program
+from coopmat.runtime.device import Device
+from coopmat.runtime.program import Argument, Binder, Bound, Grid, Program
 from coopmat.runtime.tensor import Memory, Tensor
 
 _SCRATCH_ALIGNMENT = 512

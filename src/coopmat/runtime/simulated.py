@@ -9,8 +9,10 @@ from coopmat import ir
 from coopmat.cache import Recent
 from coopmat.dtypes import Number
 from coopmat.errors import InvalidConfigError
-from coopmat.runtime.device import Argument, Device, Grid, HostDevice, Program, as_ndarray, host_bytes
+from coopmat.runtime.device import Device
+from coopmat.runtime.host import HostDevice, as_ndarray, host_bytes
 from coopmat.runtime.origin import Interface, Origin
+from coopmat.runtime.program import Argument, Grid, Program
 from coopmat.runtime.tensor import Tensor
 from coopmat.simulation import Operand, Simulation
 from coopmat.targets import Feature, Target

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coopmat.dtypes import as_dtype
-from coopmat.runtime.device import Device, as_ndarray, host_bytes
+from coopmat.runtime.device import Device
+from coopmat.runtime.host import as_ndarray, host_bytes
 from coopmat.runtime.tensor import Memory, Tensor
 
 # A view whose gaps make it this many times larger than its elements travels without them.

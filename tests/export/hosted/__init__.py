@@ -21,8 +21,9 @@ import support
 
 import coopmat as cm
 from coopmat import codegen
-from coopmat.runtime.device import HostDevice, Program
+from coopmat.runtime.host import HostDevice
 from coopmat.runtime.origin import Interface
+from coopmat.runtime.program import Program
 
 HEADERS = Path(__file__).parent
 _PREFIX = "hosted:"

@@ -20,8 +20,9 @@ from coopmat.dtypes import Number, bool_, float32
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.ir import ops
 from coopmat.runtime.cpu.pool import Pool, Scratch
-from coopmat.runtime.device import Argument, Binder, Bound, Grid, HostDevice, Program, addresses_of
+from coopmat.runtime.host import HostDevice
 from coopmat.runtime.origin import Origin
+from coopmat.runtime.program import Argument, Binder, Bound, Grid, Program, addresses_of
 from coopmat.targets import Target
 from coopmat.targets.cpu import INSTRUCTION_SETS, MAX_THREADS, instruction_set, runnable
 

@@ -18,8 +18,9 @@ from coopmat.errors import DeviceError
 from coopmat.runtime.cuda.driver import Context, api, check, despite_captures
 from coopmat.runtime.cuda.graphs import Keeper, capture_of
 from coopmat.runtime.cuda.program import CudaProgram
-from coopmat.runtime.device import Bytes, Device, Program
+from coopmat.runtime.device import Bytes, Device
 from coopmat.runtime.origin import Origin
+from coopmat.runtime.program import Program
 from coopmat.runtime.tensor import Memory
 from coopmat.targets import as_target, nvidia
 

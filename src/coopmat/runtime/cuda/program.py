@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from coopmat.dtypes import Number, float32, float64, int32, int64, uint32, uint64
 from coopmat.errors import OperandValueError
 from coopmat.runtime.cuda.driver import Context, api, check, despite_captures
-from coopmat.runtime.device import Argument, Binder, Bound, Grid, Program, addresses_of
 from coopmat.runtime.origin import Image, Map
+from coopmat.runtime.program import Argument, Binder, Bound, Grid, Program, addresses_of
 
 if TYPE_CHECKING:
     from coopmat.runtime.cuda.device import CudaDevice

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from coopmat.errors import DeviceError
-from coopmat.runtime.device import Bytes, Device, Program
+from coopmat.runtime.device import Bytes, Device
 from coopmat.runtime.origin import Origin
+from coopmat.runtime.program import Program
 from coopmat.runtime.tensor import Memory
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.adapter import Adapter

@@ -12,8 +12,8 @@ from coopmat.codegen import spirv
 from coopmat.dtypes import Number
 from coopmat.errors import TargetLimitError
 from coopmat.ir.passes import without_checks
-from coopmat.runtime.device import Argument, Grid, Program
 from coopmat.runtime.origin import Image, Origin
+from coopmat.runtime.program import Argument, Grid, Program
 from coopmat.runtime.tensor import Memory
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.context import Context

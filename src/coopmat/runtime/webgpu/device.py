@@ -8,8 +8,9 @@ from typing import Any
 import wgpu
 
 from coopmat.errors import DeviceError, UnavailableError
-from coopmat.runtime.device import Bytes, Device, Program
+from coopmat.runtime.device import Bytes, Device
 from coopmat.runtime.origin import Origin
+from coopmat.runtime.program import Program
 from coopmat.runtime.tensor import Memory
 from coopmat.runtime.webgpu import capabilities, native
 from coopmat.runtime.webgpu.program import WebGpuProgram

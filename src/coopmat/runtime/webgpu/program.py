@@ -13,8 +13,8 @@ from coopmat.codegen import wgsl
 from coopmat.dtypes import Number
 from coopmat.errors import UnavailableError
 from coopmat.ir.passes import without_checks
-from coopmat.runtime.device import Argument, Grid, Program
 from coopmat.runtime.origin import Image, Origin
+from coopmat.runtime.program import Argument, Grid, Program
 from coopmat.runtime.webgpu import native
 from coopmat.runtime.webgpu.queue import Pipeline, Queue
 

@@ -14,7 +14,8 @@ import numpy as np
 import wgpu
 
 from coopmat.errors import DeviceError
-from coopmat.runtime.device import Bytes, Grid
+from coopmat.runtime.device import Bytes
+from coopmat.runtime.program import Grid
 from coopmat.runtime.webgpu import native
 
 # A submission costs far more than a dispatch. So a launch goes at once only if none has gone for this long.

@@ -1,0 +1,92 @@
+"""A loaded kernel, and the checks that every back end makes before it launches one."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from coopmat.dtypes import Number
+from coopmat.errors import InvalidConfigError, OperandValueError
+from coopmat.lang.storage import CHUNK_BYTES
+from coopmat.lang.workgroup import MAX_GRID
+from coopmat.runtime.origin import Interface, Scalar
+from coopmat.runtime.tensor import Tensor
+
+Argument = Tensor | Number
+Grid = tuple[int, int, int]
+# Does what `Program.dispatch` would, any number of times and from any thread. It holds addresses and no memory,
+# which the caller must keep alive, and `_claim`, each time.
+Bound = Callable[[], object]
+# Takes the address of each argument's memory (anything, for a number), and a stream.
+Binder = Callable[[Sequence[int], int], Bound]
+
+
+class Program(ABC):
+    """A kernel, ready to run on one device. Any thread may launch it."""
+
+    def __init__(self, interface: Interface) -> None:
+        self.interface = interface
+
+    def launch(self, arguments: Sequence[Argument], grid: Grid, stream: int = 0) -> None:
+        """Runs it on arguments of the types that it was traced for."""
+        for scalars, piece in self.prepare(arguments, grid):
+            self.dispatch(arguments, scalars, piece, stream)
+
+    def prepare(self, arguments: Sequence[Argument], grid: Grid) -> list[tuple[list[Number], Grid]]:
+        """Checks a launch, and gives the scalars and grid of each piece of it. Addresses play no part."""
+        self._check(arguments)
+        if min(grid) < 0 or max(grid) > MAX_GRID or grid[0] % self.interface.cluster:
+            raise InvalidConfigError(
+                f"grid {grid} must have sizes from 0 to {MAX_GRID:,}, the first a multiple of the cluster's"
+            )
+        limits, pieces = self.interface.max_grid, []
+        for first in itertools.product(*(range(0, size, limit) for size, limit in zip(grid, limits, strict=True))):
+            x, y, z = (min(limit, size - start) for size, limit, start in zip(grid, limits, first, strict=True))
+            pieces.append(([_scalar(each, arguments, grid, first) for each in self.interface.scalars], (x, y, z)))
+        return pieces
+
+    def _check(self, arguments: Sequence[Argument]) -> None:
+        names = self.interface.argument_names
+        for number in self.interface.written:
+            if not self.tensor(arguments, number).writable:
+                raise OperandValueError(f"`{names[number]}` is read-only, and the kernel writes it")
+        for each in self.interface.maps:
+            tensor = self.tensor(arguments, each.argument)
+            if each.is_stored and tensor.shape[each.axes[0]] * tensor.dtype.itemsize % CHUNK_BYTES:
+                raise OperandValueError(
+                    f"TMA stores {CHUNK_BYTES} bytes at a time, so it would write past the rows of "
+                    f"`{names[each.argument]}`, which are {tensor.shape[each.axes[0]]} elements of {tensor.dtype} long"
+                )
+
+    @staticmethod
+    def tensor(arguments: Sequence[Argument], number: int) -> Tensor:
+        tensor = arguments[number]
+        assert isinstance(tensor, Tensor)
+        return tensor
+
+    @abstractmethod
+    def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
+        """Runs a grid that is within the target's limits. `scalars` are the values of `interface.scalars`."""
+
+    def binder(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Binder:
+        """For launches like this one, whatever the addresses of their memories."""
+        raise NotImplementedError
+
+
+def addresses_of(arguments: Sequence[Argument]) -> list[int]:
+    return [each.memory.address if isinstance(each, Tensor) else 0 for each in arguments]
+
+
+def _scalar(parameter: Scalar, arguments: Sequence[Argument], grid: Grid, first: Sequence[int]) -> Number:
+    source, axis = parameter.source, parameter.axis
+    if parameter.argument < 0:
+        return (grid if source == "grid" else first)[axis]
+    argument = arguments[parameter.argument]
+    if not isinstance(argument, Tensor):
+        return parameter.dtype.round(argument)
+    if source == "size":
+        return argument.shape[axis]
+    if not argument.size:
+        return 0
+    return argument.offset if source == "offset" else argument.strides[axis] if argument.shape[axis] > 1 else 0
