@@ -8,9 +8,9 @@ from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.lang import cdiv
 from coopmat.lang.conversions import working_type
 from coopmat.matmul.algorithm import Algorithm
+from coopmat.matmul.costs import SPLIT_BYTES
 from coopmat.matmul.packed import packed
 from coopmat.matmul.request import Design, Request
-from coopmat.matmul.sizing import SPLIT_BYTES
 from coopmat.matmul.stages import OUTER
 from coopmat.matmul.streamed import streamed
 

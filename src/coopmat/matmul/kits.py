@@ -12,11 +12,11 @@ from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT, VECTOR_LANES
 from coopmat.lang import cdiv
 from coopmat.matmul import loops, sizing
+from coopmat.matmul.costs import Shape
 from coopmat.matmul.patterns import Crew, strided_apart
 from coopmat.matmul.readers import READERS, Reader, ThroughRegisters, Tma
 from coopmat.matmul.request import Design, Request, Source
 from coopmat.matmul.schedule import Block, Schedule
-from coopmat.matmul.sizing import Shape
 from coopmat.matmul.stages import DEPTH, OUTER, Layout, Slab
 from coopmat.matmul.tiles import Fragments, Registers, Tile, VectorMatrix
 from coopmat.targets import Feature
@@ -201,7 +201,9 @@ class Kit(ABC):
             loaders=algorithm.loaders
             or (WARPGROUP_SIZE if registers or strategy.tile == "wgmma" else target.subgroup_size),
             registers=registers,
-            bands=shape.block[0] // shape.share[0] if not algorithm.tile.loads_itself else 1,
+            bands=shape.block[0] // shape.share[0]
+            if sizing.rests(shape.block) and not algorithm.tile.loads_itself
+            else 1,
         )
 
     def _check(self, algorithm: loops.Staged) -> None:

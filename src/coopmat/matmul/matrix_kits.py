@@ -11,12 +11,12 @@ from coopmat.errors import UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang import cdiv
 from coopmat.matmul import sizing
+from coopmat.matmul.costs import Shape
 from coopmat.matmul.joins import Join
 from coopmat.matmul.kits import NARROWEST_SWIZZLE, WIDEST_SWIZZLE, Kit, require
 from coopmat.matmul.precision import PROMOTION_DEPTH
 from coopmat.matmul.request import Request, Source
 from coopmat.matmul.schedule import Block
-from coopmat.matmul.sizing import Shape
 from coopmat.matmul.stages import DEPTH, Slab
 from coopmat.matmul.tiles import Fragments, Tile
 from coopmat.matmul.warpgroups import Warpgroups
@@ -129,7 +129,7 @@ class WarpgroupKit(_MatrixKit):
         return self._depths(64, 32) if self.converts else self._depths(*deep, 128, 64, 32)
 
     def _stages_columns(self, shape: Shape) -> bool:
-        return shape.block[1] >= 32
+        return sizing.stages_columns(shape.block, decodes=False)
 
     def _config(self, n: int) -> MmaConfig:
         mma = self.mma

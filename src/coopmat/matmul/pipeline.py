@@ -14,13 +14,13 @@ from coopmat.ir import Geometry, ViewType
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.matmul import copying
 from coopmat.matmul.algorithm import Recipe, matmul, partial_sums
+from coopmat.matmul.costs import SPLIT_BYTES
 from coopmat.matmul.direct import Summation, add_splits
 from coopmat.matmul.epilogue import Epilogue
 from coopmat.matmul.formulas import Size, divide, divide_up, maximum, minimum
 from coopmat.matmul.launches import Specialization, open_up
 from coopmat.matmul.problem import Operands, Problem, Sizes
 from coopmat.matmul.request import Design, Source
-from coopmat.matmul.sizing import SPLIT_BYTES
 from coopmat.matmul.stages import DEPTH
 from coopmat.matmul.strategy import Strategy
 from coopmat.quant.tensor import Encoded, flatten

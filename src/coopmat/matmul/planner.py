@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from coopmat.dtypes import DType, int32
+from coopmat.dtypes import DType, float64, int32
 from coopmat.errors import CoopmatError, InvalidConfigError, UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.matmul.designs import designs, has_hardware
@@ -18,13 +18,15 @@ from coopmat.matmul.sizing import MOST_STREAMED_ROWS, MOST_VECTORS
 from coopmat.matmul.stages import DEPTH
 from coopmat.matmul.strategy import CPU_LOOPS, LOOPS, TILES, Strategy
 from coopmat.quant.tensor import is_quantized
-from coopmat.targets import Target
+from coopmat.targets import Feature, Target
 from coopmat.targets.nvidia import TMA_MAX_RANK
 
 # Below this many multiplications, a launch that repacks an operand costs more than it saves.
 _WORTH_REPACKING = 2**27
 # With fewer rows or columns than this, an operand is read about once, and copying it would double the work.
 _THIN = 64
+# Up to this length, the short side of a result may do better as wgmma's width, which comes in finer steps.
+_MOST_SWAPPED = 1792
 # Up to so many vectors, quantized weights are best not staged: where wgmma could take them, and where it cannot.
 _MOST_DIRECT_VECTORS = (16, 128)
 # Decoding a weight again for each few rows costs a CPU less than packing it, up to so many.
@@ -61,9 +63,8 @@ def _orientations(strategy: Strategy, problem: Problem, sizes: Sizes) -> list[bo
         return [False]
     if strategy.loop.endswith("vecmat"):
         return [sizes.n < sizes.m]
-    if strategy.loop in CPU_LOOPS or (
-        strategy.tile == "wgmma" and min(sizes.m, sizes.n) <= 256 < max(sizes.m, sizes.n)
-    ):
+    short, long = sorted((sizes.m, sizes.n))
+    if strategy.loop in CPU_LOOPS or (strategy.tile == "wgmma" and short <= _MOST_SWAPPED and long > max(short, 256)):
         return [by_columns, not by_columns]
     return [by_columns]
 
@@ -124,12 +125,15 @@ def ladder(problem: Problem, sizes: Sizes, target: Target) -> Iterator[tuple[Str
         ("naive", "nothing else fits"),
     ]
     thin, quantized = min(sizes.m, sizes.n), _lone_quantized(problem)
+    if problem.precision.sum is float64 and target.has(Feature.WGMMA) and min(sizes[1:]) >= 1024 and _along_k(problem):
+        rungs.insert(1, ("specialized/tma/mma", "wgmma takes no f64, and mma is fastest when TMA feeds it"))
     if thin <= MOST_VECTORS and not target.serial:
         # For a few vectors a matrix unit is still the quicker, if it is fed in the background.
         place = 0 if thin == 1 or quantized else 2
         rungs.insert(place, ("matvec/coalesced", "one operand is a few vectors, so the other is read once, in order"))
     # With so few rows, splitting K within a workgroup fills the processors where a staged loop needs a second kernel.
-    if not quantized and thin <= 16 and max(sizes.m, sizes.n) <= 32 * target.processors and _along_k(problem):
+    most = 8 if target.has(Feature.WGMMA) and sizes.k >= 4096 else 16  # or a cluster
+    if not quantized and thin <= most and max(sizes.m, sizes.n) <= 32 * target.processors and _along_k(problem):
         rungs.insert(0, ("matvec/mma", "a short matrix goes from memory to the matrix unit with no stage between"))
     if quantized and (vectors := sizes.n if quantized == "a" else sizes.m) <= _MOST_DIRECT_VECTORS[1]:
         place = 0 if vectors <= _MOST_DIRECT_VECTORS[0] else 1

@@ -9,6 +9,7 @@ from typing import Any
 
 from coopmat.dtypes import DType, float32, int8, int32, uint8
 from coopmat.matmul import sizing
+from coopmat.matmul.costs import Shape
 from coopmat.matmul.kits import WIDEST_SWIZZLE, Kit, require
 from coopmat.matmul.matrix_kits import FragmentKit, WarpgroupKit, find_config
 from coopmat.matmul.precision import PROMOTION_DEPTH
@@ -16,7 +17,6 @@ from coopmat.matmul.readers import READERS, ThroughRegisters
 from coopmat.matmul.request import Request, Source
 from coopmat.matmul.scaled import DecodingWarpgroups, ScaledFragments, ScaledWarpgroups
 from coopmat.matmul.schedule import Block
-from coopmat.matmul.sizing import Shape
 from coopmat.matmul.stages import DEPTH, Slab
 from coopmat.matmul.tiles import Tile
 from coopmat.quant import orders
@@ -153,18 +153,21 @@ class DecodingKit(WarpgroupKit):
         return sizing.decoding_shapes(self.request, self.mma)
 
     def depths(self, shape: Shape) -> list[int]:
-        deep = shape.block[1] <= 64 and self.request.sizes.k >= 2048  # each stage costs a wait and a fence
+        """Each stage costs a wait and a fence, so it is deep where there is room for three or more of those."""
+        nbytes = (
+            2 * orders.STEP * (shape.block[0] * self._encoding.quantized.values.widths[0] // 8 + shape.block[1] * 2)
+        )
+        deep = nbytes <= self.request.target.max_shared_bytes // 4 and self.request.sizes.k >= 2048
         return [2 * orders.STEP] * deep + [orders.STEP]
 
     def _cluster(self, block: Block) -> int:
         """B is most of the traffic, so sharing it pays once there are many blocks."""
         _, m, n, _ = self.request.sizes
-        shares = self.strategy.loop == "specialized" and m % (2 * block.m) == 0 and n >= 4 * block.n >= 512
+        shares = self.strategy.loop == "specialized" and m % (2 * block.m) == 0 and n >= 4 * block.n >= 1024
         return self.strategy.cluster or 1 + shares
 
     def _stages_columns(self, shape: Shape) -> bool:
-        """The result usually lies so, since the weights must come first. Wider blocks leave no room for it."""
-        return shape.block[1] <= 128
+        return sizing.stages_columns(shape.block, decodes=True)
 
     def tile(self, shape: Shape, block: Block) -> Tile:
         require(block.k in (orders.STEP, 2 * orders.STEP), f"it decodes {orders.STEP} weights at a time, or twice that")

@@ -52,6 +52,8 @@ REGISTER_FILE = 65536
 WARPGROUP_SIZE = 128
 MAX_ARRIVALS = 2**20 - 1
 MAX_CLUSTER = 8
+# How an H200's multiprocessors are grouped, to judge by how many clusters of each size its driver admits.
+_HOPPER_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2)
 TMA_MAX_BOX = 256
 TMA_MAX_RANK = 5
 TMA_SHARED_ALIGNMENT = 128
@@ -73,6 +75,18 @@ _FIRST_VERSION = {
 }
 _BYTE_PAIRS = tuple(product((int8, uint8), repeat=2))
 _FLOAT8_PAIRS = tuple(product((float8_e4m3, float8_e5m2), repeat=2))
+
+
+def resident_clusters(processors: int, size: int) -> int:
+    """How many clusters run at once, with one workgroup on each multiprocessor.
+
+    A cluster lies within one group of multiprocessors. Other cards are taken to be grouped no better than these.
+    """
+    known = sum(_HOPPER_GROUPS)
+    if size <= 2:
+        return max(1, processors // size)
+    fitting = sum(group // size for group in _HOPPER_GROUPS)
+    return max(1, fitting if processors == known else int(0.9 * fitting * processors / known))
 
 
 def version(name: str) -> int:

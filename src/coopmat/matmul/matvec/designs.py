@@ -10,6 +10,7 @@ from coopmat.errors import UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT, VECTOR_LANES
 from coopmat.lang import cdiv
 from coopmat.lang.conversions import working_type
+from coopmat.matmul.costs import SPLIT_BYTES
 from coopmat.matmul.kits import require
 from coopmat.matmul.matvec import simple
 from coopmat.matmul.matvec.base import Dot, Matvec
@@ -17,7 +18,7 @@ from coopmat.matmul.matvec.coalesced import ByColumns, ByRows
 from coopmat.matmul.matvec.fragments import PADDING, SPREAD_VECTORS, DenseFragments, QuantizedFragments, SpreadFragments
 from coopmat.matmul.request import Design, Request, Source
 from coopmat.matmul.schedule import Block
-from coopmat.matmul.sizing import MOST_VECTORS, SPLIT_BYTES
+from coopmat.matmul.sizing import MOST_VECTORS
 from coopmat.matmul.stages import DEPTH, OUTER
 from coopmat.quant import orders
 from coopmat.quant.encoding import SIDE
