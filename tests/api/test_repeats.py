@@ -27,6 +27,7 @@ def shift(out: cm.View, values: cm.View, by=1.0):
 def long_ways(monkeypatch):
     """Grows by one for each call that is checked and planned."""
     made = []
+    repeats._repeats.clear()  # another test may have made the same call
     for module, name in [(products, "Call"), (kernel, "_Call")]:
         make = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *given, make=make, **named: made.append(0) or make(*given, **named))

@@ -53,7 +53,7 @@ HOPPER = ["UTMALDG", "UTMASTG", "USETMAXREG", "SYNCS"]
         ("sm_90a", "f16", {"shape": (8192,) * 3}, ["HGMMA.64x256x16.F32", "MULTICAST", *HOPPER]),
         ("sm_90a", "bf16", {"c": cm.Spec(4096, "bf16"), "epilogue": cm.gelu}, ["HGMMA", "MUFU.EX2", *HOPPER]),
         ("sm_90a", "bf16", {"shape": (4097, 4095, 4093)}, ["HGMMA", "STSM", "STG.E.U16"]),
-        ("sm_90a", "bf16", {"shape": (16, 4096, 4096)}, ["HGMMA.64x16x16"]),
+        ("sm_90a", "bf16", {"shape": (16, 4096, 4096), "strategy": "specialized/tma/wgmma"}, ["HGMMA.64x16x16"]),
         ("sm_90a", "f32", {"precision": "fast"}, ["HGMMA.64x256x8.F32.TF32", *HOPPER]),
         ("sm_90a", "e4m3", {}, ["QGMMA.64x128x32.F32.E4M3.E4M3", "FADD", *HOPPER]),
         ("sm_90a", "i8", {}, ["IGMMA.64x256x32.S8.S8", *HOPPER]),

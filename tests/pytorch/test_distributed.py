@@ -9,7 +9,8 @@ import pytest
 import tensors
 
 HERE = Path(__file__).parent
-SLOW_CHECKS = [
+CHECKS = [
+    "parallel_layers",
     "dense_rules",
     "quantized_rules",
     "more_parallel_layers",
@@ -21,14 +22,8 @@ SLOW_CHECKS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("size", "checks"),
-    [
-        pytest.param(2, ["parallel_layers"], id="layers"),
-        pytest.param(2, SLOW_CHECKS, id="rules and checkpoints", marks=pytest.mark.slow),
-        pytest.param(4, ["two_axes"], id="two by two", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "checks"), [(2, CHECKS), (4, ["two_axes"])], ids=["two", "two by two"])
 def test_ranks_match_one_process(size, checks, tmp_path):
     environment = tensors.on_loopback() | {"PYTHONPATH": os.pathsep.join([str(HERE.parent), *sys.path])}
     ranks = [

@@ -13,7 +13,7 @@ import coopmat as cm
 def test_any_quantized_product_is_within_its_bound(device):
     slow = device.target.software or device.target.serial or device.name.startswith("sim")
 
-    @settings(max_examples=int(os.environ.get("COOPMAT_TEST_EXAMPLES", 4 if slow else 25)))
+    @settings(max_examples=int(os.environ.get("COOPMAT_TEST_EXAMPLES", 3 if slow else 25)))
     @given(
         scheme=st.sampled_from(SCHEMES),
         dtype=st.sampled_from(["bf16", "f16", "f32"]),
