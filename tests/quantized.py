@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+from support import DEFAULT_DEVICES, DEVICES
 
 import coopmat as cm
 
@@ -20,6 +21,18 @@ SCHEMES = [
     "q2f,block=16x32,scale=f16", "q2s,block=1xall,scale=ue4m3", "e4m3,block=128x128", "e5m2,block=8x1,scale=bf16",
     "mxfp4", "mxfp8", "nvfp4", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k",
 ]  # fmt: skip
+
+
+def on_devices(schemes):
+    """Pairs of a device's name and a scheme, for what differs between GPUs only in code that other tests cover.
+
+    By default the stand-ins for GPUs take turns, one simulator and one driver for each scheme. Devices that
+    COOPMAT_TEST_DEVICES names run them all.
+    """
+    resting = [("sim:sm_90a", "webgpu"), ("sim:vulkan", "vulkan")] if ",".join(DEVICES) == DEFAULT_DEVICES else [(), ()]
+    return [
+        (name, each) for number, each in enumerate(schemes) for name in DEVICES if name not in resting[number // 2 % 2]
+    ]
 
 
 def extents_of(scheme, shape):

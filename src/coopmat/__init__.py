@@ -4,14 +4,15 @@ import importlib as _importlib
 import importlib.util as _util
 import typing as _typing
 
-# It notes the time, against which later edits to source files are judged.
+# Imported now so that it notes the time, against which later edits to source files are judged.
 from coopmat import edits as _edits  # noqa: F401
 
 if _typing.TYPE_CHECKING:
     from coopmat.lang import *  # noqa: F403
     from coopmat.public import *  # noqa: F403
 else:
-    # A package's first import binds its name here, and this one's belongs to the function.
+    # Python binds a subpackage's name here when it is first imported. Have that happen now, and undo it, or it
+    # would one day replace the function `matmul`.
     _importlib.import_module("coopmat.matmul")
     del matmul  # noqa: F821
 
@@ -34,4 +35,4 @@ else:
 
     def __dir__() -> list[str]:
         _load()
-        return list(globals())
+        return sorted({*globals()["__all__"], *(name for name in globals() if name.startswith("__"))})

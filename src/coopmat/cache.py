@@ -33,7 +33,7 @@ def after_fork(reset: Callable[[], object]) -> None:
 
 
 def _replace_lock() -> None:
-    """The thread that held it is not in the child."""
+    """A thread that held it at the fork is not in the child to release it."""
     global _lock
     _lock = threading.RLock()
 
@@ -72,7 +72,7 @@ class Bounded(OrderedDict[Any, T]):
         self._capacity = capacity
 
     def put(self, key: Any, item: T) -> None:
-        with _lock:
+        with _lock:  # what leaves is held in a local, to be freed only after the lock is released
             _replaced, self[key] = self.get(key), item
             _oldest = self.popitem(last=False) if len(self) > self._capacity else None
 

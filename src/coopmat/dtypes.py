@@ -67,23 +67,28 @@ class DType:
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
-        """The least and greatest value of an integer type."""
+        """The least and greatest finite value."""
+        if self.is_float:
+            return -int(self.largest), int(self.largest)
         if self.is_signed:
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, 1 if self is bool_ else (1 << self.bits) - 1
 
     @property
     def bias(self) -> int:
-        return (1 << self.exponent_bits - 1) - 1
+        """What is added to a float's exponent before it is stored."""
+        return (1 << self.exponent_bits - 1) - 1 if self.is_float else 0
 
     @property
     def epsilon(self) -> float:
-        """The gap between 1 and the next float."""
+        """The gap between 1 and the next value."""
         return math.ldexp(1, -self.mantissa_bits)
 
     @property
     def largest(self) -> float:
-        """The greatest finite float."""
+        """The greatest finite value."""
+        if not self.is_float:
+            return self.bounds[1]
         if self is float8_e4m3:  # it has no infinity, and spends only one code on NaN
             return 448.0
         return math.ldexp(2 - self.epsilon, self.bias)

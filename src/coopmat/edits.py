@@ -12,4 +12,4 @@ def is_edited(file: str) -> bool:
         status = os.stat(file)
     except OSError:
         return False
-    return max(status.st_mtime, status.st_ctime) > _IMPORTED_AT  # a file that is moved into place keeps the first
+    return max(status.st_mtime, status.st_ctime) > _IMPORTED_AT  # a move changes only ctime

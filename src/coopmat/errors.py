@@ -15,7 +15,7 @@ class Location(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
 
-    def quote(self) -> str:
+    def _quote(self) -> str:
         """The line's text, indented to stand under a message; empty if the file cannot be read."""
         text = linecache.getline(self.file, self.line).strip()
         return f"\n    {text}" if text else ""
@@ -64,7 +64,7 @@ class LocatedError(CoopmatError):
     def __str__(self) -> str:
         if self.location is None:
             return self.message
-        return f"{self.location}: {self.message}{self.location.quote()}"
+        return f"{self.location}: {self.message}{self.location._quote()}"
 
 
 class CompileError(LocatedError):

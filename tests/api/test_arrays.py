@@ -49,6 +49,23 @@ def test_zeros_and_conversions(device):
     assert cm.empty((0, 3), device=device).numpy().shape == (0, 3)
 
 
+@pytest.mark.parametrize(("dtype", "expected"), [("u8", [255, 0, 2]), ("e4m3", [448, -1, 2.5])])
+def test_python_floats_saturate_on_every_device_even_one_with_no_f64(device, dtype, expected):
+    assigned = cm.empty(3, dtype, device=device)
+    assigned[...] = [1000.0, -1.0, 2.5]
+    for array in (assigned, cm.asarray([1000.0, -1.0, 2.5], dtype, device=device)):
+        assert array.numpy().astype(float).tolist() == expected
+
+
+def test_a_shape_may_be_any_sequence_of_integers():
+    assert cm.empty(np.array([2, 3]), device="cpu").shape == cm.empty([2, np.int8(3)], device="cpu").shape == (2, 3)
+
+
+def test_a_copy_or_pickle_of_a_device_is_that_device(device):
+    for each in (device, cm.simulator(cm.target("vulkan").replace(subgroup_size=8), seed=3)):
+        assert copy.copy(each) is copy.deepcopy(each) is pickle.loads(pickle.dumps(each)) is each
+
+
 def test_copies_and_pickles_own_their_elements(device):
     array = cm.asarray(np.ones((2, 2), "f4"), device=device)
     copies = [copy.deepcopy(array), pickle.loads(pickle.dumps(array))]
@@ -72,7 +89,7 @@ def test_dlpack_shares_a_cpu_array_and_keeps_it_alive():
     [
         (IndexError, "outside an axis of size 2", lambda array: array[2]),
         (IndexError, "too many indices", lambda array: array[0, 0, 0]),
-        (TypeError, "an index must be", lambda array: array[[0, 1]]),
+        (TypeError, "an index must be .* not list$", lambda array: array[[0, 1]]),
         (ValueError, "does not broadcast", lambda array: array.__setitem__(0, [1, 2])),
         (ValueError, "cannot exchange", lambda array: array[0].mT),
         (ValueError, "negative size", lambda array: cm.empty(-1, device="cpu")),

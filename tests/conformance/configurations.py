@@ -37,7 +37,7 @@ def emulated(device):
 
 def layout_of(mma, role):
     """What decides how a fragment moves and is computed with."""
-    return mma.emulated, mma._dtype_of(role).bits, getattr(mma.layouts, role) if mma.layouts else mma._shape_of(role)
+    return mma.emulated, mma._dtype_of(role).bits, getattr(mma._layouts, role) if mma._layouts else mma._shape_of(role)
 
 
 def stored(dtype):

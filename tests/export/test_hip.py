@@ -59,7 +59,7 @@ def test_layouts_are_the_calculators(name, dtype, kind):
         for place in itertools.product(lanes, [(32 * register + bit) // bits]):
             expected["a"][place], expected["b"][place] = (i, k), (k, i)
     expected["acc"] = {result_place(name, i, j): (i, j) for i, j in np.ndindex(16, 16)}
-    for role, layout in mma.layouts._asdict().items():
+    for role, layout in mma._layouts._asdict().items():
         places = np.ndindex(layout.lane_count, layout.length)
         assert {place: layout.coordinates(*place) for place in places} == expected[role]
 

@@ -29,7 +29,7 @@ def path(tmp_path):
 
 def again(path, value, device=None):
     cm.save(path, {"w": value})
-    return cm.load(path, device)["w"]
+    return cm.load(path, device=device)["w"]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -309,7 +309,9 @@ def test_what_only_the_data_shows_is_refused_when_read(saved, change, message):
         (lambda path: None, "No such file"),
         (Path.mkdir, "it is a folder"),
         (os.mkfifo, "not a regular file"),
-        (lambda path: path.write_bytes(b"PK\x03\x04" + bytes(range(99))), "neither a safetensors file nor"),
+        (lambda path: path.write_bytes(b"PK\x03\x04" + bytes(range(99))), "neither a safetensors .*torch.load"),
+        (lambda path: path.write_text('{\n  "weight_map": {}}'), "a checkpoint's index"),
+        (lambda path: path.write_bytes(b"\x93NUMPY\x01\x00v\x00{"), "numpy.load"),
         (lambda path: path.write_text("version https://git-lfs.example/spec/v1\n"), "Git LFS pointer"),
     ],
 )

@@ -20,6 +20,11 @@ def test_floats_round_and_encode_as_numpy_does(dtype):
     assert [dtype.encode(each) for each in values.tolist()] == raw(expected).tolist()
 
 
+def test_integers_and_floats_both_have_limits():
+    assert (cm.int8.bounds, cm.int8.largest, cm.int8.epsilon, cm.int8.bias) == ((-128, 127), 127, 1, 0)
+    assert (cm.float16.bounds, cm.float8_e4m3.bounds) == ((-65504, 65504), (-448, 448))
+
+
 def test_long_integers_round_once():
     assert cm.float32.round(2**60 + 2**36 + 1) == 2**60 + 2**37
     assert cm.float64.round(-(10**400)) == -np.inf

@@ -66,6 +66,12 @@ def test_keep_dense_names_layers_and_what_is_tied_to_them():
     assert model.a.up.weight is first and model.c.up.weight.scheme == cm.QuantScheme("q4s")
 
 
+@pytest.mark.parametrize("keep_dense", [None, [nn.Linear]])
+def test_keep_dense_takes_only_names(keep_dense):
+    with pytest.raises(cm.CoopmatError, match="keep_dense takes names"):
+        cmt.convert(layers("up"), Q8, keep_dense=keep_dense)
+
+
 def test_subclasses_and_computed_or_complex_weights_are_left_as_they_are():
     class Doubling(nn.Linear):
         def forward(self, x):

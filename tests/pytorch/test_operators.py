@@ -49,6 +49,23 @@ def test_a_product_and_its_gradients_are_pytorchs(shapes, where):
         assert_near(ours, theirs)
 
 
+def test_matmul_says_where_other_arrays_go():
+    x = torch.ones(2, 32)
+    for other in (cm.quantize(x, "q8_0").mT, x.numpy().T):
+        with pytest.raises(cm.CoopmatError, match="takes only tensors"):
+            cmt.matmul(x, other)
+
+
+def test_matmul_compiles_to_one_graph():
+    a, b = leaves((2, 3), (3, 4), device="cpu")
+    assert torch.equal(torch.compile(cmt.matmul, fullgraph=True, backend="eager")(a, b), cmt.matmul(a, b))
+
+
+def test_a_parameter_can_be_prepared_as_it_can_be_quantized():
+    weight = nn.Linear(3, 2).weight
+    assert cm.prepare(weight, device="cpu").numpy().tolist() == weight.tolist()
+
+
 def test_gradients_have_gradients(where):
     x, weight, bias = leaves((3, 4), (2, 4), (2,), device=where, dtype=torch.float64)
     assert torch.autograd.gradgradcheck(lambda x, weight, bias: cmt.matmul(x, weight.mT, bias), (x, weight, bias))

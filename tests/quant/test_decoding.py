@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from products import assert_product, random
-from quantized import FLOATS, SCHEMES, random_quantized
+from quantized import FLOATS, SCHEMES, on_devices, random_quantized
+from support import open_device
 
 import coopmat as cm
 
@@ -45,8 +46,11 @@ def test_transposing_moves_nothing_and_contiguous_repacks(device, scheme):
     assert cm.contiguous(repacked) is repacked
 
 
-@pytest.mark.parametrize("scheme", ["q4s,block=128", "q2s,block=32", "q6_k", "q5_1", "mxfp4", "q4f,block=32x1"])
-def test_a_prepared_array_has_the_same_weights_everywhere(device, scheme):
+@pytest.mark.parametrize(
+    ("where", "scheme"), on_devices(["q4s,block=128", "q2s,block=32", "q6_k", "q5_1", "mxfp4", "q4f,block=32x1"])
+)
+def test_a_prepared_array_has_the_same_weights_everywhere(where, scheme):
+    device = open_device(where)
     weights, wanted = random_quantized((35, 300), scheme)
     prepared = cm.prepare(weights, device="sim:sm_90a")
     assert prepared._tensor.encoding.order
@@ -177,6 +181,15 @@ def test_blocks_of_four_by_four_lie_one_after_another():
     assert stored[0, :18].tolist() == [0, 1, 2, 3, 8, 9, 10, 11, 16, 17, 18, 19, 24, 25, 26, 27, 4, 5]
     with pytest.raises(cm.CoopmatError, match="cannot be indexed"):
         blocked[0]
+
+
+@pytest.mark.parametrize("layout", [None, "block4x4"])
+def test_prepare_keeps_a_matrix_by_rows_or_by_columns(layout):
+    matrix = random((5, 7), "f16")
+    for source, axis in ((matrix, 1), (matrix.T, 0)):
+        prepared = cm.prepare(source, device="cpu", layout=layout)
+        assert prepared._tensor.view_type(cm.target("sm_80")).unit_axis == axis
+        assert_array_equal(prepared.numpy(), source)
 
 
 def test_a_prepared_dense_array_is_a_copy_that_cannot_change():

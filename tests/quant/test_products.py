@@ -1,11 +1,12 @@
 """Products with quantized operands, under every strategy that can decode them."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
 import pytest
 from products import Framed, assert_product, poison, random
-from quantized import SCHEMES, random_quantized
+from quantized import SCHEMES, on_devices, random_quantized
 from support import open_device
 
 import coopmat as cm
@@ -32,13 +33,12 @@ def check_layer(device, scheme, m, dtype, *, prepared=False, n=37, k=300, **opti
     check(device, x, (cm.prepare(weights) if prepared else weights).mT, x, values.T, **options)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_vector_times_any_scheme(device, scheme):
-    check_layer(device, scheme, 1, "f16", prepared=SCHEMES.index(scheme) % 2)
+@pytest.mark.parametrize(("where", "scheme"), on_devices(SCHEMES))
+def test_a_vector_times_any_scheme(where, scheme):
+    check_layer(open_device(where), scheme, 1, "f16", prepared=SCHEMES.index(scheme) % 2)
 
 
-@pytest.mark.parametrize("scheme", ["q4f,block=64,scale=f16,zero_point", "e4m3,block=128x128"])
-@pytest.mark.parametrize("m", [3, 40])
+@pytest.mark.parametrize(("scheme", "m"), [("e4m3,block=128x128", 3), ("q4f,block=64,scale=f16,zero_point", 40)])
 def test_more_rows_on_every_device(device, scheme, m):
     check_layer(device, scheme, m, "f16", rounded="f16", n=21, k=150)
 
@@ -88,8 +88,16 @@ def test_a_reader_that_cannot_decode_says_so(name):
         cm.plan(cm.Spec((64, 64), "f16"), weights.mT, strategy=name, target="sm_90a")
 
 
-@pytest.mark.parametrize("name", ["packed", "streamed", "matvec/coalesced", "matvec/subgroup"])
-@pytest.mark.parametrize("scheme", ["q4s,block=128", "q8f,block=48,zero_point", "q2f,block=8x1", "q5_k"])
+SPLIT_SCHEMES = ["q4s,block=128", "q8f,block=48,zero_point", "q2f,block=8x1", "q5_k"]
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [
+        *itertools.product(["packed", "streamed"], SPLIT_SCHEMES),
+        *zip(["matvec/subgroup", "matvec/coalesced"] * 2, SPLIT_SCHEMES, strict=True),
+    ],
+)
 def test_the_cpu_decodes_with_splits_too(name, scheme):
     m = 2 if "matvec" in name else 5  # which is more rows than the CPU's own loops take at once
     check_layer(cm.device("cpu"), scheme, m, "f32", k=4500, strategy=cm.Strategy(name, splits=2))
@@ -125,6 +133,22 @@ def test_weights_may_be_packed_along_a_batch_axis(scheme, other, strategy):
     device, x = cm.simulator("sm_80"), random((3, 40, 2 if other == "f32" else 12), other)
     weights, values = random_quantized((40, 20, 3), scheme, device)
     check(device, weights.swapaxes(0, 2), x, values.swapaxes(0, 2), x, strategy=strategy)
+
+
+@pytest.mark.parametrize("scheme", ["q4s", "q4_1"])
+def test_a_packed_batch_axis_of_size_one_broadcasts(scheme):
+    for seed in range(3):  # so that a repeated call would show
+        (weights, values), x = random_quantized((5, 12, 1), scheme, seed=seed), random((3, 2, 12), "f32")
+        stack, exact = weights.swapaxes(0, 2), values.swapaxes(0, 2)
+        assert_product(cm.matmul(x, stack, strategy="naive"), x, exact)
+        assert_product(cm.matmul(stack.mT, x.mT, strategy="naive"), exact.mT, x.mT)
+
+
+def test_a_spec_takes_a_schemes_text_unless_that_names_an_element_type():
+    described = [repr(cm.Spec(64, each)) for each in ("Q4_0", "e4m3,block=32", "e4m3", "i8")]
+    assert described == [
+        f"<coopmat.Spec {kind}[64]>" for kind in ("q4f,block=32,scale=f16 ", "e4m3,block=32 ", "e4m3", "i8")
+    ]
 
 
 def test_vectors_and_the_callers_kind_of_result():

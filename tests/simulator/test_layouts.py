@@ -61,7 +61,7 @@ def expected(config, role, lane, element):
 
 
 def distinct(configs):
-    return {(each.kind, each.shape, each._dtype_of("a").bits, each.layouts): each for each in configs}.values()
+    return {(each.kind, each.shape, each._dtype_of("a").bits, each._layouts): each for each in configs}.values()
 
 
 INSTRUCTIONS = distinct(
@@ -74,7 +74,7 @@ INSTRUCTIONS = distinct(
 )
 def test_nvidias_layouts_are_those_of_the_ptx_isa(config):
     for role in ("a", "acc") if config.kind == "wgmma" else ("a", "b", "acc"):
-        layout = getattr(config.layouts, role)
+        layout = getattr(config._layouts, role)
         assert layout.lane_count * layout.length == np.prod(config._shape_of(role))
         for place in np.ndindex(layout.lane_count, layout.length):
             assert layout.coordinates(*place) == expected(config, role, *place), (role, place)
@@ -111,7 +111,7 @@ def test_lanes_have_colours_of_their_own():
 def test_every_target_shows_its_layouts_or_says_that_they_are_opaque():
     for name in NAMES:
         result = layout(name)
-        if cm.target(name).find_mma(cm.float16).layouts is None:
+        if cm.target(name).find_mma(cm.float16)._layouts is None:
             assert "only the driver knows" in str(result.exception)
         else:
             assert result.exit_code == 0 and "acc (M × N)" in result.output and rows_of(result.output)

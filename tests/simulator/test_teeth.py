@@ -169,7 +169,7 @@ def test_every_removal_is_caught(name):
         for launch in group:
             survivors -= {site for site in survivors & sites(launch[0]) if is_caught(site, *launch)}
     assert not survivors, "nothing notices the removal of\n" + "\n".join(
-        f"{location}: {kind}{location.quote()}" for location, kind in sorted(survivors)
+        f"{location}: {kind}{location._quote()}" for location, kind in sorted(survivors)
     )
 
 

@@ -66,19 +66,14 @@ class Arguments(NamedTuple):
 
     def factors(self, precision: Precision, c: Any) -> tuple[Number, Number]:
         """`alpha` and `beta`, as numbers of the kind in which they are applied."""
-        alpha, beta = (
-            _factor("alpha", self.alpha, precision.sum),
-            0 if c is None else _factor("beta", self.beta, precision.epilogue),
-        )
         dtype = precision.epilogue
+        alpha = _factor("alpha", self.alpha, precision.sum)
+        beta = 0 if c is None else _factor("beta", self.beta, dtype)
+        # A factor may wrap as the result would anyway, unless an epilogue would see it.
+        if self.epilogue is None or not dtype.is_integer:
+            return alpha, beta
         for name, number in {"alpha": alpha, "beta": beta, "c": c}.items():
-            # With no epilogue to look, wrapping here is just what the result would do.
-            if (
-                is_number(number)
-                and self.epilogue is not None
-                and dtype.is_integer
-                and dtype.round(int(number)) != number
-            ):
+            if is_number(number) and dtype.round(int(number)) != number:
                 raise OperandValueError(f"{name}={number} would wrap in a sum of {dtype}; pass another acc_dtype")
         return alpha, beta
 

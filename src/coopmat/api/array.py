@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,7 @@ from coopmat.errors import OperandIndexError, OperandTypeError, OperandValueErro
 from coopmat.quant.tensor import planes_of
 from coopmat.runtime import Device, Memory, Tensor, transfer
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-# An array's layout and its place, as `Framework.sketch` describes them.
+# A quick summary of an array: its layout, which keys a repeated call, and its address. See `Framework.sketch`.
 Sketch = tuple[object, object]
 
 
@@ -100,9 +97,9 @@ class BaseArray(ABC):
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
 
-def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+def as_shape(shape: Any) -> tuple[int, ...]:
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
         raise OperandTypeError(f"a shape is a sequence of integers, not {shape!r}") from None
     if any(size < 0 for size in sizes):
@@ -131,7 +128,10 @@ def _pick(key: Any, size: int) -> int | range:
     except IndexError:
         raise OperandIndexError(f"index {key} is outside an axis of size {size}") from None
     except (TypeError, ValueError):
-        raise OperandTypeError(f"an index must be an integer, a slice, `...` or None, not {key!r}") from None
+        given = repr(key) if isinstance(key, slice) else type(key).__name__
+        raise OperandTypeError(
+            f"an index must be an integer, a slice of integers, `...` or None, not {given}"
+        ) from None
 
 
 class Array(BaseArray):

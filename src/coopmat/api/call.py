@@ -8,9 +8,11 @@ from typing import Any
 from coopmat import runtime
 from coopmat.api.arguments import Arguments, check_shapes
 from coopmat.api.array import Array, BaseArray
+from coopmat.api.creation import contiguous
 from coopmat.api.frameworks import NUMPY, OURS, Framework, framework_of
 from coopmat.api.numbers import as_number, is_number, number_type
 from coopmat.api.placement import Placement
+from coopmat.api.quantized import QuantArray
 from coopmat.api.repeats import Repeat, Result
 from coopmat.api.spec import Spec
 from coopmat.dtypes import DType, float32, float64
@@ -36,6 +38,14 @@ def is_hazard(out: Tensor, inputs: Sequence[Matrix]) -> bool:
     )
 
 
+def _stretches_packed_axis(operand: Any, other: Any) -> bool:
+    """Whether broadcasting would repeat each of its codes, which no stride can do."""
+    if not isinstance(operand, QuantArray):
+        return False
+    axis = operand._tensor.encoding.axis - operand.ndim
+    return -len(other.shape) <= axis < -2 and operand.shape[axis] == 1 != other.shape[axis]
+
+
 def _is_safe(tensors: Sequence[Any]) -> bool:
     return not is_hazard(tensors[-1], tensors[:-1])
 
@@ -59,6 +69,9 @@ class Call:
         ignores_c = is_number(arguments.beta) and arguments.beta == 0 and not planning
         adds = arguments.c is not None and (not ignores_c or (planned is not None and planned.epilogue.adds))
         inputs = arguments.inputs(reads_c=adds)
+        repacked = [name for name, other in ("ab", "ba") if _stretches_packed_axis(inputs[name], inputs[other])]
+        if target is None:  # an export's host binds the caller's own planes
+            inputs |= {name: contiguous(inputs[name]) for name in repacked}
         arrays = {name: each for name, each in inputs.items() if not is_number(each)}
         tensors = self._place(arrays | ({} if arguments.out is None else {"out": arguments.out}), arguments, target)
         if self.is_abstract and not planning:
@@ -80,7 +93,7 @@ class Call:
         a, b, *extra_arrays = used[:2] + [each.broadcast_to(self.shape) for each in used[2:]]
         self._written = self._choose_output([a, b, *extra_arrays])
         # Whether its kernels use the caller's own memory throughout.
-        self.is_in_place = self._written is self._destination and used == given
+        self.is_in_place = self._written is self._destination and used == given and not repacked
         extras: list[Argument] = [
             as_number(each) if is_number(each) else extra_arrays.pop(0) for each in list(inputs.values())[2:]
         ]

@@ -58,8 +58,8 @@ def asarray(data: Any, dtype: object = None, *, device: str | Device | None = No
     tensor = origin.tensors[0]
     stays = device is None and (isinstance(data, Array) or tensor.memory.device is not None)
     chosen = origin.device if stays else runtime.device(device)
-    if isinstance(data, np.ndarray) and dtype is not None and not chosen.target.holds(tensor.dtype):
-        return asarray(data.astype(as_array_dtype(dtype).numpy), device=chosen)
+    if dtype is not None and _needs_the_cpu(tensor, as_array_dtype(dtype), chosen):
+        return asarray(asarray(data, dtype, device="cpu"), device=chosen)
     if origin.stream:
         origin.device.synchronize()  # from here on it is used on our stream, which knows nothing of the caller's
     if tensor.memory.device is not chosen._home:
@@ -71,6 +71,11 @@ def asarray(data: Any, dtype: object = None, *, device: str | Device | None = No
     converted = empty(array.shape, dtype, device=chosen)
     _assign(converted, array)
     return converted
+
+
+def _needs_the_cpu(source: Tensor, dtype: DType, device: Device) -> bool:
+    """Whether it must be converted before it travels. Python's numbers arrive with 64 bits, which some GPUs lack."""
+    return source.memory.device is None and source.dtype is not dtype and not device.target.holds(source.dtype)
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -89,7 +94,7 @@ def contiguous(data: Any) -> Any:
         encoding = replace(data._tensor.encoding, axis=data.ndim - 1, order=(), settled=False)
         dense = Encoded.allocate(encoding, data.shape, lambda _: data._tensor.memory)
         if encoding == data._tensor.encoding and all(
-            _is_like(*each) for each in zip(data._tensor.planes, dense.planes, strict=True)
+            _has_strides_of(*each) for each in zip(data._tensor.planes, dense.planes, strict=True)
         ):
             return data
         return QuantArray(repacking.repack(data._tensor, encoding, data.device), data.device)
@@ -97,14 +102,14 @@ def contiguous(data: Any) -> Any:
         return data._decoded(data.dtype)
     array = asarray(data)
     tensor = array._tensor
-    if _is_like(tensor, tensor._replace(strides=dense_strides(tensor.shape))):
+    if _has_strides_of(tensor, tensor._replace(strides=dense_strides(tensor.shape))):
         return array
     result = empty(array.shape, array.dtype, device=array.device)
     _assign(result, array)
     return result
 
 
-def _is_like(tensor: Tensor, model: Tensor) -> bool:
+def _has_strides_of(tensor: Tensor, model: Tensor) -> bool:
     return all(
         size == 1 or own == other for size, own, other in zip(tensor.shape, tensor.strides, model.strides, strict=True)
     )
@@ -122,9 +127,9 @@ def _assign(array: Array, data: Any) -> None:
     if isinstance(data, int) and array.dtype.is_integer and array.dtype.round(data) != data:
         raise OperandValueError(f"{data} does not fit in {array.dtype}")
     data = data._decoded(data.dtype) if isinstance(data, EncodedArray) else as_array(data, "the value")
-    if isinstance(data, np.ndarray) and not array.device.target.holds(as_dtype(data.dtype)):
-        data = data.astype(array.dtype.numpy)  # Python's numbers arrive with 64 bits
     placement = Placement([array, data], array.device)
+    if _needs_the_cpu(placement.tensors[1], array.dtype, array.device):
+        placement = Placement([array, asarray(data, array.dtype, device="cpu")], array.device)
     placement.tensors[1].broadcast_to(array.shape, "the value")
     destination, source = placement.bring()
     if source.may_overlap(destination):

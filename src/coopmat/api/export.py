@@ -30,7 +30,7 @@ class CompiledKernel:
     """A kernel's code for one target."""
 
     def __init__(self, code: codegen.Code, types: Sequence[ViewType | DType]) -> None:
-        # Of its run-time arguments, each whole: the code knows only the planes of an encoded one.
+        # The code knows an encoded argument only as its planes, so the arguments' own types come with it.
         self._code, self._types = code, types
 
     def __repr__(self) -> str:
@@ -109,9 +109,8 @@ def _describe_plan(pipeline: Pipeline) -> Manifest:
     launches = list(pipeline.launches(operands, lambda name, count, _: manifest.scratch(name, count, types[name])))
     kernels = [launch.specialization.trace(pipeline.target) for launch in launches]
     # Entry points differ, so that they can be linked into one library.
-    for launch, kernel, name in zip(
-        launches, kernels, _numbered([each.name for each in kernels], "{}_{}"), strict=True
-    ):
+    names = _numbered([each.name for each in kernels], "{}_{}")
+    for launch, kernel, name in zip(launches, kernels, names, strict=True):
         manifest.launch(codegen.generate(replace(kernel, name=name)), launch.arguments, launch.grid)
     return manifest
 

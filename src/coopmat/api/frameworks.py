@@ -34,10 +34,10 @@ class Framework(ABC):
 
     @abstractmethod
     def sketch(self, array: Any) -> Sketch:
-        """Its layout and its place, quickly. `adopt` treats alike any two arrays that agree in both.
+        """Its layout and its place, found far more quickly than `adopt` would find them.
 
-        It gives any two of one layout tensors that differ only in their memory, unless it refuses one. This may
-        raise anything for an array that `adopt` refuses.
+        The layout must cover all that `adopt` looks at but the address: two arrays that agree in it get tensors that
+        differ only in their memory. For an array that `adopt` refuses, this may raise anything.
         """
 
     def address(self, array: Any) -> object:
@@ -165,6 +165,7 @@ class _Torch(Framework):
         except (AttributeError, TypeError):  # it is private, and only saves time
             return None
         check, count, forward, address = guards.check, len(arrays), self._forward, self.address
+        # Whether a gradient would be lost. `bool()` is the quickest call that gives False.
         is_recorded = self._torch.is_grad_enabled if any(each.requires_grad for each in arrays) else bool
 
         def recognize(given: Sequence[Any]) -> list[object] | None:

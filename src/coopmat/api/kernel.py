@@ -73,6 +73,8 @@ def _geometry(target: Target, workgroup: Shape | None, subgroups: int | None, cl
 
 
 class _Mark(NamedTuple):
+    """Stands for an argument, to see where the signature binds it."""
+
     position: int
 
 
@@ -93,6 +95,7 @@ class _Call:
             for name, value in bound.arguments.items()
             for _ in (value if kernel._signature.parameters[name].kind in variadic else [value])
         ]
+        # Positions among `items`; for numbers, with the parameter's name and role.
         self.arrays: list[int] = []
         self.numbers: list[tuple[int, str, object]] = []
         for position, (name, item) in enumerate(zip(names, self.items, strict=True)):
@@ -185,6 +188,7 @@ class Kernel:
         routine = Routine(chosen)
         routine.add(program, flatten(open_up(routine, values)), counts)
         routine.run([plane.memory for each in placement.tensors for plane in planes_of(each)], placement.stream)
+        # An encoded array is several of the program's arguments, so their numbers are not the arrays'.
         arrays = itertools.accumulate(isinstance(value, Matrix) for value in values)
         owners = [count - 1 for count, value in zip(arrays, values, strict=True) for _ in flatten([value])]
         written = [owners[number] for number in program.interface.written]

@@ -17,10 +17,10 @@ from coopmat.runtime.registry import chosen_by_environment
 def _stream_finder(frameworks: Iterable[Framework], device: Device) -> Callable[[], int]:
     """For a call on arrays that these frameworks hold on the device."""
     if device._home is None or device.target.language != "cuda":
-        return int
+        return int  # the quickest call that gives stream 0
     finders = {each.name: find for each in frameworks if (find := each.stream_finder(device))}
 
-    def recorded() -> int:
+    def capturing() -> int:
         """Our arrays have no stream of their own, but a graph that is being captured must not miss the call."""
         current = (find() for _, each in imported() if (find := each.stream_finder(device)))
         return device._stream or next(filter(device._is_capturing, current), 0)
@@ -34,7 +34,7 @@ def _stream_finder(frameworks: Iterable[Framework], device: Device) -> Callable[
         return first or device._stream
 
     if len(finders) != 1:
-        return agreed if finders else recorded
+        return agreed if finders else capturing
     (find,) = finders.values()
     return lambda: find() or device._stream
 
@@ -48,9 +48,11 @@ class Placement:
         homes = [tensor.memory.device for tensor in self.tensors]
         residents = {framework: home for framework, home in zip(frameworks, homes, strict=True) if home}
         for framework, array, home in zip(frameworks, arrays, homes, strict=True):
-            # A framework's array that was left behind while another of its kind went is a mistake either way.
-            untold = device is None or (framework is not OURS and framework in residents)
-            if residents and home is None and framework is not NUMPY and untold:
+            # A CPU tensor beside a CUDA one is a mistake to PyTorch, so not even `device` makes it travel.
+            may_travel = framework is NUMPY or (
+                device is not None and (framework is OURS or framework not in residents)
+            )
+            if residents and home is None and not may_travel:
                 here, there = array.device if framework is OURS else "cpu", next(iter(residents.values()))
                 raise OperandValueError(f"the operands are on {here} and {there}; move them to one device")
         # The value of COOPMAT_DEVICE, if that had a say.

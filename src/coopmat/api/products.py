@@ -27,7 +27,7 @@ from coopmat.runtime import Device
 from coopmat.targets import Target, as_target
 
 _pipelines: Recent[Pipeline] = Recent(1024)
-# The defaults. Any other object, even an equal one, only makes a call's key longer.
+# The defaults of `alpha`, `beta` and `epilogue_args`, to test by identity. An equal object only makes a longer key.
 _ONE, _NOTHING = 1, ()
 
 
@@ -61,7 +61,7 @@ def _run(pipeline: Pipeline, call: Call, key: list[Any], items: Sequence[Any], h
             pipeline = _choose("naive", call)
         routine = pipeline.routine(operands, device)
         routine.run(operands.memories, call.stream)
-        # Under capture, "tuned" settles for less.
+        # Under capture "tuned" falls back to "auto", which must not be remembered as its choice.
         if key and not device._is_capturing(call.stream) and (repeat := call.repeat(routine, items, has_out)):
             repeats.remember(key, items, repeat)
     return call.finish()

@@ -7,15 +7,17 @@ from typing import Any, Literal
 from coopmat import runtime
 from coopmat.api.array import Array, BaseArray
 from coopmat.api.creation import as_array_dtype, asarray
-from coopmat.api.quantized import BlockedArray, QuantArray, on_host
+from coopmat.api.quantized import BlockedArray, QuantArray, detached, on_host
 from coopmat.dtypes import float32
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
+from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.matmul import repacking
 from coopmat.matmul.copying import copy
 from coopmat.quant import orders, packing, rounding
 from coopmat.quant.encoding import Encoding
 from coopmat.quant.formats import FIXED
 from coopmat.quant.scheme import QuantScheme, as_scheme, blocks_of, format_of
+from coopmat.quant.tensor import Matrix
 from coopmat.runtime import Device
 
 
@@ -32,11 +34,8 @@ def quantize(weights: Any, scheme: QuantScheme | str, *, device: str | Device | 
     elements, home = on_host(weights, "weights")
     if as_array_dtype(elements.dtype).kind == "bool":
         raise OperandTypeError("weights must be numbers, not bools")
-    chosen, format, blocks = (
-        runtime.device(device or home or "cpu"),
-        format_of(scheme),
-        blocks_of(scheme, elements.shape),
-    )
+    chosen = runtime.device(device or home or "cpu")
+    format, blocks = format_of(scheme), blocks_of(scheme, elements.shape)
     numbers, factors = rounding.quantize(elements, format, blocks)
     contents = [*packing.pack_values(numbers, format.values), *(factors[each.name] for each in format.factors)]
     encoded = packing.to_planes(Encoding(format, blocks, elements.ndim - 1), elements.shape, contents)
@@ -59,32 +58,29 @@ def prepare(weights: Any, *, device: str | Device | None = None, layout: Literal
     """
     if layout not in (None, "block4x4"):
         raise InvalidConfigError(f'layout must be None or "block4x4", not {layout!r}')
-    array = asarray(weights, device=device)
+    array = asarray(detached(weights, "weights"), device=device)
     chosen, tensor = array.device, array._tensor
-    result: BaseArray
     if isinstance(array, QuantArray):
         if layout:
             raise OperandTypeError('layout="block4x4" is for dense arrays')
-        result = QuantArray(repacking.repack(tensor, orders.prepared(tensor.encoding, chosen.target), chosen), chosen)
-    elif layout:
-        if array.ndim < 2:
-            raise OperandValueError(f'layout="block4x4" needs a matrix, not shape {array.shape}')
-        by_columns = tensor.view_type(chosen.target).unit_axis == array.ndim - 2
-        blocks = repacking.blocked(tensor.swapaxes(-1, -2) if by_columns else tensor, chosen)
-        result = BlockedArray(blocks.swapaxes(-1, -2) if by_columns else blocks, chosen)
+        encoding = orders.prepared(tensor.encoding, chosen.target)
+        result: BaseArray = QuantArray(repacking.repack(tensor, encoding, chosen), chosen)
     else:
-        result = _aligned(array)
+        if layout and array.ndim < 2:
+            raise OperandValueError(f'layout="block4x4" needs a matrix, not shape {array.shape}')
+        # A matrix that lies by columns stays so.
+        by_columns = array.ndim > 1 and tensor.view_type(chosen.target).unit_axis == array.ndim - 2
+        rows = tensor.swapaxes(-1, -2) if by_columns else tensor
+        result = BlockedArray(repacking.blocked(rows, chosen), chosen) if layout else _aligned(rows, chosen)
+        result = result.mT if by_columns else result
     chosen.synchronize()  # from now on a kernel may read it without waiting for the one before
     return result
 
 
-def _aligned(array: BaseArray) -> Array:
-    """Rows (or columns, if it lies so) start at multiples of 16 bytes, so that no product has to copy it."""
-    device = array.device
-    by_columns = array.ndim > 1 and array._tensor.view_type(device.target).unit_axis == array.ndim - 2
-    source = array._tensor.swapaxes(-1, -2) if by_columns else array._tensor
-    multiple = 16 // array.dtype.itemsize
+def _aligned(source: Matrix, device: Device) -> Array:
+    """A read-only copy whose rows suit the widest access, so that no product has to copy it again."""
+    multiple = BUFFER_ALIGNMENT // source.dtype.itemsize
     padded = (*source.shape[:-1], *(-(-size // multiple) * multiple for size in source.shape[-1:]))
-    tensor = device._empty(padded, array.dtype)._replace(shape=source.shape)
+    tensor = device._empty(padded, source.dtype)._replace(shape=source.shape)
     copy(source, tensor, device)
-    return Array((tensor.swapaxes(-1, -2) if by_columns else tensor)._replace(writable=False), device)
+    return Array(tensor._replace(writable=False), device)

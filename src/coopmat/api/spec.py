@@ -12,8 +12,8 @@ from coopmat.api.creation import as_array_dtype
 from coopmat.dtypes import DType
 from coopmat.errors import OperandValueError
 from coopmat.quant.encoding import Encoding
-from coopmat.quant.scheme import QuantScheme, blocks_of, format_of
-from coopmat.quant.tensor import Encoded
+from coopmat.quant.scheme import QuantScheme, as_scheme, blocks_of, format_of, names_scheme, scheme_of
+from coopmat.quant.tensor import Encoded, encoding_of
 from coopmat.runtime import Memory, Tensor
 from coopmat.runtime.tensor import dense_strides
 
@@ -21,14 +21,15 @@ from coopmat.runtime.tensor import dense_strides
 class Spec:
     """Stands for a row-major array when planning or compiling. `spec.mT` stands for its transpose.
 
-    With a `QuantScheme` in place of `dtype`, it stands for what `quantize` gives.
+    With a `QuantScheme`, or its text, in place of `dtype`, it stands for what `quantize` gives.
     """
 
     def __init__(self, shape: int | Sequence[int], dtype: object) -> None:
         sizes = as_shape(shape)
         self._tensor: Any
-        if isinstance(dtype, QuantScheme):
-            encoding = Encoding(format_of(dtype), blocks_of(dtype, sizes), len(sizes) - 1)
+        if isinstance(dtype, QuantScheme) or (isinstance(dtype, str) and names_scheme(dtype)):
+            scheme = as_scheme(dtype)
+            encoding = Encoding(format_of(scheme), blocks_of(scheme, sizes), len(sizes) - 1)
             self._tensor = Encoded.allocate(encoding, sizes, lambda nbytes: Memory(None, 0, nbytes))
         else:
             element = as_array_dtype(dtype)
@@ -36,7 +37,9 @@ class Spec:
             self._tensor = Tensor(memory, 0, sizes, dense_strides(sizes), element)
 
     def __repr__(self) -> str:
-        return f"<coopmat.Spec {self.dtype}{list(self.shape)}>"
+        encoding = encoding_of(self._tensor)
+        kind = f"{scheme_of(encoding.quantized, encoding.blocks)} " if encoding else self.dtype
+        return f"<coopmat.Spec {kind}{list(self.shape)}>"
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from coopmat.api.creation import as_array_dtype
 from coopmat.bench.products import Product
 from coopmat.bench.suites import SUITES
 from coopmat.bench.trials import Trial
-from coopmat.cli.options import DeviceOption
+from coopmat.cli.options import DeviceOption, plot_format
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.files import disk
 
@@ -40,12 +40,9 @@ def bench(
 
     if suite not in SUITES:
         raise InvalidConfigError(f"there is no suite named {suite!r}; choose from {', '.join(SUITES)}")
-    for path in filter(None, (json, plot)):
-        disk.check_destination(path)
-    if plot is not None:
-        report.require_plotting()
-        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise InvalidConfigError(f"{plot}: a plot is a .png, .svg or .pdf file")
+    if json is not None:
+        disk.check_destination(json)
+    format = plot_format(plot) if plot else ""
     cases = dict.fromkeys(_adjusted(trial, dtype, against) for trial in SUITES[suite]())
     chosen = [case for case in cases if all(word in str(case) for word in only.split())]
     if not chosen:
@@ -65,4 +62,4 @@ def bench(
     if json is not None:
         disk.write_file(json, lambda file: file.write(report.as_json(results, runner)))
     if plot is not None:
-        disk.write_file(plot, lambda file: file.write(report.as_picture(results, runner, plot.suffix.lower()[1:])))
+        disk.write_file(plot, lambda file: file.write(report.as_picture(results, runner, format)))

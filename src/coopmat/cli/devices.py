@@ -17,7 +17,7 @@ def _shapes(configs: list[MmaConfig]) -> str:
     return ", ".join("×".join(map(str, config.shape)) for config in configs)
 
 
-def describe_configurations(target: Target, emulated: bool) -> list[str]:
+def _configurations(target: Target, emulated: bool) -> list[str]:
     """One line for each kind and set of types."""
     groups: dict[tuple[str, str], list[MmaConfig]] = {}
     for config in target.mma if emulated else target.hardware_mma:
@@ -40,5 +40,5 @@ def devices(
             f"  {target.name}; {target.processors} processors; subgroups of {target.subgroup_size}; "
             f"{target.max_shared_bytes // 1024:,} KiB of shared memory"
         )
-        for line in describe_configurations(target, emulated or not target.hardware_mma):
+        for line in _configurations(target, emulated or not target.hardware_mma):
             print(f"    {line}")

@@ -11,7 +11,7 @@ import typer
 from coopmat import targets
 from coopmat.api.products import plan
 from coopmat.api.spec import Spec
-from coopmat.cli.options import parse_shape
+from coopmat.cli.options import PrecisionOption, parse_shape
 from coopmat.matmul import precision as precisions
 from coopmat.quant.scheme import QuantScheme
 
@@ -30,10 +30,10 @@ def export(
     shape: Annotated[str, typer.Option(metavar="MxNxK", help="The sizes to plan for. The code takes others too.")],
     dtype: Annotated[str, typer.Option(help="The type of A and B, such as f16, bf16, f32 or i8.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder. Its other files are left alone.")],
-    scheme: Annotated[str | None, typer.Option(help="B is quantized so, such as q4s,block=128,scale=f16.")] = None,
+    scheme: Annotated[str | None, typer.Option(help="How B is quantized, such as q4s,block=128,scale=f16.")] = None,
     out_dtype: Annotated[str | None, typer.Option(help="The result's type, if not the usual one.")] = None,
     strategy: Annotated[str, typer.Option(help="auto, or a name such as double_buffering.")] = "auto",
-    precision: Annotated[str, typer.Option(help="full, or fast to allow tf32 and fp8's short sums.")] = "full",
+    precision: PrecisionOption = "full",
     a_layout: Annotated[Layout, typer.Option(help="Whether A is row-major or column-major.")] = Layout.row,
     b_layout: Annotated[
         Layout | None, typer.Option(help="Likewise B. Weights stored [N, K] are column, the default with --scheme.")

@@ -13,13 +13,11 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from coopmat.bench.report import require_plotting
-from coopmat.cli.options import parse_shape
+from coopmat.cli.options import parse_shape, plot_format
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.files import disk
 from coopmat.targets import MmaConfig, Role, Target, as_target
 
-_PICTURE_FORMATS = (".png", ".svg", ".pdf")
 _INCHES_PER_CELL = 0.42
 # Stepping round the colour wheel by this keeps neighbouring lanes far apart, however many there are.
 _GOLDEN_RATIO = 0.618
@@ -49,7 +47,7 @@ class Grid(NamedTuple):
 
 
 def _grid(config: MmaConfig, role: Role) -> Grid:
-    layout = getattr(config.layouts, role)
+    layout = getattr(config._layouts, role)
     lanes, elements = np.zeros((2, *layout.shape), int)
     for lane in reversed(range(layout.lane_count)):
         place = layout.coordinates(lane, np.arange(layout.length))
@@ -112,7 +110,7 @@ def _find(target: Target, kind: KindChoice | None, a: str, b: str | None, **want
     kinds = {config.kind for config in target.mma}
     chosen: Any = kind.value if kind else "mma" if "mma" in kinds else "cmma"
     config = target.find_mma(a, b, kind=chosen, **wanted)
-    if config.layouts is None:
+    if config._layouts is None:
         raise UnavailableError(f"{config} is opaque on {target.name}: only the driver knows which lane holds what")
     return config
 
@@ -140,9 +138,6 @@ def layout(
     heading = f"{chosen.name}: {config}. Each cell is lane:element."
     if plot is None:
         _show(heading, grids)
-        return
-    if plot.suffix.lower() not in _PICTURE_FORMATS:
-        raise InvalidConfigError(f"{plot}: a plot is a .png, .svg or .pdf file")
-    disk.check_destination(plot)
-    require_plotting()
-    disk.write_file(plot, lambda file: file.write(_picture(heading, grids, plot.suffix.lower()[1:])))
+    else:
+        format = plot_format(plot)
+        disk.write_file(plot, lambda file: file.write(_picture(heading, grids, format)))

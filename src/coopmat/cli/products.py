@@ -17,7 +17,7 @@ from coopmat.api.products import plan
 from coopmat.api.quantized import QuantArray
 from coopmat.bench.accuracy import worst_error
 from coopmat.cli import files
-from coopmat.cli.options import DeviceOption, parse_shape
+from coopmat.cli.options import DeviceOption, PrecisionOption, parse_shape
 from coopmat.dtypes import DType, as_dtype
 from coopmat.errors import DeviceError, InvalidConfigError
 from coopmat.matmul import precision as precisions
@@ -36,7 +36,7 @@ def matmul(
     shape: Annotated[str | None, typer.Option(help="MxNxK of generated operands; by default 1024x1024x1024.")] = None,
     dtype: Annotated[str | None, typer.Option(help="Their element type; by default f16.")] = None,
     out_dtype: Annotated[str | None, typer.Option(help="The result's element type.")] = None,
-    precision: Annotated[str, typer.Option(help="full, or fast to allow tf32 and fp8's short sums.")] = "full",
+    precision: PrecisionOption = "full",
     strategy: Annotated[str, typer.Option(help="auto, tuned, or a strategy's name.")] = "auto",
     device: DeviceOption = None,
 ) -> None:
@@ -104,8 +104,8 @@ def _check(left: NDArray[Any], right: NDArray[Any], result: NDArray[Any], types:
     if types.epilogue.is_integer:
         exact = exact.astype(np.int64).astype(out.numpy).astype(np.float64)
     else:  # what lies beyond the type's range has rightly saturated or overflowed
-        limits = out.bounds if out.is_integer else (-out.largest, out.largest)
-        exact, got = np.clip(exact, *limits), np.clip(got, *limits)
+        low, high = map(float, out.bounds)
+        exact, got = np.clip(exact, low, high), np.clip(got, low, high)
     worst = worst_error(got, exact, np.sqrt((a * a) @ (b * b)), len(b), types)
     largest = abs(got - exact).max()
     print(f"error   at most {largest:.3g} against float64 over {len(rows)} rows: {worst:.2f} of what the types allow")

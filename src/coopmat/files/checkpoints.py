@@ -65,7 +65,7 @@ class Checkpoint(Mapping[str, Any]):
         return entry
 
 
-def load(path: str | os.PathLike[str], device: str | Device | None = None) -> Checkpoint:
+def load(path: str | os.PathLike[str], *, device: str | Device | None = None) -> Checkpoint:
     """A read-only mapping from the names in a safetensors or GGUF file to `Array`s and `QuantArray`s.
 
     Only the header is read now. Each array is read when it is looked up, onto `device` or else the CPU.

@@ -79,10 +79,9 @@ class Packing(NamedTuple):
     def parts(self) -> dict[str, Part]:
         """The codes and then the factors, as `QuantArray.parts(packed=True)` gives them."""
         format, shape = format_of(self.scheme), self._as_stored(self.shape)
-        word = dtypes.uint32 if format.store == "u32" else dtypes.uint8
         parts = {
-            name: Part.of(word, (*shape[:-1], -(-shape[-1] * bits // word.bits)))
-            for name, bits in zip(("codes", "high_bits"), format.values.widths, strict=False)
+            name: Part.of(format.word, (*shape[:-1], -(-shape[-1] * bits // format.word.bits)))
+            for name, bits in format.values.planes.items()
         }
         for factor in format.factors:
             dtype = _SCALE_TYPES.get(factor.format, factor.format)

@@ -23,6 +23,13 @@ _METADATA, _VERSION_KEY, _ARRAYS_KEY = "__metadata__", "coopmat.version", "coopm
 _LENGTH_BYTES = 8
 # The library reads no more.
 _LONGEST_HEADER = 100_000_000
+# What is often mistaken for weights that we read, by its first bytes.
+_OTHER_FILES = {
+    b"version h": "it is a Git LFS pointer, so run `git lfs pull`",
+    b"{": "if it is a checkpoint's index, load each of the files that it lists",
+    b"PK": "if `torch.save` wrote it, pass what `torch.load` gives to `coopmat.save`",
+    b"\x93NUMPY": "`numpy.load` reads it",
+}
 
 
 class _Placed(NamedTuple):
@@ -62,7 +69,7 @@ def _read_header(source: Source) -> tuple[dict[str, _Placed], dict[str, str]]:
     opening = source.read(0, min(source.size, _LENGTH_BYTES + 1)).tobytes()
     length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
     if length > _LONGEST_HEADER or opening[_LENGTH_BYTES:].strip() not in (b"", b"{"):
-        hint = "; it is a Git LFS pointer, so run `git lfs pull`" * opening.startswith(b"version h")
+        hint = next((f"; {advice}" for start, advice in _OTHER_FILES.items() if opening.startswith(start)), "")
         raise FileError(f"it is neither a safetensors file nor a GGUF file{hint}")
     text = source.read(_LENGTH_BYTES, length).tobytes()
     try:
@@ -95,6 +102,10 @@ def _are_sizes(items: list[Any]) -> bool:
     return all(type(each) is int and each >= 0 for each in items)
 
 
+def _fit(shape: list[Any], axis: Any) -> bool:
+    return _are_sizes([axis, *shape]) and axis < len(shape)
+
+
 def _take_descriptions(metadata: dict[str, str]) -> dict[str, Any]:
     if _VERSION_KEY not in metadata and _ARRAYS_KEY not in metadata:
         return {}
@@ -112,9 +123,7 @@ def _take_descriptions(metadata: dict[str, str]) -> dict[str, Any]:
 def _read_description(description: Any, tensors: Mapping[str, _Placed]) -> tuple[Packing, list[str]]:
     """With the name of the tensor that holds each part."""
     match description:
-        case {"scheme": str(scheme), "shape": list(shape), "axis": axis, "parts": dict(names)} if _are_sizes(
-            [axis, *shape]
-        ) and axis < len(shape):
+        case {"scheme": str(scheme), "shape": list(shape), "axis": axis, "parts": dict(names)} if _fit(shape, axis):
             packing = Packing(QuantScheme(scheme), tuple(shape), axis)
         case _:
             raise FileError("its metadata must give a scheme, a shape, one of that shape's axes, and parts")
@@ -156,6 +165,7 @@ def write(path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str])
             raise FileError(f"its names and metadata take {len(text):,} bytes, of the {_LONGEST_HEADER:,} allowed")
 
     def put(file: IO[bytes], name: str) -> None:
+        """A function of its own, so that one entry's data is freed before the next is fetched."""
         for part, data in zip(names[name].values(), map(bytes_of, entries[name].fetch()), strict=True):
             assert data.size == parts[part].nbytes
             file.seek(_LENGTH_BYTES + len(text) + starts[part])

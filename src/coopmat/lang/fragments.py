@@ -138,14 +138,14 @@ class FragmentType:
 
     @property
     def _layout(self) -> LaneLayout:
-        layouts = self.config.layouts
+        layouts = self.config._layouts
         whole = getattr(layouts, self.role) if layouts else spread(*self.config._shape_of(self.role), subgroup_size())
         return _collapse(whole, self._collapsed) if self._collapsed else whole
 
     @property
     def _opaque(self) -> Type | None:
         """The IR's type for it, if the driver can hold it."""
-        if self.config.layouts or self._collapsed or self.dtype is not self.config._dtype_of(self.role):
+        if self.config._layouts or self._collapsed or self.dtype is not self.config._dtype_of(self.role):
             return None
         return Type(self.dtype, 1, (self.config, self.role))
 
@@ -272,7 +272,7 @@ class Fragment(Collective):
     def _broadcast(self, type: FragmentType) -> Registers:
         layout, own = type._layout, self._type._layout
         axes = self._type._collapsed
-        if self._type.config.layouts is None and (self._type.config, self._type.role) != (type.config, type.role):
+        if self._type.config._layouts is None and (self._type.config, self._type.role) != (type.config, type.role):
             own = LaneLayout((), ())  # opaque layouts never match by accident
         if own == layout:
             return self._spread()._registers

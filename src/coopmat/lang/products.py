@@ -53,7 +53,7 @@ def mul_add(
         wgmma_wait()
         return accumulator.value
     left, right, total = _expect(a, config.a), _expect(b, config.b), _expect(acc, config.acc)
-    if config.layouts is None:
+    if config._layouts is None:
         nodes = [each._registers[0]._node for each in (left, right, total)]
         return Fragment(total.type, True, (Value(builder().emit(ops.MatrixMulAdd(nodes[2].type, *nodes))),))
     if config.emulated:
@@ -95,11 +95,11 @@ def _by_instruction(config: MmaConfig, a: Fragment, b: Fragment, acc: Fragment, 
 
 def _emulate(config: MmaConfig, a: Fragment, b: Fragment, acc: Fragment) -> Fragment:
     """Each lane already holds the rows of A and columns of B that its share of the result needs."""
-    assert config.layouts is not None
+    assert config._layouts is not None
     dtype, width = working_type(config.acc_dtype), len(acc._registers[0])
-    left = dict(zip(config.layouts.a.offsets, a.astype(dtype)._elements(), strict=True))
-    right = dict(zip(config.layouts.b.offsets, b.astype(dtype)._elements(), strict=True))
-    starts = config.layouts.acc.offsets[::width]
+    left = dict(zip(config._layouts.a.offsets, a.astype(dtype)._elements(), strict=True))
+    right = dict(zip(config._layouts.b.offsets, b.astype(dtype)._elements(), strict=True))
+    starts = config._layouts.acc.offsets[::width]
     totals = [register.astype(dtype) for register in acc._registers]
     for k in range(config.k):
         rows = {column: vector([right[k, column + lane] for lane in range(width)]) for _, column in starts}

@@ -103,7 +103,7 @@ class Fragments(Tile):
     def shared_bytes(self) -> int:
         """Opaque fragments pass through scratch tiles at the result's edges."""
         largest = self.mma.m * self.mma.n * self.mma.acc_dtype.itemsize
-        return super().shared_bytes if self.mma.layouts else largest * self.threads // self.subgroup_size
+        return super().shared_bytes if self.mma._layouts else largest * self.threads // self.subgroup_size
 
     def describe(self) -> str:
         return f"{self.mma}; {self.share[0]}×{self.share[1]} for each subgroup"

@@ -72,9 +72,8 @@ def pair(
     """`single` for two codes at once, in a float of 16 bits."""
     direct = dtype in cm.current_target().narrow_arithmetic
     if direct and values.float is e2m1:
-        return cm.bitcast(_e2m1_halves(_side_by_side(first[0], second[0]), dtype), dtype) * 2.0 ** (
-            dtype.bias - e2m1.bias
-        )
+        planted = cm.bitcast(_e2m1_halves(_side_by_side(first[0], second[0]), dtype), dtype)
+        return planted * 2.0 ** (dtype.bias - e2m1.bias)
     if direct and values.float is None and values.bits < dtype.mantissa_bits:
         base = 1 << dtype.mantissa_bits
         codes = _joined([_side_by_side(*each) for each in zip(first, second, strict=True)], 0, _BOTH_HALVES)

@@ -68,7 +68,7 @@ class Encoding:
             return (Plane("blocks", self.format, self.blocks, SIDE * SIDE),)
         planes: list[Plane] = []
         values = self.format.values
-        for name, bits in zip(("codes", "high_bits"), values.widths, strict=False):
+        for name, bits in values.planes.items():
             step = math.lcm(8 * BUFFER_ALIGNMENT // bits, 1 << len(self.order))
             extents = self._along((1,) * len(self.blocks), step)
             planes.append(Plane(name, uint8 if planes else values.stored_dtype, extents, step * bits // 8))

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from coopmat.dtypes import DType, bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, uint8
+from coopmat.dtypes import DType, bfloat16, float8_e4m3, float8_e5m2, float16, float32, int8, uint8, uint32
 from coopmat.targets.codes import e2m1, ue4m3, ue8m0
 
 Role = Literal["scale", "zero_point", "offset"]
@@ -28,6 +28,11 @@ class Values(NamedTuple):
     def widths(self) -> tuple[int, ...]:
         """A code that does not divide a byte is kept as its low four bits, and the rest apart."""
         return (self.bits,) if 8 % self.bits == 0 else (4, self.bits - 4)
+
+    @property
+    def planes(self) -> dict[str, int]:
+        """Those widths, by the name of the array that holds each."""
+        return dict(zip(("codes", "high_bits"), self.widths, strict=False))
 
     @property
     def sign_bit(self) -> int:
@@ -60,11 +65,16 @@ class Format:
     name: str
     values: Values
     factors: tuple[Factor, ...]
-    # How its codes are handed in and out. In memory the two are the same bytes.
+    # "u32" or "native". In memory the two are the same bytes.
     store: str
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    @property
+    def word(self) -> DType:
+        """The type in which packed codes are handed in and out."""
+        return uint32 if self.store == "u32" else uint8
 
     def having(self, role: Role) -> tuple[Factor, ...]:
         return tuple(factor for factor in self.factors if factor.role == role)

@@ -17,13 +17,13 @@ _LONG = 16
 
 def shares_rows(config: MmaConfig) -> bool:
     """Whether it is an instruction on 16-bit floats whose lanes hold pairs of a row in turn."""
-    layouts = config.layouts
+    layouts = config._layouts
     fits = config.a_dtype.bits == config.k == 16 and config.kind != "cmma"
     return fits and layouts is not None and layouts.a.lanes[0] == across(ROW_LANES, 2)
 
 
 def grain(encoding: Encoding) -> int:
-    """The aligned runs of this many weights, up to a step, each lie in one block."""
+    """The greatest power of two, up to a step, that divides a block's length: no aligned run of it spans two."""
     extent = encoding.blocks[encoding.axis]
     return min(extent & -extent or STEP, STEP)
 

@@ -58,7 +58,8 @@ def unpack_bits(packed: Bytes, bits: int, length: int) -> Bytes:
 def pack_values(numbers: Numbers, values: Values) -> list[Bytes]:
     """Each plane's bytes, for numbers of `values_type`."""
     codes: Numbers = numbers.view(np.uint8)
-    return [pack_bits(codes >> start if start else codes, bits) for start, bits in zip((0, 4), values.widths)]  # noqa: B905
+    low, *high = values.widths
+    return [pack_bits(codes, low), *(pack_bits(codes >> low, bits) for bits in high)]
 
 
 def unpack_values(planes: Sequence[Bytes], values: Values, length: int) -> Numbers:

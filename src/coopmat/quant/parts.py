@@ -28,10 +28,6 @@ class Parts(NamedTuple):
     zero_points: Any
 
 
-def _word_type(format: Format) -> np.dtype[Any]:
-    return np.dtype(np.uint32 if format.store == "u32" else np.uint8)
-
-
 def _kinds(format: Format) -> dict[str, tuple[Factor, ...]]:
     return {"scales": format.having("scale"), "zero_points": format.having("zero_point") + format.having("offset")}
 
@@ -71,7 +67,7 @@ def _check_values(numbers: Numbers, values: Values, wanted: str) -> None:
 
 
 def _codes(given: list[Numbers], format: Format, shape: tuple[int, ...] | None) -> tuple[tuple[int, ...], list[Bytes]]:
-    values, word = format.values, _word_type(format)
+    values, word = format.values, format.word.numpy
     wanted = f"a value of {format.name} ({values.low} to {values.high}); packed codes must be {word}"
     if not given or given[0].ndim == 0 or shape == ():
         raise OperandValueError("codes must be an array with at least one axis")
@@ -154,16 +150,15 @@ def assemble(scheme: QuantScheme, parts: Mapping[str, list[Numbers]], shape: tup
 
 def take_apart(encoded: Encoded, *, packed: bool) -> Parts:
     """For an array in no prepared order; if `packed`, one that is packed along its last axis."""
-    encoding, format, word = encoded.encoding, encoded.encoding.quantized, _word_type(encoded.encoding.quantized)
-    length, unit = encoded.shape[encoding.axis], word.itemsize if packed else 1
+    encoding, format = encoded.encoding, encoded.encoding.quantized
+    length, unit = encoded.shape[encoding.axis], format.word.itemsize if packed else 1
     planes = []
     for plane, bits in zip(encoded.planes, format.values.widths, strict=False):
         rows = plane.swapaxes(encoding.axis, -1)
-        planes.append(
-            packing.download(rows, (*rows.shape[:-1], -(-length * bits // (8 * unit)) * unit), np.dtype("u1"))
-        )
+        row_bytes = -(-length * bits // (8 * unit)) * unit
+        planes.append(packing.download(rows, (*rows.shape[:-1], row_bytes), np.dtype(np.uint8)))
     if packed:
-        codes = _single([plane.view(word) for plane in planes])
+        codes = _single([plane.view(format.word.numpy) for plane in planes])
     else:
         codes = packing.unpack_values(planes, format.values, length).swapaxes(encoding.axis, -1)
     entries = packing.factors_of(encoded)

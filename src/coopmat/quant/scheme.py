@@ -149,6 +149,12 @@ def as_scheme(scheme: QuantScheme | str) -> QuantScheme:
     return scheme if isinstance(scheme, QuantScheme) else QuantScheme(scheme)
 
 
+def names_scheme(text: str) -> bool:
+    """Whether it is meant as a scheme. "e4m3" and "e5m2" alone are element types."""
+    name, *options = re.split(r"[\s,]+", text.strip().lower())
+    return name in PRESETS or (name in VALUES and (bool(options) or name not in ("e4m3", "e5m2")))
+
+
 def format_of(scheme: QuantScheme) -> Format:
     if scheme.value in FIXED:
         return FIXED[scheme.value]
@@ -166,7 +172,7 @@ def blocks_of(scheme: QuantScheme, shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def scheme_of(format: Format, blocks: tuple[int, ...]) -> QuantScheme:
-    """The inverse of those two."""
+    """The inverse of `format_of` and `blocks_of`."""
     block = tuple(each or None for each in blocks) if any(blocks) else None
     if format.name in FIXED:
         return QuantScheme(format.name, block)

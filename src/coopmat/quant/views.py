@@ -154,7 +154,7 @@ def decoding_view(encoding: Encoding, shape: Sequence[Index], planes: Sequence[V
     rank, padded = len(shape), []
     for view, plane in zip(planes, encoding.planes, strict=True):
         storage, sizes = copy.copy(view._storage), list(view.shape)
-        # Which changes nothing, but tells the compiler that a wide load is wholly inside a row or wholly outside.
+        # Rows are padded already. Rounding tells the tracer so, and then one test guards a whole wide load.
         sizes[encoding.axis] = sizes[encoding.axis] // plane.items * plane.items
         storage.shape, storage.buffer.settled = tuple(sizes), encoding.settled
         padded.append(View._of(storage))

@@ -6,6 +6,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,12 @@ class Device(ABC):
 
     def __str__(self) -> str:
         return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Devices compare by identity, so a copy or a pickle must come back as the one of this name."""
+        from coopmat.runtime import registry
+
+        return registry.device, (self.name,)
 
     def __deepcopy__(self, memo: object) -> Device:
         return self

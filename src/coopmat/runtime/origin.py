@@ -70,7 +70,7 @@ class Interface(NamedTuple):
 
 
 class Image(NamedTuple):
-    """A `Code`, less its IR. Where that has no binary, this one's is the source."""
+    """What the disk keeps of a `Code`: all but its IR. For a language that has no binary, `binary` is the source."""
 
     interface: Interface
     entry_point: str

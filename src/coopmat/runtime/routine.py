@@ -17,16 +17,16 @@ class Routine:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        # Of all its scratch in one block, and the start and size of each piece.
+        # The size of one block that holds all its scratch, and the start and size of each piece within it.
         self.scratch_bytes = 0
         self._scratch: list[tuple[int, int]] = []
         self._opened = 0
-        # For each launch, and the memory of each of its arguments. Most routines run once, and need none.
+        # Each launch's binder, and which memory each of its arguments is in. Made late, since most routines run once.
         self._binders: list[tuple[Binder, list[int]]] | None = None
         self._steps: list[tuple[Program, Sequence[Argument], list[tuple[list[Number], Grid]]]] = []
 
     def open(self) -> Memory:
-        """Stands for the next of a run's memories."""
+        """Stands for the next of a run's memories. Its `owner` is its position among them."""
         self._opened += 1
         return Memory(None, 0, 0, self._opened - 1)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from coopmat import ir
 from coopmat.cache import Recent
@@ -24,7 +25,11 @@ class SimulatedDevice(HostDevice):
         self.description = f"{target.name}, simulated with seed {seed}"
         # Printing is how kernels are debugged, so it works even where the real device has none.
         self.target = target.replace(features=target.features | {Feature.PRINT})
-        self._seed = seed
+        self._simulated, self._seed = target, seed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its name tells neither its seed nor what was replaced in its target."""
+        return open_simulator, (self._simulated, self._seed)
 
     def _load(self, origin: Origin) -> Program:
         return SimulatedProgram(origin.kernel, self._seed)

@@ -46,8 +46,10 @@ def _compacted(tensor: Tensor) -> Tensor:
 
 def upload(tensors: Sequence[Tensor], device: Device, stream: int = 0) -> list[Tensor]:
     """Copies of host tensors that keep their strides and alignment, and overlap where the originals do."""
+    # Each overlaps itself. One that overlaps another must keep its gaps.
     lonely = [sum(map(tensor.may_overlap, tensors)) <= 1 for tensor in tensors]
     sources = [_compacted(tensor) if alone else tensor for tensor, alone in zip(tensors, lonely, strict=True)]
+    # Overlapping memories travel as one: a start, a stop and the tensors within.
     groups: list[tuple[int, int, list[int]]] = []
     for number in sorted(range(len(sources)), key=lambda number: sources[number].memory.address):
         memory = sources[number].memory

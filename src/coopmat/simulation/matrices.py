@@ -50,10 +50,10 @@ class Arrangement:
 def arrangement(config: MmaConfig, role: Role, lanes: int, width: int) -> Arrangement:
     """Where a subgroup holds only some of a fragment's rows, the arrangement is of the first subgroup's."""
     shape = config._shape_of(role)
-    if config.layouts is None:
+    if config._layouts is None:
         flat = np.arange(-(-math.prod(shape) // lanes) * lanes).reshape(-1, lanes) % math.prod(shape)
         return Arrangement(shape, *np.divmod(flat, shape[1]), width)
-    layout = getattr(config.layouts, role)
+    layout = getattr(config._layouts, role)
     rows, columns = layout.coordinates(*np.meshgrid(np.arange(lanes), np.arange(layout.length)))
     rows, columns = (np.broadcast_to(each, (layout.length, lanes)) for each in (rows, columns))
     return Arrangement((shape[0] * lanes // layout.lane_count, shape[1]), rows, columns, width)
@@ -115,7 +115,7 @@ def _product(config: MmaConfig) -> Step:
         else:
             a, b = widened(a, config), widened(b, config)
         result = accumulated(total.registers(a @ b), values[operation.c], config)
-        values[operation] = result[0] if config.layouts and total.length == 1 else result
+        values[operation] = result[0] if config._layouts and total.length == 1 else result
 
     return step
 

@@ -147,7 +147,7 @@ class Memory:
         other = agent.launch.actors.identify(stamp)[0].location
         text = f"{deed}, which {clause} at {other}. {advice}"
         if other != operation.location:
-            text += f"\n  The earlier access:{other.quote()}\n  This one:"
+            text += f"\n  The earlier access:{other._quote()}\n  This one:"
         return agent.error(operation, title, text, lane)
 
 

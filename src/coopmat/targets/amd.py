@@ -42,7 +42,7 @@ def _instruction(generation: Generation, dtype: DType, acc_dtype: DType) -> MmaC
         run = 8 if generation == "cdna3" and dtype.bits == 8 else 4
         a = LaneLayout((down(16), across(4, run)), (across(run),))
         acc = LaneLayout((across(16), down(4, 4)), (down(4),))
-    return MmaConfig("mma", 16, 16, a.shape[1], dtype, dtype, acc_dtype, layouts=Layouts(a, a.transposed, acc))
+    return MmaConfig("mma", 16, 16, a.shape[1], dtype, dtype, acc_dtype, _layouts=Layouts(a, a.transposed, acc))
 
 
 def describe(name: str) -> Target:

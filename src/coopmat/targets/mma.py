@@ -43,7 +43,7 @@ class MmaConfig:
     saturating: bool = False
     emulated: bool = False
     # None where only the driver knows them.
-    layouts: Layouts | None = field(default=None, repr=False, hash=False)
+    _layouts: Layouts | None = field(default=None, repr=False, hash=False)
     # The `mma` instruction that a `cmma` configuration repeats, if it is built from one.
     _instruction: MmaConfig | None = field(default=None, repr=False, hash=False)
 
@@ -95,8 +95,8 @@ def portable(instruction: MmaConfig, m: int, n: int, k: int) -> MmaConfig:
 
     Unlike the vendors' opaque fragments, these load from any address and know each element's coordinates.
     """
-    assert instruction.layouts is not None
-    a, b, acc = instruction.layouts
+    assert instruction._layouts is not None
+    a, b, acc = instruction._layouts
     along_m, along_n = down(m // instruction.m, instruction.m), across(n // instruction.n, instruction.n)
     steps = k // instruction.k
     layouts = Layouts(
@@ -104,7 +104,7 @@ def portable(instruction: MmaConfig, m: int, n: int, k: int) -> MmaConfig:
         b.repeated(down(steps, instruction.k), along_n),
         acc.repeated(along_n, along_m),
     )
-    return replace(instruction, kind="cmma", m=m, n=n, k=k, layouts=layouts, _instruction=instruction)
+    return replace(instruction, kind="cmma", m=m, n=n, k=k, _layouts=layouts, _instruction=instruction)
 
 
 @cache

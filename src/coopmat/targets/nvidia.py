@@ -109,7 +109,7 @@ def _layouts(m: int, n: int, k: int, bits: int) -> Layouts:
 
 
 def _instruction(m: int, n: int, k: int, a: DType, b: DType, acc: DType) -> MmaConfig:
-    return MmaConfig("wgmma" if m == 64 else "mma", m, n, k, a, b, acc, layouts=_layouts(m, n, k, a.bits))
+    return MmaConfig("wgmma" if m == 64 else "mma", m, n, k, a, b, acc, _layouts=_layouts(m, n, k, a.bits))
 
 
 def _warp_instructions(capability: int) -> Iterator[MmaConfig]:

@@ -118,7 +118,7 @@ class Target:
         """Every matrix configuration, best first: the hardware's, then those built from plain arithmetic."""
         sizes = (16, 8) if self.subgroup_size >= 16 else (8, 16)
         return self.hardware_mma + tuple(
-            MmaConfig("cmma", *(size,) * 3, *types, emulated=True, layouts=layouts)
+            MmaConfig("cmma", *(size,) * 3, *types, emulated=True, _layouts=layouts)
             for size in sizes
             for layouts in [emulated_layouts(size, self.subgroup_size)]
             for types in _EMULATED_TYPES

@@ -9,7 +9,7 @@ from coopmat.torch.operators import matmul
 __all__ = ["Linear", "convert", "matmul"]
 
 if torch.distributed.is_available():
-    from coopmat.torch import sharding  # noqa: F401
+    from coopmat.torch import sharding_rules  # noqa: F401
     from coopmat.torch.parallel import ColwiseParallel, RowwiseParallel
 
     __all__ += ["ColwiseParallel", "RowwiseParallel"]

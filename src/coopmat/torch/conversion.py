@@ -28,7 +28,8 @@ def convert(model: Model, scheme: QuantScheme | str | None = None, *, keep_dense
     if not isinstance(model, nn.Module):
         raise OperandTypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
     named = {name: each for name, each in model.named_modules(remove_duplicate=False) if _is_convertible(each)}
-    kept = _matching(named, [keep_dense] if isinstance(keep_dense, str) else keep_dense)
+    patterns = keep_dense if isinstance(keep_dense, Iterable) and not isinstance(keep_dense, str) else [keep_dense]
+    kept = _matching(named, patterns)
     names = {layer: name for name, layer in reversed(named.items())}
     replacements: list[tuple[list[nn.Linear], QuantizedWeight]] = []
     if scheme is not None:
@@ -57,6 +58,8 @@ def _matching(layers: dict[str, nn.Linear], patterns: Iterable[str]) -> set[nn.L
     """The layers that have one of these names, or are inside a module that has."""
     found = set()
     for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise OperandTypeError(f'keep_dense takes names, such as ["lm_head"], not {type(pattern).__name__}')
         own = [each for name, each in layers.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
         if not own:
             raise InvalidConfigError(

@@ -19,13 +19,13 @@ from coopmat.torch.weights import QuantizedWeight
 def quantized(weight: Tensor, scheme: QuantScheme) -> QuantizedWeight:
     """On the host, unless the weight is on the meta device."""
     if weight.is_meta:
-        return QuantizedWeight.on_meta(scheme, weight.shape, weight.dtype)
+        return QuantizedWeight._on_meta(scheme, weight.shape, weight.dtype)
     if type(weight.data) is not Tensor:
         raise OperandTypeError(
             f"a {type(weight.data).__name__} cannot be quantized; convert a model before sharding it"
         )
     device_of(weight.device)  # which refuses one that the layer could not go back to
-    return QuantizedWeight.of(quantize(weight.detach().cpu(), scheme, device="cpu"), weight.dtype)
+    return QuantizedWeight._of(quantize(weight.detach().cpu(), scheme, device="cpu"), weight.dtype)
 
 
 def _as_parameter(tensor: Tensor) -> nn.Parameter:
@@ -54,13 +54,16 @@ class Linear(nn.Linear):
         """A layer that shares a dense weight, or copies a quantized one, of shape [out_features, in_features]."""
         if not isinstance(weight, Tensor | QuantArray) or not isinstance(bias, Tensor | None):
             kinds = f"{type(weight).__name__} and {type(bias).__name__}"
-            raise OperandTypeError(f"a layer takes a tensor or a QuantArray, and a tensor or None; not {kinds}")
+            raise OperandTypeError(
+                f"a layer takes a tensor or a QuantArray, and a tensor or None; not {kinds}. "
+                "`torch.from_dlpack` makes a tensor of a dense array"
+            )
         if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
             shapes = f"{tuple(weight.shape)} and {None if bias is None else tuple(bias.shape)}"
             raise OperandValueError(f"a layer takes a weight of [out, in] and a bias of [out], not {shapes}")
         layer = cls(weight.shape[1], weight.shape[0], bias=False, device="meta")
         if isinstance(weight, QuantArray):
-            own = QuantizedWeight.of(weight, torch.get_default_dtype())
+            own = QuantizedWeight._of(weight, torch.get_default_dtype())
             layer._take(own if bias is None else own.to(bias.device, bias.dtype))
         else:
             layer.weight = _as_parameter(weight)
@@ -74,5 +77,5 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
         if isinstance(weight, QuantizedWeight):
-            return weight.linear(input, self.bias)
+            return weight._linear(input, self.bias)
         return MATMUL(input, weight.mT, self.bias)

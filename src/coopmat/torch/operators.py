@@ -6,11 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from coopmat.api import products
+from coopmat.api.array import BaseArray
 from coopmat.errors import OperandTypeError, OperandValueError, UnavailableError
 from coopmat.matmul.problem import result_shape
 from coopmat.torch.planes import Packing, Planes, arrays_of
@@ -39,6 +41,11 @@ def matmul(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
 
     Unlike `coopmat.matmul` it has a gradient, follows autocast, compiles, and takes DTensors.
     """
+    if any(isinstance(each, (BaseArray, np.ndarray)) for each in (a, b, c)):
+        raise OperandTypeError(
+            "`coopmat.torch.matmul` takes only tensors; `coopmat.matmul` takes other arrays, and "
+            "`Linear.from_weight` takes quantized weights"
+        )
     return MATMUL(a, b, c)
 
 
@@ -61,10 +68,10 @@ def _precision(a: Tensor) -> str:
 
 
 def _fake_result(a: Tensor, shape: Sequence[int], c: Tensor | None) -> Tensor:
-    if c is not None and (
-        c.ndim > len(shape) or any(own != 1 and own != size for own, size in zip(c.shape[::-1], shape[::-1]))  # noqa: B905
-    ):
-        raise OperandValueError(f"c has shape {tuple(c.shape)}, which does not broadcast to {tuple(shape)}")
+    if c is not None:
+        axes = zip(c.shape[::-1], shape[::-1], strict=False)
+        if c.ndim > len(shape) or any(own != 1 and own != size for own, size in axes):
+            raise OperandValueError(f"c has shape {tuple(c.shape)}, which does not broadcast to {tuple(shape)}")
     return a.new_empty(shape)
 
 

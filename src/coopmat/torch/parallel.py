@@ -24,7 +24,7 @@ def _sharded(weight: QuantizedWeight, mesh: Any, cut: int, source: int | None) -
             f"that are multiples of {multiple}; quantize this layer in smaller blocks"
         )
     shards = Shards(mesh, (cut,))
-    stored = [shards.split(plane, step, source) for plane, step in zip(weight.stored(), steps, strict=True)]
+    stored = [shards.split(plane, step, source) for plane, step in zip(weight._stored(), steps, strict=True)]
     return QuantizedWeight(stored, weight.scheme, weight.shape[1], weight.dtype)
 
 

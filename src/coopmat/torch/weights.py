@@ -38,13 +38,13 @@ class QuantizedWeight(nn.Module):
         self._hold(stored)
 
     @classmethod
-    def of(cls, array: QuantArray, dtype: torch.dtype) -> Self:
+    def _of(cls, array: QuantArray, dtype: torch.dtype) -> Self:
         if array.ndim != 2:
             raise OperandValueError(f"a layer's weight is a matrix, not an array of shape {array.shape}")
         return cls(forms.stored_planes(array), array.scheme, array.shape[1], dtype)
 
     @classmethod
-    def on_meta(cls, scheme: QuantScheme, shape: Sequence[int], dtype: torch.dtype) -> Self:
+    def _on_meta(cls, scheme: QuantScheme, shape: Sequence[int], dtype: torch.dtype) -> Self:
         packing = Packing.plain(scheme, shape[1])
         stored = [torch.empty(each, dtype=torch.uint8, device="meta") for each in packing.stored_shapes(shape[0])]
         return cls(stored, packing.scheme, shape[1], dtype)
@@ -56,7 +56,7 @@ class QuantizedWeight(nn.Module):
     def extra_repr(self) -> str:
         return str(self.scheme)
 
-    def linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
+    def _linear(self, input: Tensor, bias: Tensor | None) -> Tensor:
         return QUANTIZED(input, list(self._buffers.values()), bias, self._columns, self._packing, False)
 
     def dequantize(self) -> Tensor:
@@ -69,7 +69,7 @@ class QuantizedWeight(nn.Module):
         """Serves modules that pass a child's weight to `F.linear`, and turns PyTorch's fused fast paths away."""
         given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
         if function is nn.functional.linear and isinstance(given["weight"], cls):
-            return given["weight"].linear(given["input"], given.get("bias"))
+            return given["weight"]._linear(given["input"], given.get("bias"))
         raise OperandTypeError(
             f"`{getattr(function, '__name__', function)}` cannot take a quantized weight; pass its `dequantize()`, "
             "or name its layer in `convert(..., keep_dense=[...])`"
@@ -87,7 +87,7 @@ class QuantizedWeight(nn.Module):
     def _shards(self) -> Shards:
         return Shards.of_packed(self.codes)
 
-    def stored(self) -> list[Tensor]:
+    def _stored(self) -> list[Tensor]:
         """A copy of it as stored planes, sharded as it is."""
         whole, shards = self._whole(), self._shards()
         parts = forms.unpack(self._local_planes(), self._local_packing())
@@ -120,7 +120,7 @@ class QuantizedWeight(nn.Module):
         packing = self._local_packing()
         if probe.device != self.device or packing != packing.prepared(self.device):
             move = torch.zeros_like if self.codes.is_meta else Tensor.to
-            self._hold([move(each, device=probe.device) for each in self.stored()])
+            self._hold([move(each, device=probe.device) for each in self._stored()])
         elif probe.is_cpu and probe.is_shared():
             for plane in self._local_planes():
                 plane.share_memory_()
@@ -141,7 +141,7 @@ class QuantizedWeight(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         destination[prefix + _LABEL] = torch.tensor(list(self._label()), dtype=torch.uint8, device="cpu")
-        destination.update(zip((prefix + name for name in self._buffers), self.stored(), strict=True))
+        destination.update(zip((prefix + name for name in self._buffers), self._stored(), strict=True))
 
     def _load_from_state_dict(
         self,
