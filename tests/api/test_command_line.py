@@ -63,6 +63,15 @@ def test_safetensors_hold_what_npy_cannot(run):
     assert_product(safetensors.numpy.load_file("c.safetensors")["c"], a, b)
 
 
+def test_the_output_never_replaces_other_tensors(run):
+    safetensors.numpy.save_file({"x": A, "w": B}, "model.safetensors")
+    for output in ("model.safetensors", "model.safetensors:x"):
+        status, printed = run(f"matmul a.npy model.safetensors:w -o {output}")
+        assert "'w' lost with it" in status and not printed
+    assert set(cm.load("model.safetensors")) == {"x", "w"}
+    assert [run("matmul a.npy b.npy -o y.safetensors:y")[0] for _ in range(2)] == [0, 0]
+
+
 def _truncate(path, length):
     np.save(path, A)
     path.write_bytes(path.read_bytes()[:length])
@@ -107,6 +116,7 @@ def test_a_failure_exits_with_a_status_and_no_traceback(tmp_path):
         ("matmul a.npy b.npy -o c.csv", "written as .npy or"),
         ("matmul --shape 3x4", "reads MxNxK"),
         ("matmul --shape 9999999999x9999999999x9999999999", "cannot hold"),
+        ("export --target webgpu --shape 8x8x8 --dtype q4_0 -o kernels", "element type q4_0 is not supported"),
         ("bench tiny", "no suite named"),
         ("bench cpu --only 77x", "no case of cpu matches"),
     ],

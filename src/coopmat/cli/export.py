@@ -12,6 +12,7 @@ from coopmat import targets
 from coopmat.api.products import plan
 from coopmat.api.spec import Spec
 from coopmat.cli.options import PrecisionOption, parse_shape
+from coopmat.dtypes import DType, as_dtype
 from coopmat.matmul import precision as precisions
 from coopmat.quant.scheme import QuantScheme
 
@@ -21,7 +22,7 @@ class Layout(enum.StrEnum):
     column = "column"
 
 
-def _matrix(rows: int, columns: int, dtype: str | QuantScheme, layout: Layout) -> Spec:
+def _matrix(rows: int, columns: int, dtype: DType | QuantScheme, layout: Layout) -> Spec:
     return Spec((rows, columns), dtype) if layout is Layout.row else Spec((columns, rows), dtype).mT
 
 
@@ -42,13 +43,13 @@ def export(
 ) -> None:
     """Write a matmul's code for a target, with a manifest that says how to launch it."""
     m, n, k = parse_shape(shape)
-    a = _matrix(m, k, dtype, a_layout)
+    a = _matrix(m, k, as_dtype(dtype), a_layout)
     if scheme is None:
-        b = _matrix(k, n, dtype, b_layout or Layout.row)
+        b = _matrix(k, n, a.dtype, b_layout or Layout.row)
     else:
         b = _matrix(k, n, QuantScheme(scheme), b_layout or Layout.column)
     types = precisions.operand_types(a.dtype, b.dtype if scheme is None else None)
-    result = out_dtype or str(precisions.resolve(*types, None, None, precision).result)
+    result = as_dtype(out_dtype or precisions.resolve(*types, None, None, precision).result)
     out = _matrix(m, n, result, out_layout)
     chosen = plan(a, b, out=out, precision=precision, strategy=strategy, target=target)
     typer.echo(f"{chosen}\nwrote {chosen.export(output)}")

@@ -15,6 +15,8 @@ from coopmat.files.checkpoints import load, save
 from coopmat.files.disk import blame, check_destination, write_file
 
 _SAFETENSORS, _GGUF = ".safetensors", ".gguf"
+# The name of a tensor that is written without one.
+_RESULT = "c"
 
 
 def _split(argument: str | Path) -> tuple[Path, str]:
@@ -59,19 +61,26 @@ def _read_npy(path: Path) -> NDArray[Any]:
 
 
 def check_array_destination(argument: Path, dtype: dtypes.DType) -> None:
-    path, _ = _split(argument)
+    path, name = _split(argument)
     check_destination(path)
     if path.suffix.lower() not in ("", ".npy", _SAFETENSORS):
         raise FileError(f"{path}: an array is written as .npy or {_SAFETENSORS}")
     if dtype.numpy.type.__module__ != "numpy" and path.suffix.lower() != _SAFETENSORS:
         raise FileError(f"{path}: .npy cannot name {dtype}; write a {_SAFETENSORS} file, or pass --out-dtype f32")
+    if path.suffix.lower() == _SAFETENSORS and (others := _tensors_in(path) - {name or _RESULT}):
+        raise FileError(f"{path}: it would be replaced whole, and {min(others)!r} lost with it; choose a new file")
+
+
+def _tensors_in(path: Path) -> set[str]:
+    try:
+        return set(load(path))
+    except FileError:
+        return set()
 
 
 def write_array(argument: Path, array: NDArray[Any]) -> None:
     path, name = _split(argument)
-    if path.suffix.lower() != _SAFETENSORS:
+    if path.suffix.lower() == _SAFETENSORS:
+        save(path, {name or _RESULT: array})
+    else:
         write_file(path, lambda file: np.save(file, array, allow_pickle=False))
-        return
-    if name and path.exists():  # which may hold other tensors
-        raise FileError(f"{path}: it exists, and would be replaced whole; choose a new file")
-    save(path, {name or "c": array})
