@@ -29,6 +29,8 @@ from coopmat.targets import Target
 _BUFFER_BYTES = 16384
 # Strips start at multiples of this many columns.
 _GRAIN = 32
+# The words of codes in one line of the cache, and how far ahead they are asked for.
+_LINE_WORDS, _LINES_AHEAD = 16, 4
 
 
 @dataclass(frozen=True)
@@ -155,26 +157,25 @@ class StreamedCodes(Streamed):
                     for number in cm.unroll(count):
                         packed[row, k + number * self.lanes + lane] = a.load((row, k + lane * count + number))
 
-        def step(lines: list[Index], k: Index, guard: bool | None, totals: list[Value]) -> list[Value]:
+        def step(line: Index, k: Index, guard: bool | None, totals: list[Value]) -> list[Value]:
+            weights = b.fetch_lanes((line, k), self.lanes, guard)
             places = [k + number * self.lanes for number in cm.unroll(count)]
-            results = list(totals)
-            for number, line in enumerate(lines):
-                cm.prefetch(b, (line + 2 * self.streams, k))  # the hardware would start afresh on each row
-                weights = b.fetch_lanes((line, k), self.lanes, guard)
-                for row in cm.unroll(self.rows):
-                    others = [packed.load((row, place), self.lanes, checked=False) for place in places]
-                    results[row * self.streams + number] = weights.dot(0, others, totals[row * self.streams + number])
-            return results
+            return [
+                weights.dot(0, [packed.load((row, place), self.lanes, checked=False) for place in places], total)
+                for row, total in enumerate(totals)
+            ]
 
-        whole = depth // span * span
-        for left in range(0, columns, self.streams):
-            lines = [min(left + number, columns - 1) for number in cm.unroll(self.streams)]
-            totals = [cm.vector([0] * self.lanes, self.dtype)] * (self.rows * self.streams)
-            for k in range(0, whole, span):
-                totals = step(lines, k, True, totals)
-            if whole < depth:
-                totals = step(lines, whole, None, totals)
-            self._add_scalars([_sum_of_lanes(total) for total in totals], sums, left, columns)
+        stride = max(span, count * _LINE_WORDS)
+        whole = depth // stride * stride
+        for line in range(columns):
+            totals = [cm.vector([0] * self.lanes, self.dtype)] * self.rows
+            for k in range(0, whole, stride):
+                cm.prefetch(b, (line + _LINES_AHEAD, k))  # the hardware would start afresh on each row
+                for part in cm.unroll(0, stride, span):
+                    totals = step(line, k + part, True, totals)
+            for k in range(whole, depth, span):
+                totals = step(line, k, None, totals)
+            self._add_scalars([_sum_of_lanes(total) for total in totals], sums, line, columns)
 
 
 def _sum_of_lanes(vector: Value) -> Value:
@@ -194,6 +195,6 @@ def streamed(target: Target, dtype: DType, m: int, n: int, b: Source) -> Streame
     dtype = working_type(dtype)
     rows = max(m, 1) if m <= 2 else MOST_STREAMED_ROWS
     if dtype is float32 and _has_whole_words(b):
-        return StreamedCodes(dtype, lanes_of(target, dtype), rows, 2 if rows <= 2 else 1, target.processors)
+        return StreamedCodes(dtype, lanes_of(target, dtype), rows, 1, target.processors)
     streams = 1 if n == 1 else 8 if rows == 1 else 4
     return Streamed(dtype, lanes_of(target, dtype), rows, streams, target.processors)

@@ -168,9 +168,12 @@ class Weights:
 
     def dot(self, offset: int, others: Sequence[Value], total: Value) -> Value:
         """Adds the products of neighbours in one block with as many f32. The sum is scaled, not each weight."""
-        part = self.value(offset) * others[0]
-        for number, other in enumerate(others[1:], 1):
-            part = cm.fma(self.value(offset + number), other, part)
+        # One long chain of multiply-adds would keep a CPU waiting.
+        chains = 2 if cm.current_target().serial and len(others) >= 8 else 1
+        parts = [self.value(offset + number) * other for number, other in enumerate(others[:chains])]
+        for number, other in enumerate(others[chains:], chains):
+            parts[number % chains] = cm.fma(self.value(offset + number), other, parts[number % chains])
+        part = functools.reduce(operator.add, parts)
         total = cast(Value, cm.fma(part, self.factors.product("scale", offset), total))
         if (addend := self.factors.product("offset", offset)) is not None:
             total = cast(Value, cm.fma(functools.reduce(operator.add, others), addend, total))
