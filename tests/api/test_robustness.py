@@ -131,8 +131,8 @@ def test_a_long_run_from_four_threads_stays_right_and_flat(where, monkeypatch):
     device, generator = open_device(where), np.random.default_rng(0)
     for each in (cm.api.repeats._repeats, cm.api.repeats._launches):
         each.clear()
-        monkeypatch.setattr(each, "_capacity", min(each._capacity, SOAK_CALLS // 48))
-    monkeypatch.setattr(cm.api.products, "_pipelines", cache.Recent(min(1024, SOAK_CALLS // 48)))
+        monkeypatch.setattr(each, "_capacity", min(each._capacity, SOAK_CALLS // 120))
+    monkeypatch.setattr(cm.api.products, "_pipelines", cache.Recent(min(1024, SOAK_CALLS // 120)))
     left, right = (
         generator.integers(-2, 3, shape).astype("f2" if where == "cuda" else "f4") for shape in ((160, 96), (64, 96))
     )
