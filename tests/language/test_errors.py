@@ -38,6 +38,37 @@ def factors_outside_words(a, n):
     cm.packed_dot(n, n, factors=("i8", "i8"))  # here
 
 
+@mistake("sums in i32, which cannot hold an addend of f16")
+def fraction_in_an_integer_sum(a, n):
+    cm.packed_dot(n.astype(cm.uint32), 1, a[0, 0], factors=("i8", "i8"))  # here
+
+
+@mistake("sums in i32, which cannot hold an addend of i64")
+def wide_addend(a, n):
+    cm.packed_dot(cm.bitcast(n, cm.int8), cm.bitcast(n, cm.int8), n.astype(cm.int64))  # here
+
+
+@mistake("cannot be compared with a number")
+def missing_index_in_a_condition(a, n):
+    if a[n] != 0:  # here
+        a[n, 0] = 1
+
+
+@mistake("expected a view, followed by an index into it, not run-time f16")
+def atomic_on_an_element(a, n):
+    cm.atomic_add(a[0, 0], 0, 1)  # here
+
+
+@mistake(r"written with `fragment.store")
+def fragment_stored_as_a_vector(a, n):
+    a.store((0, 0), MMA.acc.fill(0))  # here
+
+
+@mistake("f16x4 has no lane 4")
+def lane_out_of_range(a, n):
+    a.load((0, 0), 4)[4]  # here
+
+
 @mistake("first operand must be a 16×16.*not 32×16")
 def wrong_shape(a, n):
     cm.mul_add(TALL.a.load(a), MMA.b.load(a), MMA.acc.fill(0))  # here
@@ -144,6 +175,49 @@ def result_of_two_kinds(a, n):
     return (1, 2) if n > 0 else 3  # here
 
 
+# ---- Clusters, of two workgroups
+
+
+@mistake("rank in this cluster must be from 0 to 1")
+def store_outside_the_cluster(a, n):
+    cm.cluster_store(cm.shared(4, cm.int32), 0, n, rank=cm.cluster_rank() + 2, barrier=cm.mbarriers(1, 1)[0])  # here
+
+
+@mistake("rank in this cluster must be from 0 to 1")
+def arrival_outside_the_cluster(a, n):
+    cm.mbarriers(1, 1)[0].arrive(rank=-1)  # here
+
+
+@mistake("`expect_bytes` must be from 0 to 1,048,575")
+def too_many_bytes(a, n):
+    cm.mbarriers(1, 1)[0].arrive(expect_bytes=1 << 20)  # here
+
+
+@mistake("must be one barrier.*not array of 2 mbarriers")
+def all_the_barriers(a, n):
+    cm.cluster_store(cm.shared(4, cm.int32), 0, n, rank=1, barrier=cm.mbarriers(2, 1))  # here
+
+
+@mistake("mbarrier 2 is outside an array of 2")
+def barrier_out_of_range(a, n):
+    cm.mbarriers(2, 1)[2]  # here
+
+
+@mistake("cannot write these 2 elements at once")
+def misaligned_cluster_store(a, n):
+    cm.cluster_store(cm.shared(4, cm.int32), 1, cm.vector([n, n]), rank=1, barrier=cm.mbarriers(1, 1)[0])  # here
+
+
+@mistake("cannot write these 8 elements at once")
+def long_cluster_store(a, n):
+    cm.cluster_store(cm.shared(8, cm.int32), 0, cm.vector([n] * 8), rank=1, barrier=cm.mbarriers(1, 1)[0])  # here
+
+
+@mistake("shared view of 32-bit elements, not global view")
+def cluster_store_to_an_argument(a, n):
+    cm.cluster_store(a, (0, 0), n, rank=1, barrier=cm.mbarriers(1, 1)[0])  # here
+
+
 # ---- Unsupported constructs
 
 
@@ -224,6 +298,16 @@ def python_cast(a, n):
     float(n)  # here
 
 
+@mistake("coopmat's own casts and math functions")
+def python_rounding(a, n):
+    round(a[0, 0])  # here
+
+
+@mistake("NumPy cannot take")
+def numpy_table(a, n):
+    np.arange(4)[n]  # here
+
+
 @mistake("needs a constant")
 def run_time_filter(a, n):
     return [each for each in (1, 2) if each < n]  # here
@@ -271,7 +355,7 @@ def run_time_recursion(a, n):
 @pytest.mark.parametrize(("function", "message", "kind"), MISTAKES)
 def test_a_mistake_is_named_at_its_line(function, message, kind):
     with refused(message, function, kind):
-        cm.kernel(function).launch(np.zeros((16, 16), np.float16), 3, grid=1, device="sim:sm_90a")
+        cm.kernel(function).launch(np.zeros((16, 16), np.float16), 3, grid=2, cluster=2, device="sim:sm_90a")
 
 
 def long_loops(a, note):
@@ -284,7 +368,47 @@ def long_comprehension(a, note):
     a[0] = sum([note(a[i]) for i in cm.unroll(4000) for _ in cm.unroll(1000)])  # here
 
 
-@pytest.mark.parametrize("function", [long_loops, long_comprehension])
+def long_generator(a, note):
+    a[0] = sum(note(a[i]) for i in cm.unroll(4000) for _ in cm.unroll(1000))  # here
+
+
+def long_first_pass(a, note):
+    for i in cm.unroll(4000):  # here
+        for j in cm.unroll(4000):
+            if a[j] > 0:
+                a[i] = note(1)
+
+
+def three_short_loops(a, note):
+    for i in cm.unroll(100):  # here
+        for j in cm.unroll(100):
+            for k in cm.unroll(100):
+                a[i] += note(a[j] * a[k])
+
+
+def long_loop_with_continue(a, note):
+    for i in cm.unroll(4000):  # here
+        if i == 7:
+            continue
+        for _ in cm.unroll(100):
+            a[i] += note(1)
+
+
+def long_loop_with_run_time_break(a, note):
+    for i in cm.unroll(4000):  # here
+        if a[i] > 0:
+            break
+        for _ in cm.unroll(100):
+            a[i] += note(1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        long_loops, long_comprehension, long_generator, long_first_pass, three_short_loops, long_loop_with_continue,
+        long_loop_with_run_time_break,
+    ],
+)  # fmt: skip
 def test_a_kernel_that_unrolls_too_far_is_refused_long_before_it_gets_there(function):
     """Tracing takes about 50 µs for each operation, so their count stands for the time."""
 
@@ -297,7 +421,7 @@ def test_a_kernel_that_unrolls_too_far_is_refused_long_before_it_gets_there(func
     assert 0 < note.operations < 10_000
 
 
-def test_a_loop_with_an_exit_is_refused_only_at_the_limit(monkeypatch):
+def test_a_loop_that_may_stop_at_compile_time_is_refused_only_at_the_limit(monkeypatch):
     def function(a, stop: cm.Const[int]):
         for i in cm.unroll(4000):
             if i == stop:
@@ -305,7 +429,7 @@ def test_a_loop_with_an_exit_is_refused_only_at_the_limit(monkeypatch):
             a[0] = i  # here
 
     monkeypatch.setattr("coopmat.ir.builder.MAX_OPERATIONS", 1000)
-    monkeypatch.setattr("coopmat.lang.control._PACE_OPERATIONS", 10)
+    monkeypatch.setattr("coopmat.lang.limits._PACE_OPERATIONS", 10)
     cm.kernel(function).launch(last := np.zeros(1), 100, grid=1, device="cpu")
     assert last[0] == 99
     with refused("unrolls to more than 1,000 operations", function):
@@ -319,7 +443,7 @@ def test_a_costly_first_pass_is_not_taken_for_the_pace(monkeypatch):
                 a[0] += 1
 
     monkeypatch.setattr("coopmat.ir.builder.MAX_OPERATIONS", 2000)
-    monkeypatch.setattr("coopmat.lang.control._PACE_OPERATIONS", 10)
+    monkeypatch.setattr("coopmat.lang.limits._PACE_OPERATIONS", 10)
     cm.kernel(function).launch(total := np.zeros(1), grid=1, workgroup=1, device="sim:sm_90a")
     assert total[0] == 139
 
@@ -330,9 +454,23 @@ def test_nested_loops_that_emit_nothing_are_refused_too(monkeypatch):
             for _ in cm.unroll(4000):  # here
                 pass
 
-    monkeypatch.setattr("coopmat.lang.control.MAX_UNROLLED_IN_ALL", 10000)
+    monkeypatch.setattr("coopmat.lang.limits.MAX_PASSES_IN_ALL", 10000)
     with refused("unroll more than 10,000 times in all", function):
         cm.kernel(function).launch(grid=1, device="cpu")
+
+
+def test_recursion_is_limited_for_each_outermost_call(monkeypatch):
+    def function(a, depth: cm.Const[int]):
+        def leaves(depth):  # here
+            return leaves(depth - 1) + leaves(depth - 1) if depth else 1
+
+        a[0] = leaves(depth) + leaves(depth)
+
+    monkeypatch.setattr("coopmat.lang.limits.MAX_RECURSIVE_CALLS", 14)
+    cm.kernel(function).launch(total := np.zeros(1), 3, grid=1, device="cpu")
+    assert total[0] == 16
+    with refused("leads to more than 14 others", function):
+        cm.kernel(function).launch(total, 40, grid=1, device="cpu")
 
 
 def test_a_negative_run_time_bound_does_not_count_from_the_end():

@@ -99,11 +99,11 @@ class Builder:
             home = home.parent
         return home is None or home.open
 
-    def expect(self, operations: int) -> None:
+    def expect(self, operations: int, location: Location | None = None) -> None:
         """Refuses the kernel if it has no room for so many more."""
         if self.count + operations > MAX_OPERATIONS:
             raise CompileError(
-                f"the kernel unrolls to more than {MAX_OPERATIONS:,} operations; use `range` for long loops"
+                f"the kernel unrolls to more than {MAX_OPERATIONS:,} operations; use `range` for long loops", location
             )
 
     def emit(self, operation: OperationT) -> OperationT:

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-from coopmat.lang import control, functions, workgroup
+from coopmat.lang import control, functions, limits, printing
 from coopmat.lang.context import is_kernel_code
-from coopmat.lang.control import Branch, Range, RunTimeLoop, Scope, UnrolledLoop
+from coopmat.lang.control import Branch, Jumps, Range, RunTimeLoop, Scope, UnrolledLoop
 from coopmat.lang.merging import RESULT
 from coopmat.lang.rewrite import FACTORY, rewrite
 from coopmat.lang.source import compile_definition, find_definition
@@ -36,7 +36,7 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     id(builtins.range): control.make_range,
     id(builtins.min): _extremum(min, functions.minimum),
     id(builtins.max): _extremum(max, functions.maximum),
-    id(builtins.print): workgroup.print_,
+    id(builtins.print): printing.print_,
 }
 
 
@@ -76,10 +76,11 @@ class Activation:
     UNBOUND = object()
 
     callee = staticmethod(traced)
-    paced = staticmethod(control.paced)
+    paced = staticmethod(limits.paced)
     truth = staticmethod(control.truth)
 
     def __init__(self) -> None:
+        limits.count_call(sys._getframe(1))
         self.alive = True
         self.values: list[object] = []
         self._branches: list[Branch | bool] = []
@@ -127,13 +128,13 @@ class Activation:
         branch.end_arm(sys._getframe(1), self.alive)
         return self._adopt(branch.finish(), branch.watch.names)
 
-    def begin_for(self, iterable: Any, names: tuple[str, ...], targets: tuple[str, ...], exits: bool) -> None:
+    def begin_for(self, iterable: Any, names: tuple[str, ...], targets: tuple[str, ...], jumps: Jumps) -> None:
         frame = sys._getframe(1)
         if isinstance(iterable, range | Range):
             bounds = Range(iterable.start, iterable.stop, iterable.step)
             self._loops.append((RunTimeLoop(bounds, frame, [each for each in names if each not in targets]), names))
         else:
-            self._loops.append((UnrolledLoop(iterable, frame, names, exits), names))
+            self._loops.append((UnrolledLoop(iterable, frame, names, jumps), names))
 
     def begin_while(self, names: tuple[str, ...]) -> None:
         self._loops.append((RunTimeLoop(None, sys._getframe(1), names), names))

@@ -23,6 +23,7 @@ from coopmat.targets import Feature, Target
 if TYPE_CHECKING:
     from coopmat.lang.containers import Contents
     from coopmat.lang.jumps import Exit
+    from coopmat.lang.limits import Pace
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _COMPILER = tuple(os.path.join(_PACKAGE, room) for room in ("lang", "quant", "ir", "targets", "dtypes.py", "errors.py"))
@@ -62,7 +63,10 @@ class Trace:
         # The type of a Python float that has no neighbour to take one from.
         self.default_float = default_float
         self.shared_bytes = 0
-        self.unrolled = 0
+        # For `limits`: the passes unrolled so far, the loops under way, and calls within calls by the id of their code.
+        self.passes = 0
+        self.paces: list[Pace] = []
+        self.recursive_calls: dict[int, int] = {}
         self.scratch: dict[tuple[DType, int, int], Buffer] = {}
         self.exits: list[Exit] = []
         # Lists and dicts that must stay as they are, by id, and the line that made it so.

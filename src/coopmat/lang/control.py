@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from coopmat.dtypes import bool_, integer
 from coopmat.errors import CompileError
 from coopmat.ir import ops
 from coopmat.ir.facts import Facts
-from coopmat.lang import jumps
+from coopmat.lang import jumps, limits
 from coopmat.lang.containers import cannot_change
 from coopmat.lang.context import builder, current, is_kernel_code, locate
 from coopmat.lang.jumps import Exit
@@ -23,13 +22,12 @@ from coopmat.lang.source import leaves_with_early
 from coopmat.lang.state import State, Watch, common_type, is_number, restore, same
 from coopmat.lang.values import Index, Traced, Value, as_condition, as_index, as_node, simplify, unify
 
-MAX_UNROLL, MAX_UNROLLED_IN_ALL = 4096, 250_000
-# A loop's pace is judged once it has emitted this much. Its first pass may be special, so only a part of that counts.
-_PACE_OPERATIONS, _FIRST_PASS_DISCOUNT = 2000, 16
 # Beyond this many early exits, turning them into `else` branches would nest too deep.
 _MAX_NESTED_EXITS = 8
 
 T = TypeVar("T")
+# Which of "break" and "continue" a loop's body contains.
+Jumps = tuple[str, ...]
 
 
 def decide(test: object) -> bool | ops.Value:
@@ -218,28 +216,15 @@ class RunTimeLoop:
         return self._read()
 
 
-def paced(items: Iterable[T]) -> Iterator[T]:
-    """Refuses a loop as soon as its pace would take the kernel past its limit. Getting there would take ten seconds."""
-    build, passes = builder(), operator.length_hint(items)
-    start, previous = build.count, None
-    for done, item in enumerate(items, 1):
-        before = build.count
-        yield item
-        cost = build.count - before
-        if build.count - start > _PACE_OPERATIONS:
-            build.expect((passes - done) * (cost // _FIRST_PASS_DISCOUNT if previous is None else min(cost, previous)))
-        previous = cost
-
-
 class UnrolledLoop:
     """A `for` over anything but a range."""
 
-    def __init__(self, iterable: Iterable[object], frame: FrameType, names: Sequence[str], exits: bool) -> None:
-        self._items = iter(iterable) if exits else paced(iterable)
+    def __init__(self, iterable: Iterable[object], frame: FrameType, names: Sequence[str], jumps: Jumps) -> None:
+        self._items = iter(iterable)
+        self._pace = limits.Pace(iterable, may_stop="break" in jumps)
         self._names = names
-        self._whole = Scope(frame, names) if exits else None
+        self._whole = Scope(frame, names) if jumps else None
         self._pass: Scope | None = None
-        self._passes = 0
         self._alive = True
         self.item: object = None
 
@@ -247,11 +232,8 @@ class UnrolledLoop:
         self.item = next(self._items, self) if self._alive else self
         if self.item is self:
             return None
-        self._passes += 1
-        _check_unroll(self._passes)
-        current().unrolled += 1
-        if current().unrolled > MAX_UNROLLED_IN_ALL:
-            raise CompileError(f"the kernel's loops unroll more than {MAX_UNROLLED_IN_ALL:,} times in all; use `range`")
+        self._pace.begin_pass()
+        limits.count_pass(self._pace.begun)
         self._pass = Scope(frame, self._names) if self._whole else None
         return UNCHANGED
 
@@ -259,6 +241,8 @@ class UnrolledLoop:
         scope = self._pass if repeats else self._whole
         assert scope is not None
         scope.leave(frame)
+        if not repeats:  # if any pass follows, this `break` was a run-time one, which spares no tracing
+            self._pace.may_stop = False
 
     def end_pass(self, frame: FrameType, alive: bool) -> State | None:
         state = _close(self._pass, frame, alive)
@@ -266,6 +250,7 @@ class UnrolledLoop:
         return state
 
     def finish(self, frame: FrameType) -> State | None:
+        self._pace.finish()
         return _close(self._whole, frame, self._alive)
 
 
@@ -281,15 +266,10 @@ def _close(scope: Scope | None, frame: FrameType, alive: bool) -> State | None:
     return scope.finish()
 
 
-def _check_unroll(count: int) -> None:
-    if count > MAX_UNROLL:
-        raise CompileError(f"a loop unrolls at most {MAX_UNROLL:,} times; use `range` for a run-time loop")
-
-
 def unroll(*bounds: Any) -> tuple[int, ...]:
     """Takes what `range` does, but the loop runs in Python, so its variable is a constant."""
     values = range(*map(simplify, bounds))
-    _check_unroll(len(values[: MAX_UNROLL + 1]))
+    limits.check_passes(len(values[: limits.MAX_PASSES + 1]))
     return tuple(values)
 
 

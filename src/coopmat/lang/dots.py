@@ -11,7 +11,7 @@ from coopmat.errors import CompileError
 from coopmat.ir import Type, ops
 from coopmat.lang.context import builder, current
 from coopmat.lang.functions import bitcast, fma
-from coopmat.lang.values import Value, as_node, result_type, vector
+from coopmat.lang.values import Value, as_node, literal, vector
 
 Factors = tuple[DType, DType]
 
@@ -25,13 +25,13 @@ def packed_dot(x: Value, y: Value, addend: Any = 0, *, factors: Sequence[object]
     With `factors`, a pair of types, `x` and `y` are u32 that each hold four bytes, two i16 or two bf16, and every lane
     is a dot product of its own. The sum is f32, or wraps in i32, or in u32 if both are unsigned.
     """
-    left, right = as_node(x), as_node(y)
     if factors is not None:
-        return _by_lane(left, right, addend, _checked(factors))
+        return _by_lane(x, y, addend, _checked(factors))
+    left, right = as_node(x), as_node(y)
     types = left.type.dtype, right.type.dtype
     if not set(types) <= set(_BYTES) or left.type.lanes != right.type.lanes or left.type.lanes < 4:
         raise CompileError(f"packed_dot needs two equally long vectors of i8 or u8, not {left.type} and {right.type}")
-    total = Value(as_node(addend, Type(sum_type(types))))
+    total = _as_sum(addend, Type(sum_type(types)))
     for start in range(0, len(x), 4):
         total = _instruction(bitcast(x[start : start + 4], uint32), bitcast(y[start : start + 4], uint32), total, types)
     return total
@@ -39,6 +39,14 @@ def packed_dot(x: Value, y: Value, addend: Any = 0, *, factors: Sequence[object]
 
 def sum_type(factors: Factors) -> DType:
     return float32 if factors[0].is_float else int32 if any(each.is_signed for each in factors) else uint32
+
+
+def _as_sum(addend: Any, type: Type) -> Value:
+    """Refuses a conversion that would silently lose the addend's fraction or its upper half."""
+    given = addend.dtype if isinstance(addend, Value) else float32 if isinstance(literal(addend), float) else type.dtype
+    if given.bits > type.dtype.bits or (given.is_float and not type.dtype.is_float):
+        raise CompileError(f"this packed_dot sums in {type.dtype}, which cannot hold an addend of {given}; convert it")
+    return Value(as_node(addend, type))
 
 
 def by_halves(x: Value, y: Value, total: Value, dtype: DType) -> Value:
@@ -61,12 +69,13 @@ def _checked(factors: Sequence[object]) -> Factors:
     return types[0], types[1]
 
 
-def _by_lane(left: ops.Value, right: ops.Value, addend: Any, factors: Factors) -> Value:
+def _by_lane(x: Any, y: Any, addend: Any, factors: Factors) -> Value:
+    left, right = (as_node(word, Type(uint32) if isinstance(word, int) else None) for word in (x, y))
     if {left.type.dtype, right.type.dtype} != {uint32}:
         raise CompileError(f"with `factors`, packed_dot needs words of u32, not {left.type} and {right.type}")
-    lanes = max(result_type([Value(left), Value(right)]).lanes, len(addend) if isinstance(addend, Value) else 1)
+    lanes = max(len(each) if isinstance(each, Value) else 1 for each in (x, y, addend))
     x, y = (Value(as_node(Value(word), Type(uint32, lanes))) for word in (left, right))
-    total, target = Value(as_node(addend, Type(sum_type(factors), lanes))), current().target
+    total, target = _as_sum(addend, Type(sum_type(factors), lanes)), current().target
     width = target.vector_bytes // uint32.itemsize
     if factors not in target.packed_dots or lanes < width:
         if factors[0].bits == 16:

@@ -16,10 +16,11 @@ from coopmat.lang.activation import traced
 from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import working_type
 from coopmat.lang.state import STATIC
+from coopmat.lang.subgroups import REDUCTIONS, subgroup_shuffle_xor
 from coopmat.lang.transfers import Registers
 from coopmat.lang.values import Collective, Index, Scalar, Value, as_index, as_node, describe, unify
 from coopmat.lang.views import View
-from coopmat.lang.workgroup import REDUCTIONS, subgroup_id, subgroup_shuffle_xor, subgroup_size
+from coopmat.lang.workgroup import subgroup_id, subgroup_size
 from coopmat.targets import Feature, LaneLayout, MmaConfig, Role
 from coopmat.targets.layouts import copies, spread
 

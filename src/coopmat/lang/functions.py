@@ -41,7 +41,7 @@ def _primitive(operator: ops.UnaryOperator, summary: str) -> Callable[[Any], Any
             return x
         return Value(arithmetic.unary(operator, *as_floats(x)))
 
-    function.__name__ = function.__qualname__ = operator
+    function.__name__ = function.__qualname__ = "rint" if operator == "round" else operator
     function.__doc__ = summary
     return elementwise(function)
 

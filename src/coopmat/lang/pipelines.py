@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from coopmat.dtypes import int32
-from coopmat.errors import CompileError, TargetLimitError
-from coopmat.ir import Mbarriers, TensorMap, ops
+from coopmat.errors import CompileError
+from coopmat.ir import Mbarriers, ops
 from coopmat.lang.context import builder, current, locate
 from coopmat.lang.functions import maximum, minimum, where
-from coopmat.lang.state import STATIC, same
-from coopmat.lang.storage import CHUNK_BYTES, PATTERN_ROWS, Strided, Swizzled
+from coopmat.lang.state import STATIC
+from coopmat.lang.storage import Strided
 from coopmat.lang.values import Index, Scalar, Traced, Value, as_index, describe
-from coopmat.lang.views import Position, View, as_integer, divisor_of
+from coopmat.lang.views import Position, View, as_integer, check_view, divisor_of
 from coopmat.targets import Feature
 from coopmat.targets.nvidia import (
     MAX_ARRIVALS,
     REGISTER_FILE,
-    TMA_MAX_BOX,
-    TMA_MAX_RANK,
-    TMA_SHARED_ALIGNMENT,
     WARPGROUP_SIZE,
 )
 
@@ -35,7 +31,7 @@ def wait_for(queue: ops.Queue, pending: int, reads_only: bool = False) -> None:
 # ---- Asynchronous copies
 
 
-def _check_transfer(tile: View, array: View) -> None:
+def check_transfer(tile: View, array: View) -> None:
     for view, space in ((tile, "shared"), (array, "global")):
         if not isinstance(view, View) or view._storage.buffer.space != space or view.contiguous_axis is None:
             raise CompileError(f"this needs a {space} view with a contiguous axis, not {describe(view)}")
@@ -54,7 +50,7 @@ def copy_async(
     `copy_commit` and `copy_wait`, then a barrier; or with `Mbarrier.arrive_after_copies`.
     """
     current().require(Feature.ASYNC_COPY)
-    _check_transfer(tile, array)
+    check_transfer(tile, array)
     to, start = tile._position(tile_index), array._position(array_index)
     if operator.index(count) * tile.dtype.itemsize not in (4, 8, 16):
         raise CompileError(f"a copy moves 4, 8 or 16 bytes, not {count} elements of {tile.dtype}")
@@ -78,6 +74,7 @@ def copy_async(
 
 def prefetch(view: View, index: Position) -> None:
     """Asks for the cache line of `view[index]`, which may be past an edge. Only CPUs take the hint."""
+    check_view(view)
     if current().target.has(Feature.PREFETCH):
         builder().emit(ops.Prefetch(*view._nearby(view._position(index))))
 
@@ -95,22 +92,36 @@ def copy_wait(pending: int = 0) -> None:
 # ---- mbarriers
 
 
-@dataclass(frozen=True, eq=False)
+def _within(number: Index, most: int, name: str) -> ops.Value:
+    """Refuses what cannot be in range. Only the simulator sees whether a run-time value is."""
+    node = as_index(number, int32)
+    if node.facts.high < 0 or node.facts.low > most:
+        raise CompileError(f"{name} must be from 0 to {most:,}")
+    return node
+
+
+def _rank(rank: Index) -> ops.Value:
+    return _within(rank, current().geometry.cluster - 1, "a rank in this cluster")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Mbarrier(Traced):
     """A barrier whose phase ends when its arrivals and its expected bytes have all come."""
 
     _barriers: Mbarriers = field(metadata=STATIC)
     _index: Index
 
+    def __repr__(self) -> str:
+        return "<mbarrier>"
+
     def arrive(self, *, expect_bytes: Index | None = None, rank: Index | None = None) -> None:
         """Counts one arrival, here or at the same barrier in the cluster's workgroup `rank`.
 
         `expect_bytes` makes the phase also wait for that many bytes of TMA loads and cluster stores.
         """
-        if current().geometry.cluster == 1:
-            rank = None
-        options = [None if each is None else as_index(each, int32) for each in (expect_bytes, rank)]
-        builder().emit(ops.MbarrierArrive(self._barriers, as_index(self._index, int32), options[0], options[1]))
+        nbytes = None if expect_bytes is None else _within(expect_bytes, MAX_ARRIVALS, "`expect_bytes`")
+        peer = None if rank is None or current().geometry.cluster == 1 else _rank(rank)
+        builder().emit(ops.MbarrierArrive(self._barriers, as_index(self._index, int32), nbytes, peer))
 
     def arrive_after_copies(self) -> None:
         """Counts one arrival once this thread's earlier `copy_async`s have landed."""
@@ -123,15 +134,24 @@ class Mbarrier(Traced):
 
 
 class MbarrierArray(Traced):
+    """What `mbarriers` gives. An index may be a run-time value."""
+
     def __init__(self, barriers: Mbarriers) -> None:
         self._barriers = barriers
+
+    def __repr__(self) -> str:
+        return f"<array of {len(self)} mbarriers>"
 
     def __len__(self) -> int:
         return self._barriers.count
 
     def __getitem__(self, index: Index) -> Mbarrier:
         position = as_integer(index)
-        return Mbarrier(self._barriers, range(len(self))[position] if isinstance(position, int) else position)
+        if isinstance(position, int):
+            if not -len(self) <= position < len(self):
+                raise IndexError(f"mbarrier {position} is outside an {describe(self)}")  # it also ends iteration
+            position %= len(self)
+        return Mbarrier(self._barriers, position)
 
 
 def mbarriers(count: int, arrivals: int) -> MbarrierArray:
@@ -144,6 +164,12 @@ def mbarriers(count: int, arrivals: int) -> MbarrierArray:
     return MbarrierArray(barriers)
 
 
+def barrier_slot(barrier: Mbarrier) -> tuple[Mbarriers, ops.Value]:
+    if not isinstance(barrier, Mbarrier):
+        raise CompileError(f"`barrier` must be one barrier, as from `mbarriers(...)[0]`, not {describe(barrier)}")
+    return barrier._barriers, as_index(barrier._index, int32)
+
+
 def cluster_store(tile: View, index: Position, value: Scalar, *, rank: Index, barrier: Mbarrier) -> None:
     """Starts writing one, two or four 32-bit neighbours to a shared `tile` in the cluster's workgroup `rank`.
 
@@ -151,132 +177,17 @@ def cluster_store(tile: View, index: Position, value: Scalar, *, rank: Index, ba
     """
     if current().geometry.cluster == 1:
         raise CompileError("cluster_store needs a cluster; launch with `cluster=2` or more")
-    if not isinstance(barrier, Mbarrier):
-        raise CompileError(f"a cluster store reports to one of `mbarriers(...)`, not {describe(barrier)}")
     if not isinstance(tile, View) or tile._storage.buffer.space != "shared" or tile.dtype.bits != 32:
         raise CompileError(f"a cluster store needs a shared view of 32-bit elements, not {describe(tile)}")
     start, data, last = tile._position(index), tile._stored(value), tile.ndim - 1
     if tile._access_width(start, len(data), last) < len(data):
-        raise CompileError("a cluster store moves up to four neighbours along the last axis, provably so aligned")
-    tile._inside(start, len(data), last, checked=False)
-    buffer, rank_node, slot = tile._storage.buffer, as_index(rank, int32), as_index(barrier._index, int32)
-    builder().emit(ops.ClusterStore(buffer, tile._index(start), data._node, rank_node, barrier._barriers, slot))
-
-
-# ---- TMA
-
-
-def _boxes(tile: View, array: View, corner: Position) -> list[tuple[TensorMap, tuple[ops.Value, ...], ops.Value]]:
-    """The copies that move a tile: a map, coordinates and an index in shared memory for each of its slabs."""
-    current().require(Feature.TMA)
-    _check_transfer(tile, array)
-    tensor_axes = _tensor_axes(array)
-    inner, itemsize = array.contiguous_axis, array.dtype.itemsize
-    if tile.ndim != array.ndim or tile.ndim > 2 or tile.contiguous_axis != inner:
-        raise CompileError(f"TMA needs views with one or two axes, contiguous along the same: {tile!r}, {array!r}")
-    rows, columns, width = _tile_extents(tile)
-    start = list(array._coordinates(array._position(corner)))
-    if divisor_of(start[tensor_axes[0]]) * itemsize < CHUNK_BYTES:
-        raise CompileError(f"the corner must provably be a multiple of {CHUNK_BYTES} bytes along the contiguous axis")
-    storage = tile._storage
-    box = (width, rows, *[1] * TMA_MAX_RANK)[: len(tensor_axes)]
-    tensor_map = TensorMap(array._storage.buffer, tensor_axes, box, getattr(storage, "swizzle", 0))
-    locate_slab = storage.unswizzled_index if isinstance(storage, Swizzled) else storage.index
-    boxes = []
-    for column in range(0, columns, width):
-        first, *others = (start[axis] for axis in tensor_axes)
-        coordinates = tuple(as_index(each, int32) for each in (first + column, *others))
-        index = locate_slab((*tile._origin[:-1], tile._origin[-1] + column))
-        alignment = tensor_map.swizzle * PATTERN_ROWS or TMA_SHARED_ALIGNMENT
-        if index.facts.divisor * itemsize < alignment:
-            raise CompileError(f"the tile must provably start at a multiple of {alignment} bytes of its array")
-        storage.buffer.alignment = max(storage.buffer.alignment, TMA_SHARED_ALIGNMENT)
-        boxes.append((tensor_map, coordinates, index))
-    return boxes
-
-
-def _tensor_axes(array: View) -> tuple[int, ...]:
-    """The argument's axes in TMA's order: the contiguous one, the tile's other one, and the rest."""
-    storage = array._storage
-    whole = all(
-        step == 1 and same(array._origin[axis], 0) and same(size, storage.shape[axis])
-        for (axis, step), size in zip(array._axes, array.shape, strict=True)
-    )
-    if not isinstance(storage, Strided) or storage.argument is None or not whole:
-        raise CompileError("TMA stops at the edges of the kernel's argument, so pass it unsliced, with a corner")
-    if storage.argument.alignment * array.dtype.itemsize < CHUNK_BYTES:
-        raise TargetLimitError(f"TMA needs an array whose address and strides are multiples of {CHUNK_BYTES} bytes")
-    if storage.argument.rank > TMA_MAX_RANK or storage.argument.size_dtype is not int32:
-        raise TargetLimitError(f"TMA takes arrays of at most {TMA_MAX_RANK} axes, each shorter than 2^30")
-    order = [storage.unit_axis or 0, *(axis for axis, _ in array._axes), *reversed(range(len(storage.shape)))]
-    return tuple(dict.fromkeys(order))
-
-
-def _tile_extents(tile: View) -> tuple[int, int, int]:
-    """Its rows and columns as stored, and the columns of one box."""
-    storage, rank = tile._storage, len(tile._storage.shape)
-    extents = {axis: size for (axis, step), size in zip(tile._axes, tile.shape, strict=True) if step == 1}
-    rows, columns = extents.get(rank - 2, 1), extents.get(rank - 1)
-    if not isinstance(rows, int) or not isinstance(columns, int) or sorted(extents) != [*range(rank)][-tile.ndim :]:
-        raise CompileError("TMA needs a tile of constant shape in the last axes of its array; see `view.window`")
-    width = storage.width if isinstance(storage, Swizzled) else columns
-    dense = isinstance(storage, Swizzled) or rows == 1 or _row_pitch(storage) == columns
-    if not dense or columns % width or width * tile.dtype.itemsize % CHUNK_BYTES or max(rows, width) > TMA_MAX_BOX:
         raise CompileError(
-            f"TMA moves at most {TMA_MAX_BOX} whole rows of a shared array (or of its swizzled slabs), each a "
-            f"multiple of {CHUNK_BYTES} bytes and at most {TMA_MAX_BOX} elements; {tile!r} is not that"
+            f"a cluster store cannot write these {len(data)} elements at once: it takes up to four, along a "
+            "contiguous last axis, at an index that is provably a multiple of their number"
         )
-    return rows, columns, width
-
-
-def _row_pitch(storage: object) -> int | None:
-    strides: Sequence[Index] = getattr(storage, "strides", ())
-    return strides[-2] if isinstance(strides[-2], int) else None
-
-
-def tma_load(tile: View, array: View, corner: Position, barrier: Mbarrier, *, multicast: Index | None = None) -> None:
-    """Starts filling a shared `tile` from `array` at `corner`, with zeros past its edges. One thread calls it.
-
-    The whole tile's bytes are credited to `barrier`. `multicast` is a mask of the cluster's workgroups, each
-    of which gets the tile and the credit. The launcher makes the tensor map.
-    """
-    if not isinstance(barrier, Mbarrier):
-        raise CompileError(f"a TMA load reports to one of `mbarriers(...)`, not {describe(barrier)}")
-    mask = None if multicast is None or current().geometry.cluster == 1 else as_index(multicast, int32)
-    slot = as_index(barrier._index, int32)
-    for tensor_map, coordinates, index in _boxes(tile, array, corner):
-        builder().emit(
-            ops.TensorLoad(tensor_map, coordinates, tile._storage.buffer, index, barrier._barriers, slot, mask)
-        )
-
-
-def tma_store(array: View, corner: Position, tile: View) -> None:
-    """Starts writing a shared `tile` to `array` at `corner`, dropping what lies past its end.
-
-    One thread calls it, after the tile's writers have called `proxy_fence` and met it at a barrier. The
-    hardware cuts a row only at a multiple of 16 bytes, so a launch refuses an array whose rows end elsewhere.
-    """
-    for tensor_map, coordinates, index in _boxes(tile, array, corner):
-        builder().emit(ops.TensorStore(tensor_map, coordinates, tile._storage.buffer, index))
-
-
-def tma_commit() -> None:
-    """Closes a group of the `tma_store`s that this thread has started."""
-    builder().emit(ops.Commit("tma_store"))
-
-
-def tma_wait(pending: int = 0, *, reads_only: bool = False) -> None:
-    """Waits until at most `pending` groups of stores are unfinished, or have yet to read their tiles."""
-    wait_for("tma_store", pending, reads_only)
-
-
-def proxy_fence() -> None:
-    """Orders this thread's ordinary uses of shared memory before later ones by TMA and wgmma.
-
-    It is needed between writing a tile and the barrier after which they read it, and between reading a tile and
-    the mbarrier arrival after which TMA refills it.
-    """
-    builder().emit(ops.ProxyFence())
+    tile._inside(start, len(data), last, checked=False)
+    peer, slot = _rank(rank), barrier_slot(barrier)
+    builder().emit(ops.ClusterStore(tile._storage.buffer, tile._index(start), data._node, peer, *slot))
 
 
 # ---- Registers and launches

@@ -22,6 +22,8 @@ ACTIVATION = "_coopmat"
 FACTORY = "_coopmat_activation"
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+# These run a generator to its end, so its pace tells what it will cost.
+_EXHAUSTIVE = ("sum", "min", "max", "list", "tuple")
 _UNSUPPORTED = {ast.Try: "try", ast.TryStar: "try", ast.Global: "global", ast.Nonlocal: "nonlocal"}
 
 
@@ -73,8 +75,10 @@ def _contains(nodes: Iterable[ast.AST], kind: type[ast.AST]) -> bool:
     return any(isinstance(node, kind) for node in _within(nodes))
 
 
-def _leaves_loop(nodes: Iterable[ast.AST]) -> bool:
-    return any(isinstance(node, ast.Break | ast.Continue) for node in _within(nodes, (ast.For, ast.While)))
+def _jumps(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
+    """Which of `break` and `continue` they use on the loop around them."""
+    kinds = set(map(type, _within(nodes, (ast.For, ast.While))))
+    return tuple(kind.__name__.lower() for kind in (ast.Break, ast.Continue) if kind in kinds)
 
 
 def _assigned(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
@@ -101,6 +105,11 @@ def _rebind_if(method: str, names: tuple[str, ...]) -> ast.stmt:
     return ast.If(_call(method), body, [])
 
 
+def _pace(comprehension: ast.ListComp | ast.GeneratorExp) -> None:
+    for each in comprehension.generators:
+        each.iter = ast.copy_location(_call("paced", each.iter), each.iter)
+
+
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, file: str, returns_early: bool) -> None:
         self.file = file
@@ -115,7 +124,7 @@ class _Rewriter(ast.NodeTransformer):
         for statement in statements:
             if type(statement) in _UNSUPPORTED:
                 raise self.refuse(statement, f"`{_UNSUPPORTED[type(statement)]}`")
-            may_leave = _leaves_loop([statement]) or _contains([statement], ast.Return)
+            may_leave = _jumps([statement]) or _contains([statement], ast.Return)
             rewritten = self.visit(statement)
             current += [_at(statement, each) for each in rewritten] if isinstance(rewritten, list) else [rewritten]
             if may_leave and statement is not statements[-1]:
@@ -129,7 +138,7 @@ class _Rewriter(ast.NodeTransformer):
     visit_Lambda = visit_ClassDef = visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_With(self, node: ast.With) -> ast.AST:
-        if _leaves_loop(node.body) or _contains(node.body, ast.Return):
+        if _jumps(node.body) or _contains(node.body, ast.Return):
             raise self.refuse(node, "leaving a `with` block early")
         node.items, node.body = [self.visit(item) for item in node.items], self.block(node.body)
         return node
@@ -149,8 +158,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
         names, targets = _assigned([node.target, *node.body]), _assigned([node.target])
-        exits = ast.Constant(_leaves_loop(node.body))
-        begin = _call("begin_for", self.visit(node.iter), _constant(names), _constant(targets), exits)
+        jumps = _constant(_jumps(node.body))
+        begin = _call("begin_for", self.visit(node.iter), _constant(names), _constant(targets), jumps)
         return self.loop(node, begin, names, [_at(node, ast.Assign([node.target], _member("item"))), *node.body])
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
@@ -178,12 +187,13 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
         self.generic_visit(node)
-        for each in node.generators:
-            each.iter = ast.copy_location(_call("paced", each.iter), each.iter)
+        _pace(node)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
+        if getattr(node.func, "id", None) in _EXHAUSTIVE and node.args and isinstance(node.args[0], ast.GeneratorExp):
+            _pace(node.args[0])
         node.func = ast.copy_location(_call("callee", node.func), node.func)
         return node
 

@@ -12,7 +12,7 @@ from coopmat.lang.context import builder, current, locate
 from coopmat.lang.control import choose, loop
 from coopmat.lang.functions import bitcast
 from coopmat.lang.values import Index, Value, vector
-from coopmat.lang.views import Position, View
+from coopmat.lang.views import Position, View, check_view
 from coopmat.lang.workgroup import NAMED_BARRIERS, barrier, dense_view, lane_id, subgroup_id, subgroup_size
 from coopmat.targets import Feature, LaneLayout
 from coopmat.targets.layouts import Digit, position
@@ -187,6 +187,7 @@ def _store_blocks(view: View, start: Sequence[Index], registers: Sequence[Value]
 
 
 def _block_row(view: View, index: Position, count: int, transposed: bool) -> tuple[Index, ...]:
+    check_view(view)
     start, unit = view._position(index), view.contiguous_axis
     current().require_whole_groups(subgroup_size())
     if view._storage.buffer.space != "shared" or unit is None or view.dtype.bits > 32:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Self, TypeVar, cast
 
 import numpy as np
@@ -40,7 +40,16 @@ class Traced:
             "With no source file, a run-time loop is `with coopmat.loop(...)`"
         )
 
-    __int__ = __float__ = __index__
+    __int__ = __float__ = __trunc__ = __index__
+
+    def __round__(self, digits: int | None = None) -> NoReturn:
+        self.__index__()
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise CompileError(
+            "NumPy cannot take what is known only at run time. Use `.astype(...)`, `coopmat.where` and coopmat's "
+            "math functions, and pass a table to the kernel as an argument"
+        )
 
 
 class Elementwise(Traced):
@@ -189,6 +198,8 @@ class Value(Elementwise):
 
     def __getitem__(self, index: int | slice) -> Value:
         """A lane of a vector, or a slice of its lanes."""
+        if isinstance(index, int) and not -len(self) <= index < len(self):
+            raise CompileError(f"{describe(self)} has no lane {index}")
         lanes = range(len(self))[index]
         if isinstance(lanes, int):
             return Value(builder().extract(self._node, lanes))
@@ -316,8 +327,9 @@ def simplify(operand: Any) -> Any:
     return Value(node) if isinstance(node, ops.Value) else operand
 
 
-def vector(parts: Sequence[Scalar], dtype: object = None) -> Value:
+def vector(parts: Iterable[Scalar], dtype: object = None) -> Value:
     """A vector of 2, 4, 8 or 16 lanes, from scalars and shorter vectors."""
+    parts = list(parts)
     scalars = [part[0] if isinstance(part, Value) else part for part in parts]
     element = result_type(scalars).dtype if dtype is None else as_dtype(dtype)
     nodes = [as_node(part, Type(element, len(part) if isinstance(part, Value) else 1)) for part in parts]
@@ -403,5 +415,5 @@ def _power(base: Any, exponent: Any) -> Any:
         half = _power(base * base, exponent // 2)
         return half * base if exponent % 2 else half
     if not result_type([base, exponent]).dtype.is_float:
-        raise CompileError("an integer's exponent must be a constant, not negative; convert it to a float")
+        raise CompileError("an integer's exponent must be a constant, 0 or more; use `1 << n`, or convert to a float")
     return Value(arithmetic.binary("power", *unify(base, exponent)))

@@ -16,9 +16,22 @@ from coopmat.lang.context import builder, current
 from coopmat.lang.control import choose, decide
 from coopmat.lang.conversions import convert
 from coopmat.lang.functions import cdiv, maximum, minimum, where
-from coopmat.lang.state import STATIC
+from coopmat.lang.state import STATIC, is_number
 from coopmat.lang.storage import CHUNK_BYTES, Storage, Strided, Swizzled
-from coopmat.lang.values import Index, Scalar, Traced, Value, as_index, as_node, cast_to, simplify, unify, vector
+from coopmat.lang.values import (
+    Collective,
+    Index,
+    Scalar,
+    Traced,
+    Value,
+    as_index,
+    as_node,
+    cast_to,
+    describe,
+    simplify,
+    unify,
+    vector,
+)
 from coopmat.targets import Feature
 
 Position = Index | Sequence[Index]
@@ -67,6 +80,13 @@ class View(Traced):
         sizes = ", ".join(str(size) if isinstance(size, int) else "?" for size in self.shape)
         return f"<{self._storage.buffer.space} view of {self.dtype}[{sizes}]>"
 
+    def __eq__(self, other: object) -> bool:
+        if is_number(other):  # Python's answer, False, would silently pick a branch
+            raise CompileError(f"{self!r} cannot be compared with a number; give an index for each axis")
+        return self is other
+
+    __hash__ = Traced.__hash__
+
     def __iter__(self) -> NoReturn:
         raise CompileError("a view cannot be iterated; loop over `range(view.shape[0])`")
 
@@ -86,6 +106,7 @@ class View(Traced):
 
     @property
     def mT(self) -> View:
+        """The same elements with the last two axes swapped."""
         return self.swapaxes(-1, -2)
 
     def swapaxes(self, first: int, second: int) -> View:
@@ -258,17 +279,22 @@ class View(Traced):
         return Value(convert(build.concatenate(loads), self.dtype))
 
     def _stored(self, value: Scalar) -> Value:
+        if isinstance(value, Collective):
+            raise CompileError("a fragment is written with `fragment.store(view, row, column)`")
         if not isinstance(value, Value) and self.dtype is not bool_:
             return Value(as_node(value, Type(self.dtype)))
         result: Value = cast_to(value, self.dtype)
-        if type(result) is not Value:
-            raise CompileError("a fragment is written with `fragment.store(view, row, column)`")
         return result
 
     def _write(self, start: Sequence[Index], data: Value, axis: int, guard: Any) -> None:
         buffer, condition = self._storage.buffer, decide(guard)
         for lanes, index in self._pieces(start, len(data), axis) if condition is not False else ():
             builder().emit(ops.Store(buffer, index, convert(data[lanes]._node, buffer.dtype), _guard(condition)))
+
+
+def check_view(view: object) -> None:
+    if not isinstance(view, View):
+        raise CompileError(f"expected a view, followed by an index into it, not {describe(view)}")
 
 
 def _guard(condition: bool | ops.Value) -> ops.Value | None:
