@@ -22,6 +22,14 @@ def open_device(name):
         pytest.skip(f"{NEEDS_GPU}: {error}" if name.startswith("cuda") else str(error))
 
 
+def with_target(device, target):
+    """A second device on the same queue and memory. `copy.copy` would give the one that all tests share."""
+    device.synchronize()  # opens the queue
+    other = object.__new__(type(device))
+    vars(other).update(vars(device), target=target)
+    return other
+
+
 def require_program(*names):
     """The path of the first of these programs that is installed, or a skip."""
     return next(filter(None, map(shutil.which, names)), None) or pytest.skip(f"{names[0]} is not installed")

@@ -1,10 +1,9 @@
 """Floats beyond what Vulkan promises: whole domains, and no algebra behind the kernel's back."""
 
-import copy
-
 import numpy as np
 import pytest
 from conformance.harness import Case, check_cases, random, rounded, wide
+from support import with_target
 
 import coopmat as cm
 
@@ -31,10 +30,7 @@ def within(units, function, exact):
 @pytest.fixture(scope="module")
 def gpu(device):
     """The device, with the code that a real GPU gets."""
-    device.synchronize()
-    other = copy.copy(device)
-    other.target = device.target.replace(software=False)
-    return other
+    return with_target(device, device.target.replace(software=False))
 
 
 @np.errstate(all="ignore")

@@ -1,10 +1,9 @@
 """Long loops, whose addresses the writer advances by addition."""
 
-import copy
-
 import numpy as np
 import pytest
 from conformance.harness import check, random, small
+from support import with_target
 
 import coopmat as cm
 
@@ -36,9 +35,7 @@ def test_indices_advance_with_the_loop(device, first, stride):
 def test_prefetching_two_slabs_ahead_stops_at_edges_and_at_the_end_of_a_split(device, where, depth, splits):
     chosen = cm.device(where)
     if chosen is device:  # with the loops that a real GPU gets
-        device.synchronize()
-        chosen = copy.copy(device)
-        chosen.target = device.target.replace(software=False)
+        chosen = with_target(device, device.target.replace(software=False))
     size = chosen.target.find_mma(cm.float16).m
     a, b = small(cm.float16, (2 * size + 3, 400), 1)[:, :depth], small(cm.float16, (size + 5, 400), 2)[:, :depth].T
     parts = {"block": (size, size, 32), "subgroup_tile": (size, size), "splits": splits}

@@ -2,7 +2,6 @@
 
 import atexit
 import base64
-import copy
 import dataclasses
 import functools
 import json
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import open_device, require_program
+from support import open_device, require_program, with_target
 
 import coopmat as cm
 from coopmat.codegen import wgsl
@@ -157,8 +156,9 @@ class _NagaProgram(VulkanProgram):
 @functools.cache
 def naga():
     """wgpu's dialect, with those of the Vulkan driver's matrices that it can name."""
-    device, dialect = copy.copy(open_device("vulkan")), cm.target("webgpu-wgpu")
-    matrices = tuple(mma for mma in dialect.hardware_mma if mma in device.target.hardware_mma)
-    device.target = dialect.replace(subgroup_size=device.target.subgroup_size, hardware_mma=matrices, software=True)
+    vulkan, dialect = open_device("vulkan"), cm.target("webgpu-wgpu")
+    matrices = tuple(mma for mma in dialect.hardware_mma if mma in vulkan.target.hardware_mma)
+    target = dialect.replace(subgroup_size=vulkan.target.subgroup_size, hardware_mma=matrices, software=True)
+    device = with_target(vulkan, target)
     device._load = functools.partial(_NagaProgram, device)
     return device
