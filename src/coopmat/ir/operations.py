@@ -259,6 +259,23 @@ class Prefetch(Operation):
     index: Value
 
 
+@dataclass(eq=False, repr=False)
+class TileProduct(Operation):
+    """AMX: one thread writes a matrix product to shared memory, of words there that hold `factors` as in `PackedDot`.
+
+    The tuples are for the result, A and B, whose rows are contiguous. `rows` and `columns` are 16 or 32, and `depth`
+    is a multiple of 16 words.
+    """
+
+    buffers: tuple[Buffer, ...]
+    indices: tuple[Value, ...]
+    pitches: tuple[int, ...]
+    rows: int
+    columns: int
+    depth: Value
+    factors: tuple[DType, DType]
+
+
 AtomicOperator = Literal["add", "minimum", "maximum", "and", "or", "xor", "exchange", "compare_exchange"]
 
 

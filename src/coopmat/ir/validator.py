@@ -27,6 +27,7 @@ _NEEDS: dict[type[ops.Operation], Feature] = {
     ops.StoreMatrices: Feature.STMATRIX,
     ops.TensorLoad: Feature.TMA,
     ops.TensorStore: Feature.TMA,
+    ops.TileProduct: Feature.AMX,
     ops.WarpgroupFence: Feature.WGMMA,
     ops.WarpgroupMulAdd: Feature.WGMMA,
 }

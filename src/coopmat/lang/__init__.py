@@ -11,7 +11,7 @@ from coopmat.lang.atomics import (
     atomic_xor,
 )
 from coopmat.lang.control import loop, unroll, when
-from coopmat.lang.dots import packed_dot
+from coopmat.lang.dots import packed_dot, tile_product
 from coopmat.lang.fragments import Fragment, FragmentType
 from coopmat.lang.functions import (
     bitcast,
@@ -95,6 +95,6 @@ __all__ = [
     "proxy_fence", "reallocate_registers", "release_next_launch", "relu", "rint", "rsqrt", "shared", "sigmoid",
     "silu", "sin", "sqrt", "stmatrix", "subgroup_ballot", "subgroup_broadcast", "subgroup_id", "subgroup_max",
     "subgroup_min", "subgroup_shuffle", "subgroup_shuffle_xor", "subgroup_size", "subgroup_sum", "tanh",
-    "tma_commit", "tma_load", "tma_store", "tma_wait", "trunc", "unroll", "vector", "wgmma_commit", "wgmma_fence",
-    "wgmma_wait", "when", "where", "workgroup_id", "workgroup_size",
+    "tile_product", "tma_commit", "tma_load", "tma_store", "tma_wait", "trunc", "unroll", "vector", "wgmma_commit",
+    "wgmma_fence", "wgmma_wait", "when", "where", "workgroup_id", "workgroup_size",
 ]  # fmt: skip

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,11 @@ from coopmat.errors import CompileError
 from coopmat.ir import Type, ops
 from coopmat.lang.context import builder, current
 from coopmat.lang.functions import bitcast, fma
-from coopmat.lang.values import Value, as_node, literal, vector
+from coopmat.lang.storage import Strided
+from coopmat.lang.values import Value, as_index, as_node, describe, literal, vector
+from coopmat.lang.views import View, divisor_of
+from coopmat.targets import Feature
+from coopmat.targets.cpu import TILE_SIDE
 
 Factors = tuple[DType, DType]
 
@@ -35,6 +40,51 @@ def packed_dot(x: Value, y: Value, addend: Any = 0, *, factors: Sequence[object]
     for start in range(0, len(x), 4):
         total = _instruction(bitcast(x[start : start + 4], uint32), bitcast(y[start : start + 4], uint32), total, types)
     return total
+
+
+def tile_product(out: View, left: View, right: View, *, factors: Sequence[object]) -> None:
+    """Sets `out` to the matrix product of words, each pair of which is multiplied as by `packed_dot`, by AMX.
+
+    All three are shared views with contiguous rows. `out` has 16 or 32 rows and columns, and the words along K are a
+    multiple of 16.
+    """
+    current().require(Feature.AMX)
+    types, views = _checked(factors), (out, left, right)
+    if types[0] is int16:
+        raise CompileError("tile_product multiplies bytes or bf16, not i16")
+    pitches = tuple(map(_pitch, views))
+    wanted = (float32,) if types[0].is_float else (int32, uint32)
+    if out.dtype not in wanted or {left.dtype, right.dtype} != {uint32}:
+        raise CompileError(f"tile_product takes words of u32 and gives {wanted[0]}, not {left!r}, {right!r}, {out!r}")
+    if out._storage.buffer in (left._storage.buffer, right._storage.buffer):
+        raise CompileError("tile_product needs a shared array of its own for the result")
+    sides, depth = (*out.shape, left.shape[0], right.shape[1]), left.shape[1]
+    if (
+        not all(isinstance(side, int) and side in (TILE_SIDE, 2 * TILE_SIDE) for side in sides)
+        or sides[:2] != sides[2:]
+    ):
+        raise CompileError(f"tile_product cannot make {out!r} from {left!r} and {right!r}; each side is 16 or 32")
+    if divisor_of(depth) < TILE_SIDE:
+        raise CompileError(f"the words along K must provably be a multiple of {TILE_SIDE}, in {left!r}")
+    right._check_axis(0, 0, depth)
+    buffers, indices = tuple(view._storage.buffer for view in views), tuple(view._index((0, 0)) for view in views)
+    rows, columns = map(operator.index, out.shape)
+    builder().emit(ops.TileProduct(buffers, indices, pitches, rows, columns, as_index(depth, int32), types))
+
+
+def _pitch(view: View) -> int:
+    storage = view._storage if isinstance(view, View) else None
+    if (
+        isinstance(storage, Strided)
+        and storage.buffer.space == "shared"
+        and (view.ndim, view.contiguous_axis) == (2, 1)
+    ):
+        axis, step = view._axes[0]
+        if isinstance(stride := storage.strides[axis], int):
+            return stride * step
+    raise CompileError(
+        f"tile_product needs shared matrices with contiguous rows at a fixed pitch, not {describe(view)}"
+    )
 
 
 def sum_type(factors: Factors) -> DType:

@@ -8,7 +8,7 @@ from coopmat import lang as cm
 from coopmat.dtypes import DType, bfloat16, float32, int8, int16, uint8, uint32
 from coopmat.lang import Value, View, dots
 from coopmat.matmul.panels import Words
-from coopmat.targets import Target
+from coopmat.targets import Feature, Target
 
 # Two bf16 of at least this size have a product that is a multiple of the least normal f32. So is any sum of those.
 _LEAST_UNFLUSHED = 2.0**-56
@@ -23,8 +23,12 @@ class Multiplier:
     # What is xored into A's words if the instruction takes the other sign. It moves each byte by 128, and is the word
     # that zeros become, so its own product with a column of B is the amount by which that column's sums are off.
     flip: int = 0
+    # Whether AMX multiplies whole tiles of the words.
+    by_tiles: bool = False
 
     def __str__(self) -> str:
+        if self.by_tiles:
+            return "AMX's tiles of {} and {}".format(*self.factors or ())
         return "dot products of {} and {}".format(*self.factors) if self.factors else f"multiply-adds of {self.sum}"
 
     @property
@@ -77,6 +81,8 @@ def multiplier(target: Target, a: DType, b: DType, total: DType) -> Multiplier:
     """The fastest that gives what multiply-adds of `total` would, but for the order of additions."""
     integral = total.is_integer and total.bits == 32
     bytewise = {a, b} <= {int8, uint8}
+    if target.has(Feature.AMX) and ((integral and bytewise) or (a is b is bfloat16 and total is float32)):
+        return Multiplier(total, (a, b), by_tiles=True)
     for left, right in target.packed_dots:
         if left is bfloat16:
             fits = a is b is bfloat16 and total is float32

@@ -6,9 +6,10 @@ packed into the first level and swept across that strip, one tile of sums in reg
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from coopmat import lang as cm
@@ -35,6 +36,7 @@ from coopmat.matmul.panels import (
 )
 from coopmat.matmul.schedule import Block
 from coopmat.targets import Target
+from coopmat.targets.cpu import TILE_SIDE
 
 # Of a panel, in what each lane takes at once. Where bytes are multiplied as f32, 256 × 255² is just under its 2^24.
 _DEPTH = 256
@@ -45,8 +47,11 @@ _LOOKAHEAD = 8
 # Less of the result than this is not worth a thread; more than this is worth leaving for whichever is free first.
 _LEAST_AREA, _AMPLE_AREA = 32 * 32, 1024 * 256
 _MOST_ROUNDS = 8
+_BAND_ROWS = 8
 
 Tile = list[list[Value]]
+# Adds rows of a tile, from this one on, to the sums so far.
+Keep = Callable[[Tile, Index], None]
 MultiplyAdd = Callable[[Value, Value, Value], Value]
 
 
@@ -158,10 +163,8 @@ class Packed(Algorithm):
                             self._prefetch_tile(partial, 0, column)
                         if last:
                             self._prefetch_tile(output.view, corner[0], corner[1] + column)
-                        tile = self._multiply(buffers.a[row:], buffers.b[panel], steps, delicate)
-                        if not first:
-                            tile = self._add(tile, partial, column)
-                        self._store(tile, sums, column)
+                        keep = functools.partial(self._keep, partial[:, column:], sums[:, column:], first)
+                        self._tile(buffers.a[row:], buffers.b[panel], steps, delicate, keep)
                     if last:
                         shape = at_most(rows.shape[0] - row, self.tile_rows), b.shape[0]
                         buffers.finish(sums.window((0, 0), shape), output, *corner)
@@ -198,7 +201,7 @@ class Packed(Algorithm):
         """Leaves in the panel's last row what its sums must start from."""
         flipped_zeros, excess = [cm.cast(self.multiplier.flip, panel.dtype)], self._zeros(1)
         for k in range(steps):
-            excess = self._outer_product(excess, flipped_zeros, self._vectors(panel, k, 0), self.multiplier.add)
+            excess = self._outer_product(excess, flipped_zeros, self._vectors(panel, k), self.multiplier.add)
         self._store([[cm.bitcast(0 - total, panel.dtype) for total in excess[0]]], panel[_DEPTH:], 0)
 
     def _prefetch_a(self, rows: View, group: Index, row: Index, panel: Index) -> None:
@@ -225,14 +228,17 @@ class Packed(Algorithm):
         zero = cm.vector([0] * self.lanes, self.multiplier.sum)
         return [[zero] * (self.tile_columns // self.lanes) for _ in cm.unroll(rows)]
 
+    def _tile(self, a: View, b: View, steps: Index, delicate: bool | Value, keep: Keep) -> None:
+        keep(self._multiply(a, b, steps, delicate), 0)
+
     def _multiply(self, a: View, b: View, steps: Index, delicate: bool | Value) -> Tile:
         def step(tile: Tile, k: Index, multiply_add: MultiplyAdd) -> Tile:
-            right = self._vectors(b, k, 0)
+            right = self._vectors(b, k)
             return self._outer_product(tile, [a[row, k] for row in cm.unroll(self.tile_rows)], right, multiply_add)
 
         tile = self._zeros(self.tile_rows)
         if self.multiplier.flip:
-            starts = [cm.bitcast(each, self.multiplier.sum) for each in self._vectors(b, _DEPTH, 0)]
+            starts = [cm.bitcast(each, self.multiplier.sum) for each in self._vectors(b, _DEPTH)]
             tile = [list(starts) for _ in tile]
         unroll = self.multiplier.unroll
         whole = cm.where(delicate, 0, steps // unroll * unroll)
@@ -253,20 +259,50 @@ class Packed(Algorithm):
             for scalar, totals in zip(left, tile, strict=True)
         ]
 
-    def _vectors(self, view: View, row: Index, left: Index) -> list[Value]:
+    def _vectors(self, view: View, row: Index) -> list[Value]:
         columns = cm.unroll(0, self.tile_columns, self.lanes)
-        return [view.load((row, left + column), self.lanes, checked=False) for column in columns]
+        return [view.load((row, column), self.lanes, checked=False) for column in columns]
 
-    def _add(self, tile: Tile, sums: View, left: Index) -> Tile:
-        return [
-            [earlier + total for earlier, total in zip(self._vectors(sums, row, left), totals, strict=True)]
-            for row, totals in enumerate(tile)
-        ]
+    def _keep(self, partial: View, sums: View, first: bool | Value, tile: Tile, top: Index) -> None:
+        if not first:
+            tile = [
+                [earlier + total for earlier, total in zip(self._vectors(partial, top + row), totals, strict=True)]
+                for row, totals in enumerate(tile)
+            ]
+        self._store(tile, sums, top)
 
-    def _store(self, tile: Tile, sums: View, left: Index) -> None:
+    def _store(self, tile: Tile, sums: View, top: Index) -> None:
         for row, totals in enumerate(tile):
             for number, total in enumerate(totals):
-                sums.store((row, left + number * self.lanes), total, checked=False)
+                sums.store((top + row, number * self.lanes), total, checked=False)
+
+
+@dataclass(frozen=True)
+class PackedTiles(Packed):
+    """The same with AMX, whose tile is too large for the vector registers and passes through them in bands."""
+
+    def _pack_a(self, source: View, packed: View, steps: Index) -> bool | Value:
+        delicate = super()._pack_a(source, packed, steps)
+        fill_with_zeros(packed.window((0, steps), (packed.shape[0], -steps % TILE_SIDE)))
+        return delicate
+
+    def _pack_b(self, source: View, panels: View, steps: Index) -> bool | Value:
+        for panel in range(cm.cdiv(source.shape[1], self.tile_columns)):
+            fill_with_zeros(panels[panel].window((steps, 0), (-steps % TILE_SIDE, self.tile_columns)))
+        return super()._pack_b(source, panels, steps)
+
+    def _tile(self, a: View, b: View, steps: Index, delicate: bool | Value, keep: Keep) -> None:
+        if delicate:
+            band = replace(self, tile_rows=_BAND_ROWS)
+            for top in range(0, self.tile_rows, _BAND_ROWS):
+                keep(band._multiply(a[top:], b, steps, True), top)
+        else:
+            depth = cm.cdiv(steps, TILE_SIDE) * TILE_SIDE
+            out = cm.shared((self.tile_rows, self.tile_columns), self.dtype)
+            left, right = a.window((0, 0), (self.tile_rows, depth)), b.window((0, 0), (depth, self.tile_columns))
+            cm.tile_product(out, left, right, factors=self.multiplier.factors or ())
+            for top in range(0, self.tile_rows, _BAND_ROWS):
+                keep([self._vectors(out, top + row) for row in cm.unroll(_BAND_ROWS)], top)
 
 
 def packed(target: Target, a: DType, b: DType, dtype: DType) -> Packed:
@@ -277,8 +313,12 @@ def packed(target: Target, a: DType, b: DType, dtype: DType) -> Packed:
     if registers >= 32 and target.vector_bytes <= 16:
         # Short vectors need a wider tile, or loading A would be the limit. Each row's factor takes a register too.
         rows, columns = (registers - 4) // 5, 4 * lanes
+    products = multiplier(target, a, b, dtype)
+    if products.by_tiles:
+        rows = columns = 2 * TILE_SIDE
     least, most = _STRIP_BYTES
     strip = min(max(target.cache_bytes // 2 // _DEPTH, least), most) // dtype.itemsize // columns * columns
-    products = multiplier(target, a, b, dtype)
     block = Block(cm.cdiv(_MOST_ROWS, rows) * rows, strip, _DEPTH * products.count)
-    return Packed(dtype, products, lanes, rows, columns, block, target.processors)
+    return (PackedTiles if products.by_tiles else Packed)(
+        dtype, products, lanes, rows, columns, block, target.processors
+    )

@@ -10,6 +10,7 @@ import numpy as np
 from coopmat import ir
 from coopmat.ir import ops
 from coopmat.simulation.agents import Agent, Lanes
+from coopmat.simulation.arithmetic import packed_dot
 from coopmat.simulation.memory import check_bounds, name_of, offsets
 from coopmat.simulation.ordering import Array, Kind
 from coopmat.simulation.shadow import Access
@@ -119,6 +120,23 @@ def _choose_load(operation: ops.Load) -> Step:
 @prepares(ops.Store)
 def _choose_store(operation: ops.Store) -> Step:
     return _store_private if operation.buffer.space == "private" else _store
+
+
+@executes(ops.TileProduct)
+def _tile_product(agent: Agent, operation: ops.TileProduct) -> None:
+    """The hardware adds floats up in another order, so their last bits may differ."""
+    rows, columns, (out, *factors) = operation.rows, operation.columns, map(agent.memory.__getitem__, operation.buffers)
+    for lanes, (depth, *starts) in agent.cases(operation.depth, *operation.indices):
+        shapes = zip(starts, operation.pitches, ((rows, columns), (rows, depth), (depth, columns)), strict=True)
+        to, *sources = (
+            start + offsets(down, 2) * pitch + offsets(across, 1) for start, pitch, (down, across) in shapes
+        )
+        for lane in lanes[:, None]:
+            access, total = Access.by(agent, operation, Kind.THREAD, lane), np.zeros((rows, columns, 1), out.data.dtype)
+            left, right = (each.load(access, at) if depth else at for each, at in zip(factors, sources, strict=True))
+            for k in range(depth):
+                total = packed_dot(left[:, k, None], right[k], total, operation.factors)
+            out.store(access, to, total)
 
 
 @executes(ops.Atomic)

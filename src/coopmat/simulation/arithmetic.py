@@ -158,20 +158,23 @@ def _extract(agent: Agent, operation: ops.Extract) -> None:
     agent.values[operation] = vector[start] if lanes == 1 else vector[start : start + lanes]
 
 
-@executes(ops.PackedDot)
-def _packed_dot(agent: Agent, operation: ops.PackedDot) -> None:
-    def elements(operand: ops.Value, dtype: DType) -> Array:
-        words = np.asarray(agent.values[operand], np.uint32)
-        return np.moveaxis(words[..., None].copy().view(dtype.numpy), -1, 0).astype(operation.type.dtype.numpy)
+def packed_dot(left: Any, right: Any, total: Any, factors: tuple[DType, DType]) -> Any:
+    def elements(words: Any, dtype: DType) -> Array:
+        unpacked = np.asarray(words, np.uint32)[..., None].copy().view(dtype.numpy)
+        return np.moveaxis(unpacked, -1, 0).astype(total.dtype)
 
     def flushed(value: Any) -> Any:
         return np.where(np.abs(value) < np.finfo(np.float32).smallest_normal, value * 0, value)
 
-    left, right = map(elements, (operation.left, operation.right), operation.factors)
-    total = agent.values[operation.addend]
-    for x, y in zip(left[::-1], right[::-1], strict=True):
-        if operation.type.dtype.is_float:
+    for x, y in zip(elements(left, factors[0])[::-1], elements(right, factors[1])[::-1], strict=True):
+        if factors[0].is_float:
             total = flushed((flushed(x).astype(np.float64) * flushed(y) + flushed(total)).astype(np.float32))[()]
         else:
             total = total + x * y
-    agent.values[operation] = total
+    return total
+
+
+@executes(ops.PackedDot)
+def _packed_dot(agent: Agent, operation: ops.PackedDot) -> None:
+    left, right, total = (agent.values[each] for each in (operation.left, operation.right, operation.addend))
+    agent.values[operation] = packed_dot(left, right, total, operation.factors)

@@ -143,7 +143,7 @@ class Memory:
         deed, lane = f"{verb} {self._describe(element)}", _lane_at(access, conflict.position)
         if not stamp:
             return agent.error(operation, "uninitialized memory", f"{deed}, which nothing has written", lane)
-        title, clause, advice = _diagnose(agent, stamp, self.buffer.space == "shared", conflict.unfenced)
+        title, clause, advice = _diagnose(agent, stamp, self.buffer, conflict.unfenced)
         other = agent.launch.actors.identify(stamp)[0].location
         text = f"{deed}, which {clause} at {other}. {advice}"
         if other != operation.location:
@@ -168,7 +168,7 @@ def describe_actor(launch: Launch, stamp: int) -> str:
     return f"{'warpgroup' if kind is Kind.PRODUCT else 'subgroup'} {index} of workgroup {position}"
 
 
-def _diagnose(agent: Agent, stamp: int, shared: bool, unfenced: bool) -> tuple[str, str, str]:
+def _diagnose(agent: Agent, stamp: int, buffer: ir.Buffer, unfenced: bool) -> tuple[str, str, str]:
     """A title, what the earlier access did, and what would order the two."""
     launch = agent.launch
     operation, kind, _, _ = launch.actors.identify(stamp)
@@ -177,7 +177,8 @@ def _diagnose(agent: Agent, stamp: int, shared: bool, unfenced: bool) -> tuple[s
         return "missing wait", f"may still be written by the {CREDITED[type(operation)]}", advice
     who = describe_actor(launch, stamp)
     writes = isinstance(operation, ops.Store | ops.MatrixStore | ops.StoreMatrices) or kind is Kind.STORE_WRITE
-    writes |= kind is Kind.COPY and shared
+    writes |= kind is Kind.COPY and buffer.space == "shared"
+    writes |= isinstance(operation, ops.TileProduct) and buffer is operation.buffers[0]
     past = "atomically updated" if isinstance(operation, ops.Atomic) else "wrote" if writes else "read"
     if unfenced:
         advice = (
@@ -236,6 +237,8 @@ def _pieces(operation: ops.Operation, aligned: bool) -> Iterator[tuple[ir.Buffer
         case ops.Load() | ops.Store():
             type = operation.type if isinstance(operation, ops.Load) else operation.value.type
             yield operation.buffer, type.nbytes if aligned else type.dtype.itemsize
+        case ops.TileProduct():
+            yield from ((buffer, buffer.dtype.itemsize) for buffer in operation.buffers)
         case ops.ClusterStore():
             yield operation.buffer, operation.value.type.nbytes
         case ops.Atomic() | ops.MatrixLoad() | ops.MatrixStore():

@@ -27,7 +27,7 @@ CREDITED: dict[type[ops.Operation], str] = {ops.TensorLoad: "TMA load", ops.Clus
 _STAMPED = (
     ops.Load, ops.Store, ops.Atomic, ops.MatrixLoad, ops.MatrixStore, ops.LoadMatrices, ops.StoreMatrices,
     ops.CopyAsync, ops.TensorLoad, ops.TensorStore, ops.WarpgroupMulAdd, ops.MbarrierArrive, ops.MbarrierWait,
-    ops.ClusterStore,
+    ops.ClusterStore, ops.TileProduct,
 )  # fmt: skip
 
 

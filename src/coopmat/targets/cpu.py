@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +60,7 @@ def _pairs(intrinsic: str) -> tuple[DotProduct]:
 
 _V3 = frozenset({"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"})
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_AMX = frozenset({"amx-tile", "amx-bf16", "amx-int8"})
 _SSE2 = InstructionSet("x86_64", "x86-64", frozenset(), 16, 16, 256 << 10, False, _pairs("x86.sse2.pmadd.wd"))
 _AVX2 = InstructionSet("x86_64", "x86-64-v3", _V3, 32, 16, 512 << 10, True, _pairs("x86.avx2.pmadd.wd"))
 _AVX512 = InstructionSet("x86_64", "x86-64-v4", _V4, 64, 32, 1 << 20, True, _pairs("x86.avx512.pmaddw.d.512"))
@@ -69,6 +72,7 @@ _AVX512_BF16 = _AVX512_VNNI.extended(
 
 # Best first, for each machine.
 INSTRUCTION_SETS = {
+    "amx": _AVX512_BF16._replace(extensions=_AVX512_BF16.extensions | _AMX),
     # Intel's cores take at least as long over a dot product of bf16 as over its two multiply-adds. Only AMD has SSE4a.
     "avx512_bf16": _AVX512_BF16._replace(pays_with=frozenset({"sse4a"})),
     "avx512_vnni": _AVX512_VNNI,
@@ -86,6 +90,10 @@ INSTRUCTION_SETS = {
 ARCHITECTURES = ("cpu", *INSTRUCTION_SETS)
 
 MAX_THREADS = 1024
+# The rows, and the words in a row, of one of AMX's registers.
+TILE_SIDE = 16
+# Linux's `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`, without which touching them ends the process.
+_ASK_FOR_TILES = 158, 0x1023, 18
 _SECOND_LEVEL_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2")
 
 
@@ -103,11 +111,16 @@ def host_machine() -> str:
     return "aarch64" if machine == "arm64" else machine
 
 
+def _may_use_tiles() -> bool:
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_TILES))
+
+
 def _host_marks() -> set[str]:
     import llvmlite.binding as llvm
 
     if (machine := host_machine()) == "x86_64":
-        return {machine} | {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+        present = {machine} | {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
+        return present if present >= _AMX and _may_use_tiles() else present - _AMX
     # LLVM cannot list an Arm processor's extensions on every system.
     extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
     present = {*extensions.get("baseline", ()), *extensions.get("found", ())}
@@ -176,6 +189,7 @@ def describe(name: str) -> Target:
                 Feature.PRINT,
                 Feature.UNALIGNED_VECTORS,
                 Feature.WIDE_ATOMICS,
+                *[Feature.AMX] * (instructions.extensions >= _AMX),
             }
         ),
         conversions=frozenset({float16} if instructions.converts_float16 else ()),

@@ -20,6 +20,7 @@ Language = Literal["cuda", "hip", "metal", "spirv", "wgsl", "llvm"]
 class Feature(enum.Enum):
     """Something that only some targets have. The value is how messages name it."""
 
+    AMX = "AMX"
     ASYNC_COPY = "asynchronous copies"
     CLUSTERS = "clusters"
     FLOAT16_WIDENING = "an exact conversion from f16, though perhaps none to it"

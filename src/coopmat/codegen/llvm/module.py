@@ -13,6 +13,7 @@ from collections.abc import Iterable
 
 from coopmat import ir
 from coopmat.codegen.code import entry_point
+from coopmat.codegen.llvm import amx
 from coopmat.codegen.llvm.arithmetic import spell
 from coopmat.codegen.llvm.crossings import Crossings, Slot
 from coopmat.codegen.llvm.thread import BasicBlock, Thread
@@ -130,7 +131,9 @@ class Module:
             lines.append(f"{name}.at = getelementptr i8, ptr %arguments, i64 {offset}")
             lines.append(f"{name} = load {type}, ptr {name}.at")
         lines += [f"{name} = getelementptr i8, ptr %scratch, i64 {offset}" for name, offset in self._regions.items()]
+        uses_tiles = any(isinstance(each, ops.TileProduct) for each in self._kernel.operations)
         lines += [
+            *[amx.START] * uses_tiles,
             "br label %row",
             "row:",
             "%position = phi i64 [%first, %entry], [%row.end, %row.step]",
@@ -157,6 +160,7 @@ class Module:
             "%row.more = icmp ult i64 %row.end, %last",
             "br i1 %row.more, label %row, label %done",
             "done:",
+            *[amx.STOP] * uses_tiles,
             "ret void",
         ]
         self._thread.declarations["declare i64 @llvm.umin.i64(i64, i64) nounwind willreturn memory(none)"] = None

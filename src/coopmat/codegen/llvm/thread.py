@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from coopmat import ir
 from coopmat.codegen.code import Names
+from coopmat.codegen.llvm import amx
 from coopmat.codegen.llvm.arithmetic import Operand, constant, spell
 from coopmat.codegen.llvm.crossings import Crossings, Slot, is_barrier
 from coopmat.codegen.llvm.elementary import Elementary
 from coopmat.dtypes import bool_, float64, int64, uint64
 from coopmat.errors import TargetLimitError
 from coopmat.ir import Type, ops
-from coopmat.targets.cpu import instruction_set
+from coopmat.targets.cpu import TILE_SIDE, instruction_set
 
 _READ_INTO_EVERY_CACHE = "i32 0, i32 3, i32 1"
 _BUILTINS = {"subgroup": "%thread", "lane": "0"}
@@ -142,6 +144,8 @@ class Thread(Elementary):
                 self.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
                 address = self._address(operation.buffer, operation.index, promise="")
                 self._line(f"call void @llvm.prefetch.p0({address}, {_READ_INTO_EVERY_CACHE})")
+            case ops.TileProduct():
+                self._tile_product(operation)
             case ops.If():
                 then, otherwise, after = map(self._new_block, ("then", "else", "endif"))
                 self._branch(self.use(operation.condition), then, otherwise)
@@ -235,6 +239,32 @@ class Thread(Elementary):
             return self.define(type, f"extractvalue {{{spell(type)}, i1}} {pair.name}, 0")
         name = _ATOMICS[operator][type.dtype.is_signed] if operator in _ATOMICS else operator
         return self.define(type, f"atomicrmw {'fadd' if type.dtype.is_float else name} {pointer}, {value} acq_rel")
+
+    def _tile_product(self, product: ops.TileProduct) -> None:
+        self.declarations.update(dict.fromkeys(amx.DECLARATIONS))
+        starts = list(map(self._address, product.buffers, product.indices))
+
+        def write(items: Iterable[str | amx.Transfer], k: str = "0") -> None:
+            for item in items:
+                if isinstance(item, amx.Transfer):
+                    row, place = self._fresh(), self._fresh()
+                    # Along K, A moves by a word and B by a row.
+                    stride = (0, 1, item.pitch)[item.matrix]
+                    self._line(f"{row} = getelementptr [{stride} x i32], {starts[item.matrix]}, i32 {k}")
+                    self._line(f"{place} = getelementptr i32, ptr {row}, i32 {item.offset}")
+                    item = item.line(place)
+                self._line(item)
+
+        write(amx.clear(product))
+        before, depth, following = self._block, self.use(product.depth), self._fresh()
+        head, body, after = map(self._new_block, ("tiles", "tiles_step", "tiles_end"))
+        self._jump(head)
+        k = self.define(depth.type, f"phi i32 [0, %{before.label}], [{following}, %{body.label}]")
+        self._branch(self.combine("icmp slt", k, depth), body, after)
+        write(amx.step(product), k.name)
+        self._line(f"{following} = add nsw {k}, {TILE_SIDE}")
+        self._jump(head, after)
+        write(amx.store(product))
 
     def _print(self, statement: ops.Print) -> None:
         """Hands the host the statement's number and its values, 64 bits each. The text never enters the code."""
