@@ -93,7 +93,7 @@ def turn_timer(calls: Sequence[Call], peer: Peer, device: Device | None = None) 
 
 def describe(strategy: Strategy) -> str:
     sizes = "x".join(map(str, strategy.block or ())) + f"/{strategy.splits}" * ((strategy.splits or 1) > 1)
-    return f"{strategy.name} {sizes}".rstrip()
+    return f"{strategy.name} {sizes}{' joined' * bool(strategy.joined)}".rstrip()
 
 
 @dataclass(frozen=True)

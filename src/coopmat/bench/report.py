@@ -23,16 +23,22 @@ def row(result: Result, width: int) -> str:
     return f"{result.case:{width}} {times} {result.ratio:6.3f} {rate:>15}  {result.note}".rstrip()
 
 
-def summary(results: Sequence[Result], device: Device) -> str:
-    groups: dict[tuple[str, str], list[float]] = {}
+def _groups(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
+    groups: dict[tuple[str, str], list[Result]] = {}
     for result in results:
-        groups.setdefault((result.group or device.description, result.peer), []).append(result.ratio)
-    lines = [
-        f"{group}, against {peer}: geometric mean {statistics.geometric_mean(ratios):.3f}, "
-        f"least {min(ratios):.3f}, greatest {max(ratios):.3f}"
-        for (group, peer), ratios in groups.items()
-    ]
-    return "\n".join([f"{device.description}:"] * bool(results[0].group) + lines)
+        groups.setdefault((result.group, result.peer), []).append(result)
+    return groups
+
+
+def summary(results: Sequence[Result], device: Device) -> str:
+    lines = [f"{device.description}:"] * bool(results[0].group)
+    for (group, peer), members in _groups(results).items():
+        ratios = [result.ratio for result in members]
+        lines.append(
+            f"{group or device.description}, against {peer}: geometric mean {statistics.geometric_mean(ratios):.3f}, "
+            f"least {min(ratios):.3f}, greatest {max(ratios):.3f}"
+        )
+    return "\n".join(lines)
 
 
 def as_json(results: Sequence[Result], device: Device) -> bytes:
@@ -50,14 +56,16 @@ def require_plotting() -> None:
 def as_picture(results: Sequence[Result], device: Device, format: str) -> bytes:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 1.2 + 0.24 * len(results)), layout="constrained")
+    figure = Figure(figsize=(8, 1.3 + 0.22 * len(results)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([result.case for result in results], [result.ratio for result in results], color="#3b7ea1")
-    axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
+    for members in _groups(results).values():
+        bars = axes.barh([result.case for result in members], [result.ratio for result in members])
+        axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
     axes.margins(x=0.08, y=0.01)
     axes.invert_yaxis()
     axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
     axes.set(xlabel=f"speed relative to {results[0].peer}", title=device.description)
-    figure.savefig(buffer := io.BytesIO(), format=format, dpi=130)
+    figure.savefig(buffer := io.BytesIO(), format=format, dpi=110)
     return buffer.getvalue()
