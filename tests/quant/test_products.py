@@ -74,6 +74,18 @@ def decodes(name):
     return "async" not in name and "tma" not in name and name not in ("packed", "streamed")
 
 
+@pytest.mark.parametrize("where", ["sim:sm_90a", "cuda"])
+@pytest.mark.parametrize("name", ["matvec/mma", WGMMA])
+def test_a_cluster_shares_k(where, name):
+    device = open_device(where)
+    if not device.target.has(cm.Feature.WGMMA):
+        pytest.skip("needs a real GPU with wgmma")
+    sizes = {"block": (192, 16, 128)} if name == WGMMA else {"block": (64, 16, 256), "register_tile": (32, 128)}
+    x, (weights, exact) = random((13, 1120), "bf16"), random_quantized((200, 1120), "q4_0", device)
+    result = cm.matmul(x, cm.prepare(weights).mT, strategy=cm.Strategy(name, splits=3, joined=True, **sizes))
+    assert_product(result, x, exact.T, factor_epsilon=cm.bfloat16.epsilon / 2 * (name == WGMMA))
+
+
 @pytest.mark.parametrize("name", [name for name in cm.strategies() if decodes(name) or name.endswith("wgmma")])
 @pytest.mark.parametrize("where", HOPPER)
 def test_every_strategy_that_can_decode_does(where, name):
