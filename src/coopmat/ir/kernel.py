@@ -12,6 +12,7 @@ from coopmat.ir.types import Buffer, Geometry, Mbarriers, Space, TensorMap, Vari
 from coopmat.targets import Target
 
 T = TypeVar("T")
+_DECLARED = (ops.Leaf, Buffer, Variable, Mbarriers, TensorMap)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class Kernel:
                 for item in attribute if type(attribute) is tuple else (attribute,):
                     if isinstance(item, ops.SharedOperand):
                         found[item.buffer] = found[item.index] = None
-                    elif isinstance(item, ops.Leaf | Buffer | Variable | Mbarriers | TensorMap):
+                    elif isinstance(item, _DECLARED):
                         found[item] = None
         return tuple(found)
 

@@ -11,9 +11,10 @@ only loaded, stored, cast, selected and regrouped. Arithmetic on vectors is lane
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from operator import attrgetter
 from typing import Any, Literal
 
 from coopmat.dtypes import DType, Number
@@ -649,30 +650,34 @@ class LaunchOrder(Operation):
 
 
 @cache
-def _field_names(kind: type[Operation]) -> tuple[str, ...]:
-    return tuple(each.name for each in dataclasses.fields(kind) if not each.kw_only)
+def _reader(kind: type[Operation]) -> Callable[[Operation], tuple[object, ...]]:
+    names = [each.name for each in dataclasses.fields(kind) if not each.kw_only]
+    if len(names) > 1:  # only then does it give a tuple
+        return attrgetter(*names)
+    return lambda operation: tuple(getattr(operation, name) for name in names)
 
 
 def attributes(operation: Operation) -> tuple[object, ...]:
     """Its fields, in order, apart from `location` and `facts`."""
     kind: Any = type(operation)
-    return tuple([getattr(operation, name) for name in _field_names(kind)])
+    return _reader(kind)(operation)
 
 
-def operands(operation: Operation) -> Iterator[Value]:
+def operands(operation: Operation) -> Sequence[Value]:
     """The values that must be visible where the operation stands."""
-    if isinstance(operation, For):
-        yield from (operation.start, operation.stop)
-    elif isinstance(operation, MatrixMap):
-        yield from operation.matrices
-    else:
-        for item in attributes(operation):
-            if isinstance(item, Value):
-                yield item
-            elif isinstance(item, SharedOperand):
-                yield item.index
-            elif type(item) is tuple:
-                yield from (part for part in item if isinstance(part, Value))
+    if type(operation) is For:
+        return operation.start, operation.stop
+    if type(operation) is MatrixMap:
+        return operation.matrices
+    found = []
+    for item in attributes(operation):
+        if isinstance(item, Value):
+            found.append(item)
+        elif type(item) is SharedOperand:
+            found.append(item.index)
+        elif type(item) is tuple:
+            found += [part for part in item if isinstance(part, Value)]
+    return found
 
 
 def blocks(operation: Operation) -> tuple[Block, ...]:

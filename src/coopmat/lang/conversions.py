@@ -21,12 +21,15 @@ def working_type(dtype: DType) -> DType:
 
 
 def widen(value: ops.Value) -> ops.Value:
-    return convert(value, working_type(value.type.dtype))
+    return convert(value, working_type(value.type.dtype)) if value.type.dtype.is_narrow else value
 
 
 def convert(value: ops.Value, dtype: DType) -> ops.Value:
-    build, source = builder(), value.type.dtype
-    if source is dtype or isinstance(value, ops.Constant):
+    source = value.type.dtype
+    if source is dtype:
+        return value
+    build = builder()
+    if isinstance(value, ops.Constant):
         return build.cast(value, dtype)
     if source is bool_:
         return build.select(value, build.constant(1, value.type.of(dtype)), 0)

@@ -227,7 +227,7 @@ def elementwise(function: FunctionT) -> FunctionT:
     @functools.wraps(function)
     def dispatch(*operands: Any, **options: Any) -> Any:
         for operand in operands:
-            if type(operand) is not Value and isinstance(operand, Collective):
+            if type(operand) not in (Value, int) and isinstance(operand, Collective):  # an ABC is slow to ask
                 return operand._apply(functools.partial(function, **options), operands)
         return function(*operands, **options)
 
@@ -268,6 +268,10 @@ def promote(left: DType, right: DType) -> DType:
 
 def result_type(operands: Sequence[object]) -> Type:
     """A literal takes its neighbour's type if that is of its kind or above."""
+    if len(operands) == 2 and type(first := operands[0]) is Value:  # a short cut for most of what a kernel computes
+        own, other = first._node.type, operands[1]
+        if (type(other) is Value and other._node.type == own) or (type(other) is int and own.dtype is not bool_):
+            return own
     types = [operand._node.type for operand in operands if isinstance(operand, Value)]
     if any(each.fragment for each in types):
         return types[0]
