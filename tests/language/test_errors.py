@@ -260,6 +260,11 @@ def formatting(a, n):
     print(f"{n}")  # here
 
 
+@mistake("known only at run time")
+def library_call_in_a_kernel(a, n):
+    cm.matmul(a, a)  # here
+
+
 @mistake("ZeroDivisionError")
 def failing_helper(a, n):
     def helper(count):
@@ -303,7 +308,7 @@ def python_rounding(a, n):
     round(a[0, 0])  # here
 
 
-@mistake("NumPy cannot take")
+@mistake("NumPy and other host code cannot take")
 def numpy_table(a, n):
     np.arange(4)[n]  # here
 

@@ -141,7 +141,8 @@ def test_a_wrong_byte_count_is_caught(expected, line, says):
     def kernel(bug: Bug, x):
         tiles, full = cm.shared((2, *TILE), cm.float32), cm.mbarriers(1, arrivals=1)[0]
         if cm.local_id() == 0:
-            full.arrive(expect_bytes=bug or 2 * TILE_BYTES)  # arrive
+            # The grid, of one, hides the count from the compiler.
+            full.arrive(expect_bytes=(bug or 2 * TILE_BYTES) + 1 - cm.grid_size())  # arrive
             for index in cm.unroll(2):
                 cm.tma_load(tiles[index], x, (0, 0), full)  # load
         full.wait(0)  # wait
@@ -251,7 +252,7 @@ def test_a_cluster_store_is_waited_for(bug, lines, says):
     @cm.kernel
     def kernel(bug: Bug, out):
         tile, arrived, thread = cm.shared(32, cm.float32), cm.mbarriers(1, arrivals=1)[0], cm.local_id()
-        place, peer = thread // 2 if bug == "same place" else thread, 2 if bug == "rank" else 1 - cm.cluster_rank()
+        place, peer = thread // 2 if bug == "same place" else thread, 1 + (bug == "rank") - cm.cluster_rank()
         if thread == 0:
             arrived.arrive(expect_bytes=128)
         cm.cluster_store(tile, place, cm.global_id(), rank=peer, barrier=arrived)  # bug

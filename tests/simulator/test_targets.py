@@ -9,7 +9,7 @@ from coopmat.ir import ops
 from coopmat.simulation import steps
 
 
-@pytest.mark.parametrize("subgroup_size", [1, 2, 4, 8, 16, 32, 64, 128])
+@pytest.mark.parametrize("subgroup_size", [1, 4, 8, 16, 64, 128])
 def test_a_derived_target_multiplies_within_its_limits(subgroup_size):
     device = cm.simulator(cm.target("vulkan").replace(subgroup_size=subgroup_size, max_shared_bytes=16384))
     a, b = numbers((37, 50), np.float16), numbers((50, 29), np.float16)

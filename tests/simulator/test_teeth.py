@@ -84,14 +84,15 @@ def last_resorts(name):
 class Recorder(SimulatedDevice):
     def __init__(self, target):
         super().__init__(cm.target(target).replace(processors=1), seed=0)
-        self.launches = []
+        self.launches, self.runs = [], True
 
     def _load(self, origin):
         program, kernel = super()._load(origin), origin.kernel
 
         def dispatch(arguments, scalars, grid, stream):
             self.launches.append((kernel, arguments, grid))
-            SimulatedProgram.dispatch(program, arguments, scalars, grid, stream)
+            if self.runs:
+                SimulatedProgram.dispatch(program, arguments, scalars, grid, stream)
 
         program.dispatch = dispatch
         return program
@@ -108,7 +109,7 @@ def operands(scenario, m, n, k):
     return a, b.astype(scenario.dtype.numpy, order=scenario.b_order), out
 
 
-def launches(name, scenario):
+def launches(name, scenario, run=True):
     """Those of a product that goes round every ring of stages, and whose result is right. Empty if it cannot run."""
     for target in scenario.targets:
         with contextlib.suppress(cm.UnavailableError, cm.InvalidConfigError):
@@ -122,9 +123,10 @@ def launches(name, scenario):
     # A persistent workgroup takes two blocks.
     m, n, k = m * (strategy.cluster or 1), n * (1 + bool(strategy.persistent)), k * ((strategy.stages or 2) + 1)
     a, b, out = operands(scenario, max(m - scenario.missing_rows, 2), max(n, 16), k)
-    device.launches = []
+    device.launches, device.runs = [], run
     cm.matmul(a, b, out=out, strategy=strategy, device=device)
-    np.testing.assert_array_equal(out, np.asarray(a, np.float64) @ b.astype(np.float64))
+    if run:
+        np.testing.assert_array_equal(out, np.asarray(a, np.float64) @ b.astype(np.float64))
     assert device.launches
     return device.launches
 
@@ -191,6 +193,6 @@ def test_the_scenarios_reach_every_site_in_the_source():
     names = cm.strategies()[::-1]
     for name in sorted(names, key=lambda name: not name.endswith("wgmma")):
         for scenario in scenarios(name):
-            for kernel, _, _ in launches(name, scenario) if unreached else ():
+            for kernel, _, _ in launches(name, scenario, run=False) if unreached else ():
                 unreached -= {location for location, _ in sites(kernel)}
     assert not unreached, "add a scenario that reaches\n" + "\n".join(map(str, sorted(unreached)))

@@ -648,6 +648,14 @@ class LaunchOrder(Operation):
 
 # ---- Reflection
 
+# The operations by which a portable kernel reaches a buffer.
+Access = Load | Store | Atomic | MatrixLoad | MatrixStore
+
+
+def moved(access: Access) -> Type:
+    """The type that it reads or writes."""
+    return access.value.type if isinstance(access, Store | MatrixStore) else access.type
+
 
 @cache
 def _reader(kind: type[Operation]) -> Callable[[Operation], tuple[object, ...]]:

@@ -98,7 +98,7 @@ def _is_well_typed(operation: ops.Operation, target: Target) -> bool:
         case ops.Assign():
             return operation.value.type == operation.variable.type
         case ops.Load() | ops.Store():
-            moved = operation.type if isinstance(operation, ops.Load) else operation.value.type
+            moved = ops.moved(operation)
             aligned = target.has(Feature.UNALIGNED_VECTORS) or operation.index.facts.divisor >= moved.lanes
             return (
                 _addresses(operation.buffer, operation.index, moved.dtype)
@@ -116,8 +116,7 @@ def _is_well_typed(operation: ops.Operation, target: Target) -> bool:
         case ops.Shuffle():
             return operation.type in (INT32, UINT32, Type(float32)) and operation.lane.type == INT32
         case ops.MatrixLoad() | ops.MatrixStore():
-            matrix = operation if isinstance(operation, ops.MatrixLoad) else operation.value
-            return _addresses(operation.buffer, operation.index, matrix.type.dtype)
+            return _addresses(operation.buffer, operation.index, ops.moved(operation).dtype)
         case ops.LaneMulAdd() | ops.WarpgroupMulAdd():
             return operation.config in target._mma_set
     return True

@@ -26,14 +26,15 @@ if TYPE_CHECKING:
     from coopmat.lang.limits import Pace
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_COMPILER = tuple(os.path.join(_PACKAGE, room) for room in ("lang", "quant", "ir", "targets", "dtypes.py", "errors.py"))
+_ROOMS = ("api", "runtime", "lang", "quant", "ir", "targets", "dtypes.py", "errors.py")
+_MACHINERY = tuple(os.path.join(_PACKAGE, room) for room in _ROOMS)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @lru_cache(maxsize=1024)
 def is_kernel_code(file: str) -> bool:
     """Whether functions in this file are part of a kernel, rather than the machinery that it calls."""
-    if file.startswith((*_COMPILER, os.path.dirname(np.__file__) + os.sep, "<frozen ")):
+    if file.startswith((*_MACHINERY, os.path.dirname(np.__file__) + os.sep, "<frozen ")):
         return False
     return not file.startswith(_STANDARD_LIBRARY + os.sep) or "-packages" in file
 

@@ -47,8 +47,8 @@ class Traced:
 
     def __array__(self, *arguments: object, **options: object) -> NoReturn:
         raise CompileError(
-            "NumPy cannot take what is known only at run time. Use `.astype(...)`, `coopmat.where` and coopmat's "
-            "math functions, and pass a table to the kernel as an argument"
+            "NumPy and other host code cannot take what is known only at run time. Use `.astype(...)`, "
+            "`coopmat.where` and coopmat's math functions, and pass a table to the kernel as an argument"
         )
 
 

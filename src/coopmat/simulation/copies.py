@@ -1,4 +1,4 @@
-"""Background copies, TMA, and the queues that track them.
+"""Background copies, cluster stores, TMA, and the queues that track them.
 
 The data moves at once, but under the name of an actor that nobody has seen until the proper wait. So a copy is
 in flight for as long as it possibly could be, and any use in the meantime is an error.

@@ -235,7 +235,7 @@ def _pieces(operation: ops.Operation, aligned: bool) -> Iterator[tuple[ir.Buffer
     """Each buffer that it touches, and the bytes of the aligned pieces in which it does."""
     match operation:
         case ops.Load() | ops.Store():
-            type = operation.type if isinstance(operation, ops.Load) else operation.value.type
+            type = ops.moved(operation)
             yield operation.buffer, type.nbytes if aligned else type.dtype.itemsize
         case ops.TileProduct():
             yield from ((buffer, buffer.dtype.itemsize) for buffer in operation.buffers)

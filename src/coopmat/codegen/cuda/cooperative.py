@@ -25,6 +25,10 @@ def _numbered(groups: Sequence[Sequence[Operand]]) -> list[str]:
     return lists
 
 
+def _flat(groups: Sequence[Sequence[Operand]]) -> list[Operand]:
+    return [each for group in groups for each in group]
+
+
 def _sum_type(config: MmaConfig) -> str:
     """An unsigned sum wraps just as a signed one does."""
     return ptx_type(int32 if config.acc_dtype is uint32 else config.acc_dtype)
@@ -90,7 +94,7 @@ class CudaWriter(ScalarWriter):
             types += f".{config.scale_dtype}"
         # Each word of scales is followed by the first byte and lane that count.
         listed = ", ".join([*(f"{{{each}}}" for each in numbers[:4]), *(f"{each}, {{0, 0}}" for each in numbers[4:])])
-        self.asm(f"{name}.{types} {listed};", [each for group in groups[1:] for each in group], groups[0], memory=False)
+        self.asm(f"{name}.{types} {listed};", _flat(groups[1:]), groups[0], memory=False)
 
     def write_load_matrices(self, operation: ops.LoadMatrices) -> None:
         outputs, address = self.results(operation), [self.shared_address(operation.buffer, operation.index)]
@@ -148,6 +152,7 @@ class CudaWriter(ScalarWriter):
 
     @cached_property
     def _cluster_barriers(self) -> set[Mbarriers]:
+        """A wait on these must acquire across the cluster, to see what another workgroup stored."""
         return {each.barriers for each in self.kernel.operations if isinstance(each, ops.ClusterStore)}
 
     def write_cluster_store(self, operation: ops.ClusterStore) -> None:
@@ -163,7 +168,7 @@ class CudaWriter(ScalarWriter):
         )
         name = "st.async.shared::cluster.mbarrier::complete_tx::bytes" + f".v{count}" * (count > 1)
         store = f"{name}.b32 [place], {f'{{{words}}}' if count > 1 else words}, [barrier];"
-        self.asm(f"{{.reg .b32 place, barrier; {remote} {store}}}", [each for group in groups for each in group])
+        self.asm(f"{{.reg .b32 place, barrier; {remote} {store}}}", _flat(groups))
 
     def _tensor_operands(self, operation: ops.TensorLoad | ops.TensorStore) -> list[list[Operand]]:
         coordinates = [each for coordinate in operation.coordinates for each in self.operands(coordinate)]
@@ -180,7 +185,7 @@ class CudaWriter(ScalarWriter):
         if operation.multicast is not None:
             groups.append([("h", f"(unsigned short){self.word(operation.multicast)}")])
             text = name + ".multicast::cluster [{}], [{}, {{{}}}], [{}], {};"
-        self.asm(text.format(*_numbered(groups)), [each for group in groups for each in group])
+        self.asm(text.format(*_numbered(groups)), _flat(groups))
 
     def write_tensor_store(self, operation: ops.TensorStore) -> None:
         groups = self._tensor_operands(operation)
@@ -188,7 +193,7 @@ class CudaWriter(ScalarWriter):
             f"cp.async.bulk.tensor.{len(operation.coordinates)}d.global.shared::cta.bulk_group"
             + " [{1}, {{{2}}}], [{0}];"
         )
-        self.asm(text.format(*_numbered(groups)), [each for group in groups for each in group])
+        self.asm(text.format(*_numbered(groups)), _flat(groups))
 
     def write_proxy_fence(self, operation: ops.ProxyFence) -> None:
         self.asm("fence.proxy.async.shared::cta;")
@@ -275,7 +280,7 @@ class CudaWriter(ScalarWriter):
         types = f"{_sum_type(config)}.{ptx_type(config.a_dtype)}.{ptx_type(config.b_dtype)}"
         name = f"wgmma.mma_async.sync.aligned.m{config.m}n{config.n}k{config.k}.{types}"
         text = f"{{.reg .pred keep; setp.ne.b32 keep, {accumulate}, 0; {name} {', '.join(arguments)};}}"
-        self.asm(text, [each for group in groups[1:] for each in group], groups[0])
+        self.asm(text, _flat(groups[1:]), groups[0])
 
     # ---- Registers and launches
 

@@ -26,13 +26,16 @@ class Crossings:
         self._varying: set[ops.Operation | ir.Variable] = {
             builtin for builtin in kernel.builtins if builtin.name in ("thread", "subgroup")
         }
+        # How many operations it would take to compute each cheap integer again.
         self._costs: dict[ops.Value, int] = {}
+        # A new epoch begins at each barrier, and at each loop that holds one.
         self._epochs: dict[ops.Operation, int] = {}
         self._epoch = 0
         if self.barriers:
             self._find_crossings(kernel.body)
             known = -1
-            while known != (known := len(self._varying)):
+            while known != len(self._varying):
+                known = len(self._varying)
                 self._find_varying(kernel.body, False, None)
 
     def is_uniform(self, slot: Slot) -> bool:

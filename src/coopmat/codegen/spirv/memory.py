@@ -16,7 +16,7 @@ from coopmat.codegen.spirv import lanes
 from coopmat.codegen.spirv.induction import Progressions
 from coopmat.codegen.spirv.lanes import Lane
 from coopmat.codegen.spirv.module import Module
-from coopmat.codegen.spirv.ordering import Access, global_ordering, places
+from coopmat.codegen.spirv.ordering import global_ordering, places
 from coopmat.codegen.spirv.spec import Capability, Decoration, MemoryAccess, MemorySemantics, Op, Scope, StorageClass
 from coopmat.codegen.spirv.terms import Local, Term, by_kind
 from coopmat.dtypes import DType, float32, int32, uint32
@@ -92,9 +92,9 @@ class Memory:
 
     # ---- Declarations
 
-    def _size(self, access: Access) -> int:
+    def _size(self, access: ops.Access) -> int:
         """The bytes that it moves at once, or for a matrix that it is aligned to."""
-        type = access.value.type if isinstance(access, ops.Store | ops.MatrixStore) else access.type
+        type = ops.moved(access)
         if isinstance(access, ops.MatrixLoad | ops.MatrixStore):
             assert type.fragment
             length = type.fragment[0]._shape_of(type.fragment[1])[not access.column_major]
@@ -107,7 +107,7 @@ class Memory:
         accesses = [
             (operation, in_loop)
             for operation, _, _, in_loop in everywhere
-            if isinstance(operation, Access) and operation.buffer.space == "shared"
+            if isinstance(operation, ops.Access) and operation.buffer.space == "shared"
         ]
         units: dict[Buffer, int] = {}
         for access, _ in accesses:

@@ -9,8 +9,6 @@ from typing import NamedTuple
 from coopmat import ir
 from coopmat.ir import Buffer, ops
 
-Access = ops.Load | ops.Store | ops.Atomic | ops.MatrixLoad | ops.MatrixStore
-
 
 class Place(NamedTuple):
     """Where an operation may run, as positions in program order. In a loop, that is the whole loop."""
@@ -50,7 +48,7 @@ def global_ordering(kernel: ir.Kernel, overlapping: Collection[int]) -> Ordering
         operation = place.operation
         if isinstance(operation, ops.Barrier):
             barriers.append(place)
-        elif isinstance(operation, Access) and (buffer := operation.buffer).space == "global":
+        elif isinstance(operation, ops.Access) and (buffer := operation.buffer).space == "global":
             writes = not isinstance(operation, ops.Load | ops.MatrixLoad)
             regions[None if buffer.argument in overlapping else buffer].append((buffer, writes, place))
 

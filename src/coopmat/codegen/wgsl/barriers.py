@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from coopmat.codegen.wgsl.cells import Access
 from coopmat.ir import Buffer, Variable, ops
 
 Jump = ops.Break | ops.Continue
@@ -75,7 +74,7 @@ def ordering_storage(body: ops.Block, written: Sequence[Sequence[Buffer]]) -> se
 
     timeline = [(time, each) for time, step in enumerate(steps(body)) for each in step]
     spans = [
-        [time for time, each in timeline if isinstance(each, Access) and each.buffer in group] for group in written
+        [time for time, each in timeline if isinstance(each, ops.Access) and each.buffer in group] for group in written
     ]
     return {
         each

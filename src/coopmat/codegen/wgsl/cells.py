@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from coopmat.codegen.c_family import word_type
 from coopmat.dtypes import DType, float16, int32, uint32
 from coopmat.errors import TargetLimitError
-from coopmat.ir import Type, ops
+from coopmat.ir import ops
 from coopmat.targets import Target
 from coopmat.targets.webgpu import COMPONENT_STORES, F16, WGPU_MATRICES
 
-Access = ops.Load | ops.Store | ops.Atomic | ops.MatrixLoad | ops.MatrixStore
 _WORD_BYTES, _MAX_WIDTH = 4, 4
 
 
@@ -39,17 +38,13 @@ class Cell:
         return self.width * self.per_scalar(dtype)
 
 
-def moved(access: Access) -> Type:
-    return access.value.type if isinstance(access, ops.Store | ops.MatrixStore) else access.type
-
-
-def choose_cell(accesses: Sequence[Access], target: Target) -> Cell:
+def choose_cell(accesses: Sequence[ops.Access], target: Target) -> Cell:
     """The widest cell with which no store disturbs its neighbours."""
     dtypes = {access.buffer.dtype for access in accesses}
     scalar = word_type(accesses[0].buffer.dtype) if len(dtypes) == 1 else uint32
     if accesses[0].buffer.space == "private":
         return Cell(scalar, packed=False)
-    fragments = [access for access in accesses if moved(access).fragment]
+    fragments = [access for access in accesses if ops.moved(access).fragment]
     narrowest_store = min(
         (each.value.type.nbytes for each in accesses if isinstance(each, ops.Store)), default=target.vector_bytes
     )
@@ -65,15 +60,15 @@ def choose_cell(accesses: Sequence[Access], target: Target) -> Cell:
                 fragments[0].location,
             )
         return Cell(int32 if scalar is int32 else uint32, atomic=True)
-    limits = [max(moved(access).nbytes for access in accesses), *map(_alignment, fragments)]
+    limits = [max(ops.moved(access).nbytes for access in accesses), *map(_alignment, fragments)]
     if COMPONENT_STORES not in target.extensions:
         limits.append(narrowest_store)
     return Cell(scalar, 1 if typed else max(1, min(min(limits) // scalar.itemsize, _MAX_WIDTH)))
 
 
-def _alignment(access: Access) -> int:
+def _alignment(access: ops.Access) -> int:
     """Bytes that are sure to divide a fragment's address and pitch."""
-    type = moved(access)
+    type = ops.moved(access)
     assert type.fragment is not None
     config, role = type.fragment
     return min(config._shape_of(role)) * type.dtype.itemsize

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from coopmat.codegen.wgsl.cells import moved
 from coopmat.codegen.wgsl.control import Control
 from coopmat.dtypes import float16, float32
 from coopmat.errors import TargetLimitError
@@ -79,7 +78,7 @@ class Cooperative(Control):
     def _tile(self, operation: ops.MatrixLoad | ops.MatrixStore) -> tuple[str, str, str]:
         """The address, the pitch, and how the dialect spells the order."""
         array = self.arrays[operation.buffer]
-        unit = array.cell.holds(moved(operation).dtype)
+        unit = array.cell.holds(ops.moved(operation).dtype)
         # Through a name, since a constant that is out of range does not compile even where it is never reached.
         start, pitch = (self.let(f"u32({self.quotient(each, unit)})") for each in (operation.index, operation.pitch))
         if self._is_dawn:

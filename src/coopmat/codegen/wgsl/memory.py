@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from coopmat import ir
 from coopmat.codegen.c_family import word_type
 from coopmat.codegen.wgsl.arithmetic import Arithmetic
-from coopmat.codegen.wgsl.cells import Access, Cell, choose_cell, moved
+from coopmat.codegen.wgsl.cells import Cell, choose_cell
 from coopmat.codegen.wgsl.text import mask, pack, reinterpret
 from coopmat.dtypes import float16, int32
 from coopmat.errors import TargetLimitError
@@ -65,9 +65,9 @@ def _split(index: ops.Value, unit: int) -> tuple[ops.Value | None, int]:
 class Memory(Arithmetic):
     def __init__(self, kernel: ir.Kernel, groups: Sequence[Sequence[Buffer]]) -> None:
         super().__init__(kernel)
-        accesses: dict[Buffer, list[Access]] = {}
+        accesses: dict[Buffer, list[ops.Access]] = {}
         for operation in kernel.operations:
-            if isinstance(operation, Access):
+            if isinstance(operation, ops.Access):
                 accesses.setdefault(operation.buffer, []).append(operation)
 
         def array(buffers: Sequence[Buffer]) -> Array:
@@ -78,7 +78,7 @@ class Memory(Arithmetic):
         self.bindings = [array(group) for group in groups]
         local = [array([buffer]) for buffer in (*kernel.buffers("shared"), *kernel.buffers("private"))]
         self.arrays = {buffer: each for each in (*self.bindings, *local) for buffer in each.buffers}
-        self._windows: dict[Access, _Window] = {}
+        self._windows: dict[ops.Access, _Window] = {}
         self.shared_bytes = 0
         for each in local:
             buffer = each.buffers[0]
@@ -125,11 +125,11 @@ class Memory(Arithmetic):
             f" + {plus}" if plus else ""
         )
 
-    def _reach(self, access: Access) -> tuple[ops.Value | None, int, int]:
+    def _reach(self, access: ops.Access) -> tuple[ops.Value | None, int, int]:
         """The base of an access, and its first and last cells, counted from the base's."""
         unit = self.arrays[access.buffer].cell.holds(access.buffer.dtype)
         base, offset = _split(access.index, unit)
-        return base, offset // unit, (offset + moved(access).lanes - 1) // unit
+        return base, offset // unit, (offset + ops.moved(access).lanes - 1) // unit
 
     def share_clamps(self, run: Sequence[ops.Operation]) -> None:
         """Lets the accesses of a run that has no jump clamp their common base once, and not each index.
@@ -145,7 +145,7 @@ class Memory(Arithmetic):
                     window.first, window.last = min(window.first, first), max(window.last, last)
                     self._windows[access] = window
 
-    def _cell(self, access: Access, plus: int = 0) -> str:
+    def _cell(self, access: ops.Access, plus: int = 0) -> str:
         """Global arrays are left to the host's checks. The rest are clamped, unless known to be in range."""
         array, known = self.arrays[access.buffer], access.index.facts
         unit = array.cell.holds(access.buffer.dtype)
@@ -159,7 +159,7 @@ class Memory(Arithmetic):
         distance = first - window.first + plus
         return f"{array.name}[{window.start}{f' + {distance}' if distance else ''}]"
 
-    def _places(self, access: Access, type: Type) -> tuple[list[str], int]:
+    def _places(self, access: ops.Access, type: Type) -> tuple[list[str], int]:
         """The references that cover an access, and the number of scalars in each."""
         cell = self.arrays[access.buffer].cell
         unit = cell.per_scalar(type.dtype)
@@ -169,7 +169,7 @@ class Memory(Arithmetic):
         whole = self._cell(access)
         return [f"{whole}[{self._digit(access.index, unit, cell.width, plus)}]" for plus in range(scalars)], 1
 
-    def _shift(self, access: Access) -> str:
+    def _shift(self, access: ops.Access) -> str:
         """The bit of its word at which a narrow access starts."""
         dtype = access.buffer.dtype
         digit = self._digit(access.index, 1, 32 // dtype.bits)
