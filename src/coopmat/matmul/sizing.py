@@ -20,6 +20,9 @@ MOST_VECTORS, MOST_STREAMED_ROWS = 8, 4
 _STEP_CLOCKS = 231
 # and for each element of K, what a decoding block takes at least, and for each of its rows.
 _DECODING_CLOCKS, _ROW_DECODING_CLOCKS = 0.8, 0.036
+# Each new kernel keeps its first caller waiting for a second. So that all values of M share a dozen or two,
+# each unusual thing about a block must promise this gain. That costs about 2% on average.
+_UNUSUAL = 1.083
 
 
 def _pairs(request: Request, share: Pair | None, shares: list[Pair], teams: list[Pair]) -> Iterator[tuple[Pair, Pair]]:
@@ -75,7 +78,14 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
         turnover = _STEP_CLOCKS / (1 + is_thin(block)) / (4 * unit.k)
         clocks = max(products * (1.015 if share[1] % 64 else 1), reads, turnover)
         traits = Traits(4 * unit.k, not is_thin(block), rests(block), stages_columns(block, decodes=False))
-        yield from estimates(request, block, share, clocks, 256, traits)
+        for shape in estimates(request, block, share, clocks, 256, traits):
+            yield shape._replace(cost=shape.cost * _UNUSUAL ** _oddities(shape, bool(request.strategy.swapped)))
+
+
+def _oddities(shape: Shape, swapped: bool) -> int:
+    height, width = shape.block
+    lopsided = height > 128 or (height < 128 < width)
+    return sum((lopsided, swapped and width > 64, width > 32 and width % 32 > 0, shape.splits > 1 and not shape.joined))
 
 
 def decoding_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
