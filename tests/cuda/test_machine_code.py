@@ -57,7 +57,7 @@ HOPPER = ["UTMALDG", "UTMASTG", "USETMAXREG", "SYNCS"]
         ("sm_90a", "f32", {"precision": "fast"}, ["HGMMA.64x256x8.F32.TF32", *HOPPER]),
         ("sm_90a", "e4m3", {}, ["QGMMA.64x128x32.F32.E4M3.E4M3", "FADD", *HOPPER]),
         ("sm_90a", "i8", {}, ["IGMMA.64x256x32.S8.S8", *HOPPER]),
-        ("sm_90a", "f64", {}, ["DMMA.16x8x8", "LDGSTS"]),
+        ("sm_90a", "f64", {}, ["DMMA.16x8x8", "UTMALDG"]),
         ("sm_90a", "f32", {}, ["FFMA", "LDS.128", "LDG.E.128"]),
         ("sm_75", "f16", {}, ["HMMA.1688.F32", "LDSM"]),
         ("sm_80", "bf16", {}, ["HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDGSTS.E.BYPASS.128"]),
