@@ -75,15 +75,15 @@ def decodes(name):
 
 
 @pytest.mark.parametrize("where", ["sim:sm_90a", "cuda"])
-@pytest.mark.parametrize("name", ["matvec/mma", WGMMA])
-def test_a_cluster_shares_k(where, name):
+def test_a_cluster_shares_k(where):
     device = open_device(where)
     if not device.target.has(cm.Feature.WGMMA):
         pytest.skip("needs a real GPU with wgmma")
-    sizes = {"block": (192, 16, 128)} if name == WGMMA else {"block": (64, 16, 256), "register_tile": (32, 128)}
     x, (weights, exact) = random((13, 1120), "bf16"), random_quantized((200, 1120), "q4_0", device)
-    result = cm.matmul(x, cm.prepare(weights).mT, strategy=cm.Strategy(name, splits=3, joined=True, **sizes))
-    assert_product(result, x, exact.T, factor_epsilon=cm.bfloat16.epsilon / 2 * (name == WGMMA))
+    result = cm.matmul(
+        x, cm.prepare(weights).mT, strategy=cm.Strategy(WGMMA, block=(192, 16, 128), splits=3, joined=True)
+    )
+    assert_product(result, x, exact.T, factor_epsilon=cm.bfloat16.epsilon / 2)
 
 
 @pytest.mark.parametrize("name", [name for name in cm.strategies() if decodes(name) or name.endswith("wgmma")])

@@ -56,8 +56,6 @@ def scenarios(name):
     yield Scenario(small)
     if name in ("specialized/tma/wgmma", "double_buffering/tma/wgmma"):
         yield Scenario({"block": (128, 32, 128), "subgroup_tile": (64, 32), "stages": 2}, scheme="q4s")
-    if name == "matvec/mma":
-        yield Scenario({"block": (32, 8, 256), "register_tile": (16, 128), "splits": 2, "joined": True})
     if strategy.reader not in (None, *family.readers[-1:]):
         return
     if strategy.tile == "cmma":

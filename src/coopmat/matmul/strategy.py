@@ -35,7 +35,7 @@ LOOPS = {
     "double_unit": Family((), (*_COMMON, "block", "register_tile")),
     "simple_vecmat": Family((), (*_COMMON, "block")),
     "double_vecmat": Family((), (*_COMMON, "block")),
-    "matvec": Family(_MATVEC, ("splits", "joined", "swapped", "block", "register_tile", "packed_dot")),
+    "matvec": Family(_MATVEC, ("splits", "swapped", "block", "register_tile", "packed_dot")),
     "simple": Family(("cyclic", "strided", "tilewise", *_ASYNC, "tma"), _FRAGMENTS, TILES),
     "prefetching": Family(("strided",), _FRAGMENTS, TILES),
     "double_buffering": Family(("cyclic", "tilewise", "hybrid", "tma"), (*_FRAGMENTS, "stages", "loaders"), TILES),

@@ -92,25 +92,12 @@ def within(view: View, rows: Sequence[Index]) -> list[Index]:
     return [cm.minimum(row, view.shape[0] - 1) for row in rows]
 
 
-def add_up(partial: View, work: Work, joined: int = 1) -> None:
-    """Finishes a block from `partial[part, vector, row]`, which the workgroup has just written, in a fixed order.
-
-    Where several workgroups are `joined`, the others send their totals to the first.
-    """
+def add_up(partial: View, work: Work) -> None:
+    """Finishes a block from `partial[part, vector, row]`, which the workgroup has just written, in a fixed order."""
     parts, vectors, rows = partial.shape
     assert isinstance(parts, int) and isinstance(vectors, int) and isinstance(rows, int)
     cm.barrier()
-    if joined > 1:
-        inbox, arrived = cm.shared((joined - 1, vectors * rows), partial.dtype), cm.mbarriers(1, arrivals=1)[0]
-        if cm.cluster_rank() == 0 and cm.local_id() == 0:
-            arrived.arrive(expect_bytes=(joined - 1) * vectors * rows * partial.dtype.itemsize)
     for number in range(cm.local_id(), vectors * rows, cm.workgroup_size()):
         vector, row = divmod(number, rows)
         total = functools.reduce(operator.add, [partial[part, vector, row] for part in cm.unroll(parts)])
-        if joined > 1 and cm.cluster_rank() > 0:
-            cm.cluster_store(inbox, (cm.cluster_rank() - 1, number), total, rank=0, barrier=arrived)
-        else:
-            if joined > 1:
-                arrived.wait(0)
-                total = sum([inbox[other, number] for other in cm.unroll(joined - 1)], total)
-            work.output.store(total, work.top + row, work.left + vector)
+        work.output.store(total, work.top + row, work.left + vector)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import replace
 
 from coopmat.dtypes import float32
 from coopmat.errors import UnavailableError
@@ -15,21 +15,14 @@ from coopmat.matmul.kits import require
 from coopmat.matmul.matvec import simple
 from coopmat.matmul.matvec.base import Dot, Matvec
 from coopmat.matmul.matvec.coalesced import ByColumns, ByRows
-from coopmat.matmul.matvec.fragments import (
-    PADDING,
-    SPREAD_VECTORS,
-    DenseFragments,
-    OnFragments,
-    QuantizedFragments,
-    SpreadFragments,
-)
+from coopmat.matmul.matvec.fragments import PADDING, SPREAD_VECTORS, DenseFragments, QuantizedFragments, SpreadFragments
 from coopmat.matmul.request import Design, Request, Source
 from coopmat.matmul.schedule import Block
 from coopmat.matmul.sizing import MOST_VECTORS
 from coopmat.matmul.stages import DEPTH, OUTER
 from coopmat.quant import orders
 from coopmat.quant.encoding import SIDE
-from coopmat.targets import Feature, MmaConfig
+from coopmat.targets import MmaConfig
 from coopmat.targets.nvidia import REGISTER_FILE
 
 _SIMPLE_THREADS = 64
@@ -47,14 +40,13 @@ def designs(request: Request) -> Iterator[Design]:
     kernels = {"coalesced": _coalesced, "mma": _on_fragments}
     if strategy.reader not in kernels:
         require(not (strategy.block or strategy.register_tile), "its sizes are fixed")
-    require(strategy.reader == "mma" or not strategy.joined, "only matvec/mma's splits can be joined")
     algorithm, inferred = kernels.get(strategy.reader or "", _simple)(request)
     if algorithm.threads > target.max_workgroup_size:
         raise UnavailableError(
             f"it needs {algorithm.threads} threads, and {target.name} allows {target.max_workgroup_size}"
         )
     splits = strategy.splits or (_splits(request, algorithm) if strategy.reader in kernels else 1)
-    yield Design(algorithm, strategy._with({"splits": splits} | inferred), request.a, request.b)
+    yield Design(algorithm, replace(strategy, splits=splits, **inferred), request.a, request.b)  # type: ignore[arg-type]
 
 
 def _splits(request: Request, algorithm: Matvec) -> int:
@@ -160,52 +152,28 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
     if mma is None or mma.acc_dtype is not float32:
         raise UnavailableError(f"{target.name} has no suitable mma for {wanted[1]} × {wanted[2]} summed in {wanted[3]}")
 
-    sizes = _forced(request, _fragment_sizes(request, mma))
-    (rows, vectors, span), (band, step) = sizes.block, sizes.share
+    rows, vectors, subgroups, step, registers = _fragment_sizes(request, mma)
+    step = strategy.register_tile[-1] if strategy.register_tile else step if not strategy.block else orders.STEP
+    if (block := strategy.block or (rows, vectors, subgroups * step)) != (rows, vectors, subgroups * step):
+        (rows, vectors, _), registers = block, 128 if block[0] * block[1] <= 768 else 256
     require(
-        rows % band == band % mma.m == span % step == 0
+        rows % mma.m == block[2] % step == 0
         and (vectors % mma.n == 0 or (vectors == SPREAD_VECTORS and _spreads(a)))
         and step == _power_of_two(step, orders.STEP, 1024),
-        f"a subgroup takes a multiple of {mma.m}×{mma.n}, in steps of a power of two from {orders.STEP} to 1024, "
-        "and a block is a multiple of that",
+        f"its block is a multiple of {mma.m}×{mma.n}, and of a step that is a power of two from {orders.STEP} to 1024",
     )
-    if sizes.joined > 1 and not target.has(Feature.CLUSTERS):
-        raise UnavailableError(f"{target.name} does not have clusters")
-    _check_room(request, (span // step + sizes.joined - 1) * max(vectors, mma.n) * (rows + PADDING))
-    threads = rows // band * span // step * target.subgroup_size
+    require(strategy.register_tile in (None, (rows, step)), f"each subgroup takes all {rows} rows of the block")
+    _check_room(request, block[2] // step * max(vectors, mma.n) * (rows + PADDING))
+    threads = block[2] // step * target.subgroup_size
     # Given no budget, ptxas saves registers by waiting for each load before it issues the next.
-    occupancy = max(1, REGISTER_FILE // sizes.registers // max(threads, 128))
-    kind: type[OnFragments] = DenseFragments
-    run = 8
+    occupancy = max(1, REGISTER_FILE // registers // max(threads, 128))
+    algorithm: Matvec = DenseFragments(Block(rows, vectors, step), threads, mma, 8, occupancy, False)
     if encoding:
         # An order fixes which lane takes what. Without one, longer runs make wider loads.
         run = orders.lane_run(encoding) if encoding.order else min(16, orders.grain(encoding) // orders.ROW_LANES)
         kind = SpreadFragments if vectors == SPREAD_VECTORS else QuantizedFragments
-    settled = bool(encoding and encoding.settled)
-    algorithm = kind(Block(rows, vectors, step), threads, mma, run, occupancy, settled, rows // band, sizes.joined)
-    joining = {"splits": sizes.joined} if sizes.joined > 1 else {}
-    return algorithm, {"block": sizes.block, "register_tile": sizes.share, "joined": sizes.joined > 1, **joining}
-
-
-class _Sizes(NamedTuple):
-    block: tuple[int, int, int]
-    # A subgroup's rows, and the length of its step.
-    share: tuple[int, int]
-    # For each thread.
-    registers: int
-    joined: int = 1
-
-
-def _forced(request: Request, inferred: _Sizes) -> _Sizes:
-    strategy = request.strategy
-    (rows, vectors, span), (band, step) = inferred.block, inferred.share
-    require(strategy.register_tile is None or len(strategy.register_tile) == 2, "`register_tile` is rows and a step")
-    band, step = strategy.register_tile or ((strategy.block[0], orders.STEP) if strategy.block else (band, step))
-    block = strategy.block or (rows // inferred.share[0] * band, vectors, span // inferred.share[1] * step)
-    joined = (strategy.splits or 2) if strategy.joined else 1
-    if (block, (band, step)) != inferred[:2]:
-        return _Sizes(block, (band, step), 128 if band * block[1] <= 768 else 256, joined)
-    return inferred if strategy.joined is None and strategy.splits is None else inferred._replace(joined=joined)
+        algorithm = kind(algorithm.block, threads, mma, run, occupancy, encoding.settled)
+    return algorithm, {"block": block, "register_tile": (rows, step)}
 
 
 def _spreads(a: Source) -> bool:
@@ -215,16 +183,16 @@ def _spreads(a: Source) -> bool:
     return len(a.quantized.factors) > 1 and orders.grain(a.encoding) <= 32
 
 
-def _fragment_sizes(request: Request, mma: MmaConfig) -> _Sizes:
-    """Where one wave of workgroups does it all, they are made just large enough to fill the processors.
+def _fragment_sizes(request: Request, mma: MmaConfig) -> tuple[int, int, int, int, int]:
+    """Rows, vectors, subgroups, the length of a step, and each thread's registers.
 
-    Smaller ones would be placed unevenly, since they start while the previous launch is ending.
+    Where one wave of workgroups does it all, they are made just large enough to fill the processors. Smaller ones
+    would be placed unevenly, since they start while the previous launch is ending.
     """
     (batch, m, n, k), target, format = request.sizes, request.target, request.a.quantized
     vectors, bits = _power_of_two(n, mma.n, 4 * mma.n), 8 * request.a.element_bytes
     tiles = cdiv(batch * cdiv(m, mma.m) * cdiv(n, vectors), target.processors)
     light = format and bits <= 4 and len(format.factors) == 1 and request.a.depth_extent % orders.STEP == 0
-    bands = joined = 1
     if vectors == mma.n:
         rows, step = mma.m, orders.STEP * (2 if k >= 2048 and format else 1)
         subgroups = 16 if light and tiles <= 2 else 8
@@ -232,13 +200,7 @@ def _fragment_sizes(request: Request, mma: MmaConfig) -> _Sizes:
     else:  # taller blocks read the vectors fewer times
         rows, step = mma.m * (tiles if tiles <= 3 else 2), orders.STEP
         registers = 128 if rows * vectors <= (768 if light else 512 if format else 256) else 256
-        subgroups = REGISTER_FILE // registers // target.subgroup_size
-        if format and tiles <= 3 and k >= 2048 and target.has(Feature.CLUSTERS):
-            bands = joined = 2
-        elif format and 3 < tiles <= subgroups:
-            bands = cdiv(tiles, 2)
-        subgroups //= bands if bands > 1 else 1 if tiles <= 3 else 2 if tiles <= 8 else 4
-    room = target.max_shared_bytes // (vectors * (bands * rows + PADDING) * float32.itemsize) - (joined - 1)
+        subgroups = REGISTER_FILE // registers // target.subgroup_size // (1 if tiles <= 3 else 2 if tiles <= 8 else 4)
+    room = target.max_shared_bytes // (vectors * (rows + PADDING) * float32.itemsize)
     vectors = SPREAD_VECTORS if n <= SPREAD_VECTORS and _spreads(request.a) else vectors
-    span = max(1, min(subgroups, k // step // joined, room)) * step
-    return _Sizes((bands * rows, vectors, span), (rows, step), registers, joined)
+    return rows, vectors, max(1, min(subgroups, k // step, room)), step, registers

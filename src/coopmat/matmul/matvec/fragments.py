@@ -16,7 +16,7 @@ from coopmat.ir import Geometry
 from coopmat.lang import Fragment, Value, View
 from coopmat.lang.values import Index
 from coopmat.matmul.matvec.base import Matvec, add_up, within
-from coopmat.matmul.schedule import Schedule, Work
+from coopmat.matmul.schedule import Work
 from coopmat.quant import orders
 from coopmat.quant.formats import Role
 from coopmat.quant.orders import ROW_LANES
@@ -38,25 +38,17 @@ SPREAD_VECTORS = 2
 
 @dataclass(frozen=True)
 class OnFragments(Matvec):
-    """Each subgroup takes a band of the block's rows, and every so-manyth step of K."""
+    """Each subgroup takes all the block's rows, and every so-manyth step of K."""
 
     mma: MmaConfig
     # How many neighbours a lane takes before the next lane's.
     run_length: int
     occupancy: int
     settled: bool
-    # Subgroups of different bands read the same part of the vectors together, so it comes from the L2 once.
-    bands: int = 1
-    # The workgroups of a cluster that share K.
-    joined: int = 1
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry((self.threads, 1, 1), self.joined, self.occupancy)
-
-    @property
-    def _schedule(self) -> Schedule:
-        return replace(super()._schedule, joined=self.joined)
+        return Geometry((self.threads, 1, 1), occupancy=self.occupancy)
 
     @property
     def starts_early(self) -> bool:
@@ -79,44 +71,39 @@ class OnFragments(Matvec):
     def _add_step(self, fetched: Fetched, runs: Runs, length: int, sums: Sums) -> Sums: ...
 
     def _multiply(self, work: Work) -> None:
-        teams, (team, band) = self.threads // cm.subgroup_size() // self.bands, divmod(cm.subgroup_id(), self.bands)
-        top = band * (self.block.m // self.bands)
-        sums = self._sum(work._replace(top=work.top + top), team, teams)
-        columns, pitch = max(self.block.n, self.mma.n), self.block.m + PADDING
-        stored = cm.shared(teams * columns * pitch, "f32")
-        own = stored.as_strided((self.block.m, columns), (1, pitch), team * columns * pitch)
-        for row, totals in zip(self._rows(), sums, strict=True):
-            for column, total in zip(self._columns(), totals, strict=True):
-                total.store(own, top + row, column, checked=False)
-        shape = (teams * columns // self.block.n, self.block.n, self.block.m)
-        add_up(stored.as_strided(shape, (self.block.n * pitch, pitch, 1)), work, self.joined)
-
-    def _sum(self, work: Work, team: Index, teams: int) -> Sums:
-        first, whole, sums = work.first + team, self._whole_steps(work), self._zeros(len(self._rows()))
+        subgroups, whole = self.threads // cm.subgroup_size(), self._whole_steps(work)
+        first, sums = work.first + cm.subgroup_id(), self._zeros(len(self._rows()))
         if first < whole:
             fetched = self._fetch(work, first * self.step, self.step, False)
             self._await()
-            for step in range(first, whole, teams):
+            for step in range(first, whole, subgroups):
                 runs = self._load_vectors(work, step * self.step, self.step, False)
                 sums = self._add_step(fetched, runs, self.step, sums)
-                if step + teams < whole:
-                    fetched = self._fetch(work, (step + teams) * self.step, self.step, False)
+                if step + subgroups < whole:
+                    fetched = self._fetch(work, (step + subgroups) * self.step, self.step, False)
         else:
             self._await()
         rest, length = cm.maximum(whole, work.first) * self.step, self._shortest_step
         end = cm.minimum(work.last * self.step, work.a.shape[1])
-        for k in range(rest + team * length, end, teams * length):
+        for k in range(rest + cm.subgroup_id() * length, end, subgroups * length):
             sums = self._add_step(
                 self._fetch(work, k, length, True), self._load_vectors(work, k, length, True), length, sums
             )
-        return sums
+        columns, pitch = max(self.block.n, self.mma.n), self.block.m + PADDING
+        stored = cm.shared(subgroups * columns * pitch, "f32")
+        own = stored.as_strided((self.block.m, columns), (1, pitch), cm.subgroup_id() * columns * pitch)
+        for row, totals in zip(self._rows(), sums, strict=True):
+            for column, total in zip(self._columns(), totals, strict=True):
+                total.store(own, row, column, checked=False)
+        shape = (subgroups * columns // self.block.n, self.block.n, self.block.m)
+        add_up(stored.as_strided(shape, (self.block.n * pitch, pitch, 1)), work)
 
     def _await(self) -> None:
         if self.starts_early:
             cm.await_previous_launch()
 
     def _rows(self) -> list[int]:
-        return [*cm.unroll(0, self.block.m // self.bands, self.mma.m)]
+        return [*cm.unroll(0, self.block.m, self.mma.m)]
 
     def _columns(self) -> list[int]:
         return [*cm.unroll(0, self.block.n, self.mma.n)]
