@@ -12,18 +12,15 @@ from coopmat.matmul.precision import Precision
 _FLOAT8_SUM_EPSILON = 2**-13
 
 
-def worst_error(
-    result: Any, exact: Any, norm: Any, depth: int, precision: Precision, *, decoded: bool = False
-) -> float:
+def worst_error(result: Any, exact: Any, norm: Any, depth: int, precision: Precision) -> float:
     """The largest error as a multiple of what the types allow; NaN if any element is NaN.
 
     The arrays are float64, from NumPy or PyTorch. `norm` is the root of the sum of each element's squared
-    terms. For random data that is far tighter than the worst case, so one misplaced term shows. `decoded`
-    weights may each have been rounded to the other operand's type.
+    terms. For random data that is far tighter than the worst case, so one misplaced term shows.
     """
     factor, out = precision.factors[0][0] if precision.factors else precision.sum, precision.result
     step = precision.sum.epsilon if precision.sum.is_float else 0
-    rounding = 8 * tfloat32.epsilon if factor is tfloat32 else factor.epsilon if decoded else 0
+    rounding = 8 * tfloat32.epsilon if factor is tfloat32 else 0
     if factor.is_float and factor.bits == 8:
         step, rounding = (step, 32 * _FLOAT8_SUM_EPSILON) if precision.promotes else (_FLOAT8_SUM_EPSILON, 0)
     # Rounding errors add up at random, but a matrix unit truncates, and those errors all point one way.

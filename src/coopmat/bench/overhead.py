@@ -22,6 +22,7 @@ from coopmat.api.products import matmul, plan
 from coopmat.api.quantizing import prepare, quantize
 from coopmat.bench.accuracy import worst_error
 from coopmat.bench.peers import Cublas, Peer, peer_for
+from coopmat.bench.quantized import decoding_error
 from coopmat.bench.trials import Result, Timer, Trial, race
 from coopmat.dtypes import DType, bfloat16, float32
 from coopmat.errors import DeviceError
@@ -124,7 +125,8 @@ class Repeated(Trial):
         for _ in range(3):  # since only the later calls take the way that is timed
             bench.out[...] = float("nan")
             result = peer.exact(bench.out if (made := ours(bench.lefts[0])) is None else made)
-            if not worst_error(result, exact, norm, len(b), precision, decoded=self.way is Bench.quantized) <= 1:
+            error = worst_error(result, exact, norm, len(b), precision)
+            if not (decoding_error(result, a, b, dtype, peer) if self.way is Bench.quantized else error) <= 1:
                 raise DeviceError(f"{self} gives a wrong result")
 
 

@@ -39,6 +39,13 @@ def random_weights(scheme: str, rows: int, columns: int) -> QuantArray:
     return QuantArray.from_parts(codes, (inner, outer), scheme, (inner, outer * np.float16(-7.5)))
 
 
+def decoding_error(result: Any, x: Any, weights: Any, dtype: DType, peer: Peer) -> float:
+    """A kernel takes the weights as they are, or each rounded to `dtype`. Its result must be the product of either."""
+    precision, norm = precisions.resolve(dtype, dtype, None, None, "full"), ((x * x) @ (weights * weights)) ** 0.5
+    rounded = peer.exact(peer.convert(weights, dtype))
+    return min(worst_error(result, x @ each, norm, len(weights), precision) for each in (weights, rounded))
+
+
 class Weights:
     """One layer's, for both sides, in as many copies as it takes to miss the cache."""
 
@@ -57,17 +64,15 @@ class Weights:
 
     def our_timer(self, x: Any, strategy: str | Strategy = "auto") -> tuple[Strategy, Timer]:
         """Checks our result, then readies it for timing."""
-        peer, device, (depth, columns) = self.peer, self.device, self.ours[0].shape
+        peer, device, columns = self.peer, self.device, self.ours[0].shape[1]
         shared = peer.shares_arrays(device)
         a, out = (
             each if shared else asarray(each, device=device)
             for each in (x, peer.poisoned((len(x), columns), self.dtype))
         )
         calls = [functools.partial(matmul, a, each, out=out, strategy=strategy) for each in self.ours]
-        chosen, left, right = plan(a, self.ours[0], out=out, strategy=strategy).strategy, peer.exact(x), self._exact.mT
-        precision = precisions.resolve(self.dtype, self.dtype, None, None, "full")
-        norm = ((left * left) @ (right * right)) ** 0.5
-        error = worst_error(peer.exact(calls[0]()), left @ right, norm, depth, precision, decoded=True)
+        chosen = plan(a, self.ours[0], out=out, strategy=strategy).strategy
+        error = decoding_error(peer.exact(calls[0]()), peer.exact(x), self._exact.mT, self.dtype, peer)
         if not error <= 1:
             raise DeviceError(f"{self.ours[0]!r} is wrong under {chosen!r}: {error:.3g} times the allowed error")
         return chosen, turn_timer(calls, peer, None if shared else device)

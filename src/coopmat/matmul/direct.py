@@ -15,9 +15,6 @@ from coopmat.matmul.epilogue import Epilogue, Output
 from coopmat.matmul.formulas import Size, divide_up
 from coopmat.matmul.schedule import Schedule, Work, workgroup_number
 
-# A thread reads from at most this many splits at a time.
-_AT_ONCE = 12
-
 
 @dataclass(frozen=True)
 class Naive(Algorithm):
@@ -55,8 +52,8 @@ class Summation:
     by_columns: bool
     # How many neighbours each thread adds up. The sums' rows are padded to a multiple of it.
     run: int
-    # As many as were planned. There may be fewer.
-    splits: int
+    # How many splits a thread reads from at a time. There may be fewer, or more.
+    at_once: int
 
     def grid(self, batch: Size, m: Size, n: Size) -> tuple[Size, Size, Size]:
         rows, columns = (n, m) if self.by_columns else (m, n)
@@ -74,10 +71,9 @@ def add_splits(summation: Summation, sums: View, out: View, alpha: Value, beta: 
     )
     if row < output.view.shape[0]:
         total, last = cm.vector([0] * summation.run, working_type(sums.dtype)), sums.shape[0] - 1
-        at_once = min(summation.splits, _AT_ONCE)
-        for first in range(0, sums.shape[0], at_once):
+        for first in range(0, sums.shape[0], summation.at_once):
             # With no branch between them, the loads do not wait for each other.
-            splits = [first + later for later in cm.unroll(at_once)]
+            splits = [first + later for later in cm.unroll(summation.at_once)]
             matrices = [matrix_of(sums[min(split, last)], cm.workgroup_id(1)) for split in splits]
             parts = [matrix.load((row, run * summation.run), summation.run, checked=False) for matrix in matrices]
             total = sum([cm.where(split <= last, part, 0) for split, part in zip(splits, parts, strict=True)], total)

@@ -124,13 +124,14 @@ class Pipeline:
         # Small workgroups reach every processor; a large result would need so many that starting them is the limit.
         many = math.prod(self.sizes[:3]) >= 1024 * self.target.processors
         sums, threads = self.sums.type, min(256 if many else 64, self.target.max_workgroup_size)
-        summation = Summation(
-            problem.epilogue, threads, sums.unit_axis != sums.rank - 1, sums.alignment, self.strategy.splits or 1
-        )
+        # A few threads have registers to spare, and each round of their loads would add a trip to the L2.
+        at_once = min(self.strategy.splits or 1, 12 if many or self.target.registers < 255 else 36)
+        summation = Summation(problem.epilogue, threads, sums.unit_axis != sums.rank - 1, sums.alignment, at_once)
         return (
             *copies,
             Specialization(partial_sums, Recipe(algorithm, swapped, Epilogue()), (*factors, sums), algorithm.geometry),
-            Specialization(add_splits, summation, (sums, *ending), Geometry((threads, 1, 1))),
+            # Given no budget, ptxas saves registers by waiting for each load before it issues the next.
+            Specialization(add_splits, summation, (sums, *ending), Geometry((threads, 1, 1), occupancy=3)),
         )
 
     def launches(self, operands: Operands, allocate: Allocate) -> Iterator[Launch]:
