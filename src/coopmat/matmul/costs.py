@@ -16,6 +16,9 @@ Pair = tuple[int, int]
 # Partial sums may take this much scratch memory; or, if they are joined, this much shared memory.
 SPLIT_BYTES, _INBOX_BYTES = 64 << 20, 80 << 10
 _MAX_SPLITS = 128
+# A larger block that was joined would have room for only three stages, which are too few.
+_JOINED_AREA = 128 * 192
+_SHARING_BYTES = 96 << 20
 
 # Fitted to 2,000 timings on an H200, in clocks and bytes per clock. Other GPUs rank sizes much the same.
 _LINK_RATE = 60  # from the L2 to one multiprocessor
@@ -70,6 +73,14 @@ def estimates(
             yield Shape(block, share, splits, joined, _time(request, block, blocks, splits, joined, clocks, traits))
 
 
+def shares_b(request: Request, block: Pair) -> bool:
+    """Whether two workgroups should load B together: if the operands dwarf the L2, or only they read a long B."""
+    (_, m, n, k), rows = request.sizes, cdiv(request.sizes.m, block[0])
+    if request.strategy.loop != "specialized" or not request.target.has(Feature.WGMMA) or min(block) < 128 or rows % 2:
+        return False
+    return n > 8 * m and k >= 1024 if rows == 2 else (m + n) * k * request.a.element_bytes >= _SHARING_BYTES
+
+
 def _separate_splits(request: Request, block: Pair, blocks: int, most: int) -> list[int]:
     """Splitting K pays only when the blocks alone leave processors idle in the first wave or two."""
     (batch, m, n, _), target, strategy = request.sizes, request.target, request.strategy
@@ -91,7 +102,8 @@ def _joined_splits(request: Request, block: Pair, blocks: int, most: int) -> lis
         return list(counts)
     able = strategy.name == "specialized/tma/wgmma" and target.has(Feature.CLUSTERS)
     free = strategy.joined is None and not strategy.persistent and strategy.cluster in (None, 1)
-    if not (able and free and request.precision.sum.bits == 32) or 2 * blocks > target.processors:
+    roomy = math.prod(block) <= _JOINED_AREA and 2 * blocks <= target.processors
+    if not (able and free and roomy and request.precision.sum.bits == 32):
         return []
     return [
         splits
@@ -118,6 +130,8 @@ def _time(
     own = max(clocks, moved / _LINK_RATE + (traits.box_depth and filled * _EMPTY_ROW_CLOCKS / traits.box_depth))
 
     repeats = max(0, counts[0] - 1 if n > 8 * m else counts[1] - 1 if m > 8 * n else 0)
+    if counts[0] == 2 and not joined and shares_b(request, block):
+        repeats = 0
     fresh = batch * (m * a_bytes + n * b_bytes) / blocks * (1 + _REPEATED_READS * repeats)
     shared = (moved / _L2_RATE) ** _NORM + (fresh * (_SHALLOW_READS if traits.shallow else 1) / _MEMORY_RATE) ** _NORM
     waves = (full_waves, places), (1, last_wave + 1)

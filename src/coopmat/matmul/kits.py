@@ -10,9 +10,8 @@ from dataclasses import replace
 from coopmat.dtypes import DType
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT, VECTOR_LANES
-from coopmat.lang import cdiv
 from coopmat.matmul import loops, sizing
-from coopmat.matmul.costs import Shape
+from coopmat.matmul.costs import Shape, shares_b
 from coopmat.matmul.patterns import Crew, strided_apart
 from coopmat.matmul.readers import READERS, Reader, ThroughRegisters, Tma
 from coopmat.matmul.request import Design, Request, Source
@@ -37,7 +36,6 @@ _LOOPS: dict[str, tuple[type[loops.Staged], int]] = {
 }
 # What a compiler holds of each row of A and B while it multiplies, and the registers that it needs for addresses.
 _FACTOR_BYTES, _SPARE_REGISTERS = 64, 12
-_SHARING_BYTES = 96 << 20
 WIDEST_SWIZZLE, NARROWEST_SWIZZLE = 128, 32
 # By the number of multiplying warpgroups: registers for each loading thread, and for each multiplying one.
 _REGISTER_SPLITS = {2: (40, 232), 3: (32, 160)}
@@ -124,17 +122,7 @@ class Kit(ABC):
         return self._slab(side, block, source, dtype, axis, "swizzled", (8, width) if axis == DEPTH else (width, 8))
 
     def _cluster(self, block: Block) -> int:
-        """Two workgroups share B once the operands are far larger than the L2."""
-        _, m, n, k = self.request.sizes
-        large = (
-            cdiv(m, block.m) % 2 == 0
-            and m > 3 * block.m
-            and block.n >= 128
-            and block.m >= 128
-            and (m + n) * k * self.request.a.element_bytes >= _SHARING_BYTES
-        )
-        inferred = self.strategy.loop == "specialized" and self.request.target.has(Feature.WGMMA) and large
-        return self.strategy.cluster or (2 if inferred else 1)
+        return self.strategy.cluster or (2 if shares_b(self.request, block[:2]) else 1)
 
     def assemble(self, shape: Shape, block: Block) -> Design:
         strategy, target = self.strategy, self.request.target

@@ -25,8 +25,6 @@ from coopmat.targets.nvidia import TMA_MAX_RANK
 _WORTH_REPACKING = 2**27
 # With fewer rows or columns than this, an operand is read about once, and copying it would double the work.
 _THIN = 64
-# Up to this length, the short side of a result may do better as wgmma's width, which comes in finer steps.
-_MOST_SWAPPED = 1792
 # Up to so many vectors, quantized weights are best not staged: where wgmma could take them, and where it cannot.
 _MOST_DIRECT_VECTORS = (16, 128)
 # Decoding a weight again for each few rows costs a CPU less than packing it, up to so many.
@@ -64,7 +62,7 @@ def _orientations(strategy: Strategy, problem: Problem, sizes: Sizes) -> list[bo
     if strategy.loop.endswith("vecmat"):
         return [sizes.n < sizes.m]
     short, long = sorted((sizes.m, sizes.n))
-    if strategy.loop in CPU_LOOPS or (strategy.tile == "wgmma" and short <= _MOST_SWAPPED and long > max(short, 256)):
+    if strategy.loop in CPU_LOOPS or (strategy.tile == "wgmma" and short <= 256 < long):
         return [by_columns, not by_columns]
     return [by_columns]
 
