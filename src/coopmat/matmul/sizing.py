@@ -72,7 +72,8 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
         if request.sizes.n <= 16 and block[0] > 64 and not request.strategy.block:
             continue  # a thin product needs every processor to read
         # Smaller blocks move more operands for the same work, and large products run at the card's power limit.
-        products = math.prod(block) / (128 * unit.k) * (0.87 + 60 / max(share[1], 128) + 6.8 / block[0])
+        slowness = 1.08 + 0.26 * min(1, 128 / share[1]) ** 3.5 + 6.8 / block[0]
+        products = math.prod(block) / (128 * unit.k) * slowness
         # Each product reads its A and B from shared memory, 128 bytes a clock.
         reads = math.prod(block) / math.prod(share) * sum(share) / (4 * unit.k)
         turnover = _STEP_CLOCKS / (1 + is_thin(block)) / (4 * unit.k)
