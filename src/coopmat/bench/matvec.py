@@ -19,7 +19,7 @@ from coopmat.api.quantizing import prepare
 from coopmat.bench.accuracy import worst_error
 from coopmat.bench.peers import Cublas, peer_for
 from coopmat.bench.products import turn_timer
-from coopmat.bench.trials import Call, Result, Timer, Trial, race
+from coopmat.bench.trials import Call, Result, Timer, Trial, device_timer, race
 from coopmat.dtypes import DType, float16, float32, uint8, uint32
 from coopmat.errors import DeviceError
 from coopmat.matmul import precision as precisions
@@ -46,8 +46,7 @@ def read(words: cm.View, sums: cm.View, loads: Const[int]) -> None:
 
 def _timer(calls: Sequence[Call], device: Device) -> Timer:
     calls[0]()
-    turn = list(itertools.islice(itertools.cycle(calls), _DISPATCHES))
-    return lambda: device._time(lambda _: [call() for call in turn]) / len(turn)
+    return device_timer(list(itertools.islice(itertools.cycle(calls), _DISPATCHES)), device)
 
 
 class Operands:
@@ -65,7 +64,7 @@ class Operands:
         self._matrix, self.vectors = random(ROWS, COLUMNS), random(4, COLUMNS)
         left, right = self._matrix.astype(np.float64), self.vectors.T.astype(np.float64)
         self.exact, self.norm = left @ right, np.sqrt(np.square(left, out=left) @ (right * right))
-        self.nbytes, copies = self._matrix.nbytes, max(2, -(-self.peer.rotated_bytes // self._matrix.nbytes))
+        self.nbytes, copies = self._matrix.nbytes, self.peer.copies(self._matrix.nbytes)
         resident = asarray(self._matrix, device=device)
         self.layouts = {
             "rows": [prepare(resident) for _ in range(copies)],

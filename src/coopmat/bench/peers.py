@@ -48,6 +48,10 @@ class Peer(ABC):
     @abstractmethod
     def timer(self, calls: Sequence[Call]) -> Timer: ...
 
+    def copies(self, nbytes: int) -> int:
+        """How many sets of operands of this size must take turns."""
+        return max(2, -(-self.rotated_bytes // nbytes))
+
     def shares_arrays(self, device: Device) -> bool:
         """Whether our kernels can use its arrays, and be timed as its calls are."""
         return device._home is None

@@ -14,7 +14,7 @@ from coopmat.api.products import matmul, plan
 from coopmat.bench.accuracy import worst_error
 from coopmat.bench.cases import Case
 from coopmat.bench.peers import Peer, peer_for
-from coopmat.bench.trials import Call, Result, Timer, Trial, race
+from coopmat.bench.trials import Call, Result, Timer, Trial, device_timer, race
 from coopmat.errors import DeviceError
 from coopmat.lang import gelu
 from coopmat.matmul import precision as precisions
@@ -39,7 +39,7 @@ class Contest:
             (*stack, *(shape if order == "N" else shape[::-1]))
             for shape, order in zip(((case.m, case.k), (case.k, case.n)), case.layout, strict=True)
         ]
-        count = min(max(2, -(-peer.rotated_bytes // (sum(map(math.prod, stored)) * case.dtype.itemsize))), _MAX_SETS)
+        count = min(peer.copies(sum(map(math.prod, stored)) * case.dtype.itemsize), _MAX_SETS)
         sets = [
             [*(peer.random(shape, case.dtype) for shape in stored), peer.poisoned(self._shape, self.precision.result)]
             for _ in range(count)
@@ -83,9 +83,7 @@ def turn_timer(calls: Sequence[Call], peer: Peer, device: Device | None = None) 
     """Times whole rounds of the calls as the peer's are timed, or by the device's own clock if one is given."""
 
     def timer(turn: Sequence[Call]) -> Timer:
-        if device is None:
-            return peer.timer(turn)
-        return lambda: device._time(lambda _: [call() for call in turn]) / len(turn)
+        return peer.timer(turn) if device is None else device_timer(turn, device)
 
     count = max(len(calls), min(_CALLS, int(_TURN_SECONDS / timer(calls[:1])())))
     return timer(list(itertools.islice(itertools.cycle(calls), -(-count // len(calls)) * len(calls))))

@@ -54,13 +54,10 @@ class Weights:
         quantized = random_weights(scheme, rows, columns)
         self._exact = self.peer.exact(quantized.numpy())
         resident = asarray(quantized, device=device)
-        self.ours = [prepare(resident).mT for _ in range(self._copies(quantized.nbytes))]
+        self.ours = [prepare(resident).mT for _ in range(self.peer.copies(quantized.nbytes))]
         self._theirs = [
-            self.peer.convert(self._exact, dtype).mT for _ in range(self._copies(rows * columns * dtype.itemsize))
+            self.peer.convert(self._exact, dtype).mT for _ in range(self.peer.copies(rows * columns * dtype.itemsize))
         ]
-
-    def _copies(self, nbytes: int) -> int:
-        return max(2, -(-self.peer.rotated_bytes // nbytes))
 
     def our_timer(self, x: Any, strategy: str | Strategy = "auto") -> tuple[Strategy, Timer]:
         """Checks our result, then readies it for timing."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from coopmat.runtime import Device
@@ -42,6 +42,11 @@ class Trial(ABC):
     @abstractmethod
     def measure(self, device: Device) -> Result:
         """Checks our result, then times it. It raises `UnavailableError` if the device cannot run it."""
+
+
+def device_timer(calls: Sequence[Call], device: Device) -> Timer:
+    """By the device's own clock."""
+    return lambda: device._time(lambda _: [call() for call in calls]) / len(calls)
 
 
 def race(*timers: Timer, rounds: int = ROUNDS) -> list[float]:

@@ -46,7 +46,7 @@ class Writer(Listing, ABC):
         float32: "float", float64: "double",
     }  # fmt: skip
     LITERAL_SUFFIXES: ClassVar[dict[DType, str]] = {uint32: "u", int64: "ll", uint64: "ull", float32: "f"}
-    # How to make a `bundle` from a list of words.
+    # A format that makes a `bundle` of a list of words. This one gives `{{a, b}}`, for a struct around an array.
     BUNDLE_VALUE: ClassVar[str] = "{{{{{}}}}}"
 
     def __init__(self, kernel: ir.Kernel) -> None:

@@ -21,7 +21,7 @@ _HEADER = """\
 #define __device__ __attribute__((device))
 #define __shared__ __attribute__((shared))
 #endif"""
-# By architecture and operand type: the builtin, and the element type in which it takes A and B.
+# By generation and operand type: the builtin, and the element type in which it takes A and B.
 _PRODUCTS = {
     ("cdna2", float16): ("mfma_f32_16x16x16f16", float16),
     ("cdna2", bfloat16): ("mfma_f32_16x16x16bf16_1k", bfloat16),

@@ -121,7 +121,7 @@ class MetalWriter(c_family.ClangWriter):
             self.line(f"{old} = atomic_load_explicit({pointer}, {_ORDER});")
             self.line(f"while ({fails_to_store(self.reinterpret(f'{number} + {value}', dtype, held))}) {{}}")
             self.define(operation, [number])
-        else:  # the only exchange is one that may fail for no reason
+        else:  # Metal's only compare-and-exchange is the weak one, which may fail for no reason
             self.line(f"{old} = {self.word(operation.expected)};")
             self.line(f"while ({fails_to_store(value)} && {old} == {self.word(operation.expected)}) {{}}")
             self.known[operation] = [old]

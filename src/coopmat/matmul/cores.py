@@ -8,7 +8,7 @@ from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.lang import cdiv
 from coopmat.lang.conversions import working_type
 from coopmat.matmul.algorithm import Algorithm
-from coopmat.matmul.costs import SPLIT_BYTES
+from coopmat.matmul.costs import splits_with_room
 from coopmat.matmul.packed import packed
 from coopmat.matmul.request import Design, Request
 from coopmat.matmul.stages import OUTER
@@ -32,6 +32,6 @@ def design(request: Request) -> Design:
     else:
         algorithm, least_depth, cost = streamed(target, dtype, m, n, request.b), 256, m
         shares = batch * cdiv(n, 4096 if request.b.axis == OUTER else 32)
-    room = SPLIT_BYTES // max(1, batch * m * n * dtype.itemsize)
-    splits = strategy.splits or max(1, min(target.processors // max(1, shares), k // least_depth, room))
+    most = min(target.processors // max(1, shares), k // least_depth, splits_with_room(request))
+    splits = strategy.splits or max(1, most)
     return Design(algorithm, replace(strategy, splits=splits), request.a, request.b, cost)

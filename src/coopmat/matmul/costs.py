@@ -18,15 +18,17 @@ SPLIT_BYTES, _INBOX_BYTES = 64 << 20, 80 << 10
 _MAX_SPLITS = 128
 # A larger block that was joined would have room for only three stages, which are too few.
 _JOINED_AREA = 128 * 192
+# Operands that total this much dwarf the L2.
 _SHARING_BYTES = 96 << 20
 
 # Fitted to 2,000 timings on an H200, in clocks and bytes per clock. Other GPUs rank sizes much the same.
 _LINK_RATE = 60  # from the L2 to one multiprocessor
 _L2_RATE = 99  # for each multiprocessor, when all are reading
 _MEMORY_RATE = 27.8  # likewise, from DRAM
-_STORE_RATE, _SUMS_STORE_RATE, _ADDING_RATE, _JOINING_RATE = 11.8, 60, 12.5, 6.9
-_COLUMN_STORES, _SCATTERED_STORES = 1.34, 1.75  # times as slow
-_SHALLOW_READS = 1.12  # likewise
+_STORE_RATE, _SUMS_STORE_RATE = 11.8, 60  # of results, and of partial sums
+_ADDING_RATE, _JOINING_RATE = 12.5, 6.9  # of partial sums, into a second kernel and across a cluster
+_COLUMN_STORES, _SCATTERED_STORES = 1.34, 1.75  # times as slow, for a result that lies by columns: staged, and not
+_SHALLOW_READS = 1.12  # times as slow, where a step reads DRAM in short runs
 _REPEATED_READS = 0.29  # slower, for each further block that asks at once for the same part of a far larger operand
 _BLOCK_CLOCKS = 395  # between one block's last product and the next's first, besides its stores
 _START_CLOCKS = 1740  # for a workgroup that takes another's place
@@ -81,21 +83,26 @@ def shares_b(request: Request, block: Pair) -> bool:
     return n > 8 * m and k >= 1024 if rows == 2 else (m + n) * k * request.a.element_bytes >= _SHARING_BYTES
 
 
+def splits_with_room(request: Request) -> int:
+    """How many splits' partial sums fit in their scratch memory."""
+    batch, m, n, _ = request.sizes
+    return SPLIT_BYTES // max(1, batch * m * n * request.precision.sum.itemsize)
+
+
 def _separate_splits(request: Request, block: Pair, blocks: int, most: int) -> list[int]:
     """Splitting K pays only when the blocks alone leave processors idle in the first wave or two."""
-    (batch, m, n, _), target, strategy = request.sizes, request.target, request.strategy
+    target, strategy = request.target, request.strategy
     if strategy.joined and strategy.splits != 1:
         return []
     if strategy.splits or target.software or target.serial:
         return [strategy.splits or 1]
-    room = SPLIT_BYTES // max(1, batch * m * n * request.precision.sum.itemsize)
     filling = target.processors // blocks
     wanted = (1, cdiv(filling, 2), filling, 2 * target.processors // blocks * (filling < 3))
-    return sorted({max(1, min(each, most, room, _MAX_SPLITS)) for each in wanted})
+    return sorted({max(1, min(each, most, splits_with_room(request), _MAX_SPLITS)) for each in wanted})
 
 
 def _joined_splits(request: Request, block: Pair, blocks: int, most: int) -> list[int]:
-    """Those whose clusters all run at once, unless others are asked for."""
+    """The sizes of cluster at which every block runs in the first wave, unless the strategy asks for others."""
     target, strategy = request.target, request.strategy
     counts = range(2, MAX_CLUSTER + 1) if strategy.splits is None else [strategy.splits] * (strategy.splits > 1)
     if strategy.joined:
@@ -117,6 +124,7 @@ def _joined_splits(request: Request, block: Pair, blocks: int, most: int) -> lis
 def _time(
     request: Request, block: Pair, blocks: int, splits: int, joined: bool, clocks: float, traits: Traits
 ) -> float:
+    """In clocks: the waves of blocks along K, then each wave's stores, then adding up the splits."""
     (batch, m, n, k), processors = request.sizes, request.target.processors
     places = splits * resident_clusters(processors, splits) if joined else processors
     full_waves, last_wave = divmod(blocks * splits - 1, places)
@@ -127,6 +135,7 @@ def _time(
     a_empty, b_empty = -m % block[0], -n % block[1]
     moved = (block[0] - a_empty * a_share) * a_bytes + (block[1] - b_empty * b_share) * b_bytes
     filled = (a_empty % 64 if traits.rests else a_empty) * a_share + b_empty * b_share
+    # For each element of K: `own` is what a block would take alone, and `shared` what all ask of the L2 and DRAM.
     own = max(clocks, moved / _LINK_RATE + (traits.box_depth and filled * _EMPTY_ROW_CLOCKS / traits.box_depth))
 
     repeats = max(0, counts[0] - 1 if n > 8 * m else counts[1] - 1 if m > 8 * n else 0)

@@ -52,7 +52,7 @@ class Summation:
     by_columns: bool
     # How many neighbours each thread adds up. The sums' rows are padded to a multiple of it.
     run: int
-    # How many splits a thread reads from at a time. There may be fewer, or more.
+    # How many splits a thread reads from at a time. A call may have any number of them.
     at_once: int
 
     def grid(self, batch: Size, m: Size, n: Size) -> tuple[Size, Size, Size]:

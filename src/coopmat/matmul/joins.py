@@ -19,7 +19,7 @@ _RUN = 4
 
 
 class Inbox(NamedTuple):
-    # By subgroup, other workgroup, run and lane.
+    # [owned subgroup, sender, run, each lane's sums of that run]
     sums: View
     arrived: MbarrierArray
 
@@ -36,6 +36,7 @@ class Join:
 
     @property
     def owned(self) -> int:
+        """How many subgroups' sums a workgroup finishes. The last ranks may have fewer, or none."""
         return -(-self.subgroups // self.splits)
 
     @property
@@ -68,7 +69,7 @@ class Join:
             finish([part.type.from_elements(totals[at * each : (at + 1) * each]) for at, part in enumerate(parts)])
 
     def _place(self, sender: Index, owner: Index, number: int) -> tuple[Index, Index, Index]:
-        """Each of the others takes the place of its rank, but for the last, which takes the owner's."""
+        """Where a run lands in the owner's inbox. The owner sends nothing, so the last rank uses its place."""
         return (
             cm.minimum(cm.where(sender == self.splits - 1, owner, sender), self.splits - 2),
             number,

@@ -18,7 +18,7 @@ from coopmat.matmul.request import Design, Request, Source
 from coopmat.matmul.schedule import Block, Schedule
 from coopmat.matmul.stages import DEPTH, OUTER, Layout, Slab
 from coopmat.matmul.tiles import Fragments, Registers, Tile, VectorMatrix
-from coopmat.targets import Feature
+from coopmat.targets import Feature, Target
 from coopmat.targets.nvidia import MAX_CLUSTER, TMA_MAX_BOX, WARPGROUP_SIZE
 
 # Each loop's class, and how many stages it has unless told.
@@ -46,6 +46,18 @@ def require(condition: object, message: str) -> None:
         raise InvalidConfigError(message)
 
 
+def require_threads(target: Target, threads: int) -> None:
+    if threads > target.max_workgroup_size:
+        raise UnavailableError(f"it needs {threads} threads, and {target.name} allows {target.max_workgroup_size}")
+
+
+def require_shared_bytes(target: Target, nbytes: int) -> None:
+    if nbytes > target.max_shared_bytes:
+        raise UnavailableError(
+            f"it needs {nbytes:,} bytes of shared memory, and {target.name} allows {target.max_shared_bytes:,}"
+        )
+
+
 def _power_of_two_in(size: int) -> int:
     return size & -size
 
@@ -67,7 +79,8 @@ class Kit(ABC):
     def shapes(self) -> Iterator[Shape]: ...
 
     @abstractmethod
-    def depths(self, shape: Shape) -> list[int]: ...
+    def depths(self, shape: Shape) -> list[int]:
+        """The lengths along K to try for a stage, best first."""
 
     @abstractmethod
     def tile(self, shape: Shape, block: Block) -> Tile: ...
@@ -77,6 +90,7 @@ class Kit(ABC):
         """How operand 0 or 1 must lie in global memory, and its slab with one stage."""
 
     def forced(self, tile: Tile) -> dict[str, object]:
+        """The options of a `Strategy` that would choose this tile again."""
         return {}
 
     def occupancy(self, tile: Tile) -> int:
@@ -159,11 +173,8 @@ class Kit(ABC):
         sums = math.prod(shape.share) * self.request.precision.sum.itemsize // target.subgroup_size
         factors = sum(shape.share) * _FACTOR_BYTES // target.subgroup_size
         coded = algorithm.a.coded or algorithm.b.coded  # which cannot be cut short, as a round's last steps must be
-        return (
-            1
-            if target.software or coded or (sums + factors + 2 * slab) // 4 + _SPARE_REGISTERS > target.registers
-            else 2
-        )
+        fits = (sums + factors + 2 * slab) // 4 + _SPARE_REGISTERS <= target.registers
+        return 2 if fits and not (target.software or coded) else 1
 
     def _specialize(self, algorithm: loops.Specialized, shape: Shape) -> loops.Specialized:
         strategy, target, threads = self.strategy, self.request.target, algorithm.tile.threads
@@ -183,26 +194,17 @@ class Kit(ABC):
         if shape.joined:
             require(strategy.tile == "wgmma", "only wgmma's splits can be joined")
             schedule = replace(algorithm.schedule, joined=shape.splits)
+        loaders = WARPGROUP_SIZE if registers or strategy.tile == "wgmma" else target.subgroup_size
+        rests = sizing.rests(shape.block) and not algorithm.tile.loads_itself
+        bands = shape.block[0] // shape.share[0] if rests else 1
         return replace(
-            algorithm,
-            schedule=schedule,
-            loaders=algorithm.loaders
-            or (WARPGROUP_SIZE if registers or strategy.tile == "wgmma" else target.subgroup_size),
-            registers=registers,
-            bands=shape.block[0] // shape.share[0]
-            if sizing.rests(shape.block) and not algorithm.tile.loads_itself
-            else 1,
+            algorithm, schedule=schedule, loaders=algorithm.loaders or loaders, registers=registers, bands=bands
         )
 
     def _check(self, algorithm: loops.Staged) -> None:
         target, threads = self.request.target, algorithm.geometry.threads
-        if threads > target.max_workgroup_size:
-            raise UnavailableError(f"it needs {threads} threads, and {target.name} allows {target.max_workgroup_size}")
-        if algorithm.shared_bytes > target.max_shared_bytes:
-            raise UnavailableError(
-                f"it needs {algorithm.shared_bytes:,} bytes of shared memory, "
-                f"and {target.name} allows {target.max_shared_bytes:,}"
-            )
+        require_threads(target, threads)
+        require_shared_bytes(target, algorithm.shared_bytes)
         require(self.strategy.tile != "wgmma" or threads % WARPGROUP_SIZE == 0, "with wgmma, loaders come in fours")
         crew = Crew(0, algorithm.loaders or algorithm.tile.threads, target.subgroup_size)
         for pattern, slab in zip(self.reader.patterns, (algorithm.a, algorithm.b), strict=False):

@@ -46,7 +46,10 @@ class _MatrixKit(Kit):
         return {"subgroup_tile": tile.share, "register_tile": tile.mma.shape}
 
     def _writer(self, shape: Shape, held: tuple[int, int], width: int, least: int) -> Writer | None:
-        """For subgroups that each hold this much of a block, if pieces of `least` columns or more make up `width`."""
+        """A writer for subgroups that each hold `held` of a block.
+
+        None if results go straight from the registers: as they must, unless `width` is whole pieces of `least` or more.
+        """
         request = self.request
         sums = Source(request.precision.sum, request.sums_axis, BUFFER_ALIGNMENT)
         out = request.out if shape.splits == 1 or shape.joined else sums

@@ -38,7 +38,7 @@ from coopmat.matmul.schedule import Block
 from coopmat.targets import Target
 from coopmat.targets.cpu import TILE_SIDE
 
-# Of a panel, in what each lane takes at once. Where bytes are multiplied as f32, 256 × 255² is just under its 2^24.
+# A panel's length along K, in elements or words of them. Bytes that are summed in f32 stay exact: 256 × 255² < 2^24.
 _DEPTH = 256
 _MOST_ROWS = 1024
 _STRIP_BYTES = (512, 2048)
@@ -170,7 +170,7 @@ class Packed(Algorithm):
                         buffers.finish(sums.window((0, 0), shape), output, *corner)
 
     def _pack_a(self, source: View, packed: View, steps: Index) -> bool | Value:
-        """This and `_pack_b` tell whether the multiplier would lose something of what they packed."""
+        """This and `_pack_b` tell whether what they packed is *delicate*: so small that it `may_be_flushed`."""
 
         def put(row: Index, k: Index, value: Value) -> None:
             packed.store((row, k), value ^ self.multiplier.flip if self.multiplier.flip else value, checked=False)

@@ -56,7 +56,7 @@ class Schedule:
     cluster: int = 1
     # If not 0, only this many workgroups start, and each takes block after block.
     resident: int = 0
-    # Workgroups that take the same block, and a share of K each. They are a cluster instead of those above.
+    # Workgroups that take the same block, and a share of K each, as one cluster. Then `cluster` must be 1.
     joined: int = 1
 
     def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:

@@ -16,9 +16,9 @@ from coopmat.targets import MmaConfig
 # With more vectors than this, a GPU does better to stage both operands, and a CPU to pack the matrix.
 MOST_VECTORS, MOST_STREAMED_ROWS = 8, 4
 
-# For a warpgroup, in clocks, and fitted with the figures in `costs`: the least in which it turns a stage over;
+# These three were fitted with the figures in `costs`. A warpgroup takes at least so long over a stage.
 _STEP_CLOCKS = 231
-# and for each element of K, what a decoding block takes at least, and for each of its rows.
+# Decoding one element of K takes a block so long, and so much longer for each of its rows.
 _DECODING_CLOCKS, _ROW_DECODING_CLOCKS = 0.8, 0.036
 # Each new kernel keeps its first caller waiting for a second. So that all values of M share a dozen or two,
 # each unusual thing about a block must promise this gain. That costs about 2% on average.
@@ -26,6 +26,7 @@ _UNUSUAL = 1.083
 
 
 def _pairs(request: Request, share: Pair | None, shares: list[Pair], teams: list[Pair]) -> Iterator[tuple[Pair, Pair]]:
+    """Blocks, each with a share of it. `teams` count the shares down and across; `share` is one that was forced."""
     block = request.strategy.block
     if block is None:
         for each, (down, across) in itertools.product([share] if share else shares, teams):
@@ -84,6 +85,7 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
 
 
 def _oddities(shape: Shape, swapped: bool) -> int:
+    """In how many ways it differs from the blocks that most products use."""
     height, width = shape.block
     lopsided = height > 128 or (height < 128 < width)
     return sum((lopsided, swapped and width > 64, width > 32 and width % 32 > 0, shape.splits > 1 and not shape.joined))

@@ -48,7 +48,7 @@ class Arrangement:
 
 @lru_cache(maxsize=512)
 def arrangement(config: MmaConfig, role: Role, lanes: int, width: int) -> Arrangement:
-    """Where a subgroup holds only some of a fragment's rows, the arrangement is of the first subgroup's."""
+    """For wgmma, whose rows are spread over four subgroups, it is the arrangement of the first one's 16 rows."""
     shape = config._shape_of(role)
     if config._layouts is None:
         flat = np.arange(-(-math.prod(shape) // lanes) * lanes).reshape(-1, lanes) % math.prod(shape)

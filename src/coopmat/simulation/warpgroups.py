@@ -58,7 +58,7 @@ def _sources(operand: ops.Value | ops.SharedOperand) -> list[ops.Value]:
 
 @lru_cache(maxsize=8)
 def _operand_holders(kernel: ir.Kernel) -> list[ops.Value | ir.Variable]:
-    """The values and variables that hold its A operands."""
+    """The values and variables that hold the A operands of its wgmma."""
     products = (each for each in kernel.operations if isinstance(each, ops.WarpgroupMulAdd))
     sources = {source for product in products for source in _sources(product.a)}
     return [*sources, *(each.variable for each in sources if isinstance(each, ops.Read))]
@@ -120,7 +120,7 @@ class Member(Part):
         self.unfenced: dict[ir.Buffer, ops.Operation] = {}
         self.defined: dict[ir.Buffer, set[int]] = {}
         self.in_flight: list[Product] = []
-        # Those that no wait has covered.
+        # The commits that no wait has covered.
         self.groups: deque[Instruction] = deque()
 
     def reach(self, operation: ops.Operation, *operands: ops.Value) -> Instruction:

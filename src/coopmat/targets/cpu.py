@@ -42,7 +42,7 @@ class InstructionSet(NamedTuple):
 
     @property
     def marks(self) -> frozenset[str]:
-        """What `Target.extensions` holds, from which the writer finds its way back here."""
+        """What a target's `extensions` hold. `instruction_set` finds this set by them."""
         return self.extensions | {self.machine}
 
     @property

@@ -67,9 +67,8 @@ class Elementary(Arithmetic):
     def _round(self, x: Operand) -> tuple[Operand, Operand]:
         """The nearest whole number, as a float and as an integer."""
         shifted = self.combine("fadd", x, _ROUNDER)
-        return self.combine("fsub", shifted, _ROUNDER), self.combine(
-            "sub", self._bits(shifted), float32.encode(_ROUNDER)
-        )
+        whole = self.combine("fsub", shifted, _ROUNDER)
+        return whole, self.combine("sub", self._bits(shifted), float32.encode(_ROUNDER))
 
     def _power_of_two(self, power: Operand) -> Operand:
         bits = self.combine("shl", self.combine("add", power, float32.bias), _FRACTION_BITS)

@@ -10,8 +10,8 @@ from coopmat.errors import UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT, VECTOR_LANES
 from coopmat.lang import cdiv
 from coopmat.lang.conversions import working_type
-from coopmat.matmul.costs import SPLIT_BYTES
-from coopmat.matmul.kits import require
+from coopmat.matmul.costs import splits_with_room
+from coopmat.matmul.kits import require, require_shared_bytes, require_threads
 from coopmat.matmul.matvec import simple
 from coopmat.matmul.matvec.base import Dot, Matvec
 from coopmat.matmul.matvec.coalesced import ByColumns, ByRows
@@ -41,10 +41,7 @@ def designs(request: Request) -> Iterator[Design]:
     if strategy.reader not in kernels:
         require(not (strategy.block or strategy.register_tile), "its sizes are fixed")
     algorithm, inferred = kernels.get(strategy.reader or "", _simple)(request)
-    if algorithm.threads > target.max_workgroup_size:
-        raise UnavailableError(
-            f"it needs {algorithm.threads} threads, and {target.name} allows {target.max_workgroup_size}"
-        )
+    require_threads(target, algorithm.threads)
     splits = strategy.splits or (_splits(request, algorithm) if strategy.reader in kernels else 1)
     yield Design(algorithm, replace(strategy, splits=splits, **inferred), request.a, request.b)  # type: ignore[arg-type]
 
@@ -53,8 +50,7 @@ def _splits(request: Request, algorithm: Matvec) -> int:
     """Only a matrix with few rows, and long ones, needs them."""
     (batch, m, n, k), target = request.sizes, request.target
     workgroups = max(1, batch * cdiv(m, algorithm.block.m) * cdiv(n, algorithm.block.n))
-    room = SPLIT_BYTES // max(1, batch * m * n * request.precision.sum.itemsize)
-    most = min(2 * target.processors // workgroups, k // max(8 * algorithm.step, 2048), room)
+    most = min(2 * target.processors // workgroups, k // max(8 * algorithm.step, 2048), splits_with_room(request))
     return most if most >= 4 and not target.software else 1
 
 
@@ -101,11 +97,7 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
 
 
 def _check_room(request: Request, sums: int) -> None:
-    needed, target = sums * working_type(request.precision.sum).itemsize, request.target
-    if needed > target.max_shared_bytes:
-        raise UnavailableError(
-            f"it needs {needed:,} bytes of shared memory, and {target.name} allows {target.max_shared_bytes:,}"
-        )
+    require_shared_bytes(request.target, sums * working_type(request.precision.sum).itemsize)
 
 
 def _row_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
@@ -192,6 +184,7 @@ def _fragment_sizes(request: Request, mma: MmaConfig) -> tuple[int, int, int, in
     (batch, m, n, k), target, format = request.sizes, request.target, request.a.quantized
     vectors, bits = _power_of_two(n, mma.n, 4 * mma.n), 8 * request.a.element_bytes
     tiles = cdiv(batch * cdiv(m, mma.m) * cdiv(n, vectors), target.processors)
+    # Weights that take few registers to decode.
     light = format and bits <= 4 and len(format.factors) == 1 and request.a.depth_extent % orders.STEP == 0
     if vectors == mma.n:
         rows, step = mma.m, orders.STEP * (2 if k >= 2048 and format else 1)

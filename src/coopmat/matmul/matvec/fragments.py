@@ -44,6 +44,7 @@ class OnFragments(Matvec):
     # How many neighbours a lane takes before the next lane's.
     run_length: int
     occupancy: int
+    # Whether the weights never change, so that they may be read before the previous launch has ended.
     settled: bool
 
     @property
