@@ -218,3 +218,34 @@ def test_a_wrong_winner_is_caught(cold_cache, monkeypatch):
     a = np.ones((150, 151), "f4")
     with pytest.raises(cm.DeviceError, match="disagrees with the naive kernel"):
         cm.matmul(a, a.T, strategy="tuned")
+
+
+def test_the_check_of_a_winner_that_fills_shared_memory_fits_too(cold_cache, monkeypatch):
+    strategy, device = cm.Strategy("specialized/tma/wgmma", block=(128, 96, 64)), cm.device("sim:sm_90a")
+    a, b = random((16, 64), "bf16"), random((32, 64), "bf16").T
+    winner = cm.plan(a, b, strategy=strategy, device=device)
+    with pytest.raises(cm.UnavailableError, match="shared memory"):
+        cm.plan(a, b, out_dtype="f32", strategy=winner.strategy, device=device)
+    monkeypatch.setattr(tuner, "_candidates", lambda *_: [winner._pipeline])
+    monkeypatch.setattr(tuner, "_seconds", lambda *_: 1.0)
+    assert_product(cm.matmul(a, b, strategy="tuned", device=device), a, b)
+
+
+@pytest.mark.parametrize(
+    ("width", "along_k", "cluster"), [(144, True, 2), (136, True, 1), (160, False, 2), (144, False, 1)]
+)
+def test_b_is_shared_only_where_a_forced_block_can_be_halved(width, along_k, cluster):
+    a, b = cm.Spec((256, 4096), "bf16"), cm.Spec((4096, 4096), "bf16")
+    strategy = cm.Strategy("specialized/tma/wgmma", block=(128, width, 64), splits=1)
+    assert cm.plan(a, b.mT if along_k else b, strategy=strategy, target="sm_90a").strategy.cluster == cluster
+
+
+@pytest.mark.parametrize(("rows", "widest"), [(192, 200), (256, 136)])
+def test_a_wgmma_that_the_assembler_would_refuse_is_refused_first(rows, widest):
+    def plan(width):
+        strategy = cm.Strategy("specialized/tma/wgmma", block=(rows, width, 32), subgroup_tile=(64, width))
+        return hopper(1024, 4096, 4096, strategy=strategy)
+
+    assert plan(widest).strategy.block == (rows, widest, 32)
+    with pytest.raises(cm.InvalidConfigError, match="too few registers"):
+        plan(widest + 8)

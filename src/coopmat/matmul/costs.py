@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from coopmat.lang import cdiv
 from coopmat.matmul.request import Request
+from coopmat.matmul.stages import OUTER
 from coopmat.targets import Feature
 from coopmat.targets.nvidia import MAX_CLUSTER, resident_clusters
 
@@ -79,6 +80,9 @@ def shares_b(request: Request, block: Pair) -> bool:
     """Whether two workgroups should load B together: if the operands dwarf the L2, or only they read a long B."""
     (_, m, n, k), rows = request.sizes, cdiv(request.sizes.m, block[0])
     if request.strategy.loop != "specialized" or not request.target.has(Feature.WGMMA) or min(block) < 128 or rows % 2:
+        return False
+    # A forced width may not halve into what TMA loads: rows in eights, or 32 bytes of each where B lies along N.
+    if block[1] // 2 % (8 if request.b.axis != OUTER else max(8, 32 // request.b.dtype.itemsize)):
         return False
     return n > 8 * m and k >= 1024 if rows == 2 else (m + n) * k * request.a.element_bytes >= _SHARING_BYTES
 

@@ -18,8 +18,9 @@ from coopmat.matmul.request import Design, Request, Source
 from coopmat.matmul.schedule import Block, Schedule
 from coopmat.matmul.stages import DEPTH, OUTER, Layout, Slab
 from coopmat.matmul.tiles import Fragments, Registers, Tile, VectorMatrix
+from coopmat.matmul.warpgroups import Warpgroups
 from coopmat.targets import Feature, Target
-from coopmat.targets.nvidia import MAX_CLUSTER, TMA_MAX_BOX, WARPGROUP_SIZE
+from coopmat.targets.nvidia import MAX_CLUSTER, REGISTER_FILE, TMA_MAX_BOX, WARPGROUP_SIZE
 
 # Each loop's class, and how many stages it has unless told.
 _LOOPS: dict[str, tuple[type[loops.Staged], int]] = {
@@ -36,6 +37,8 @@ _LOOPS: dict[str, tuple[type[loops.Staged], int]] = {
 }
 # What a compiler holds of each row of A and B while it multiplies, and the registers that it needs for addresses.
 _FACTOR_BYTES, _SPARE_REGISTERS = 64, 12
+# ptxas refuses a wgmma unless each thread starts with this many registers besides those of its sums.
+_WGMMA_SPARE_REGISTERS = 26
 WIDEST_SWIZZLE, NARROWEST_SWIZZLE = 128, 32
 # By the number of multiplying warpgroups: registers for each loading thread, and for each multiplying one.
 _REGISTER_SPLITS = {2: (40, 232), 3: (32, 160)}
@@ -205,7 +208,14 @@ class Kit(ABC):
         target, threads = self.request.target, algorithm.geometry.threads
         require_threads(target, threads)
         require_shared_bytes(target, algorithm.shared_bytes)
-        require(self.strategy.tile != "wgmma" or threads % WARPGROUP_SIZE == 0, "with wgmma, loaders come in fours")
+        if isinstance(algorithm.tile, Warpgroups):
+            require(threads % WARPGROUP_SIZE == 0, "with wgmma, loaders come in fours")
+            mma = algorithm.tile.mma
+            sums = mma.m * mma.n * mma.acc_dtype.bits // 32 // WARPGROUP_SIZE
+            require(
+                sums + _WGMMA_SPARE_REGISTERS <= REGISTER_FILE // threads // 8 * 8,
+                f"{threads} threads have too few registers each for {mma}; choose a smaller block",
+            )
         crew = Crew(0, algorithm.loaders or algorithm.tile.threads, target.subgroup_size)
         for pattern, slab in zip(self.reader.patterns, (algorithm.a, algorithm.b), strict=False):
             next(pattern(slab, crew))  # which raises if the threads cannot share this slab

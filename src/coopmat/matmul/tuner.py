@@ -128,7 +128,8 @@ def _check(winner: Pipeline, operands: Operands, device: Device, stream: int) ->
     corners = _corner(a, far, rows, k), _corner(b, far, k, columns), _corner(whole.out, far, rows, columns)
     part = Operands(*corners, 1, 0, ())
     precision, results = replace(winner.problem.precision, result=total, epilogue=working_type(total)), []
-    for strategy, each in ((winner.strategy, whole), (Strategy("naive"), part)):
+    # Unrounded sums take more shared memory on their way out, which may leave room for fewer stages.
+    for strategy, each in ((replace(winner.strategy, stages=None), whole), (Strategy("naive"), part)):
         problem = Problem.of(each, (), Epilogue(), precision, target)
         planner.named(strategy, problem, each.sizes, target).run(each, device, stream)
         results.append(np.empty(part.out.shape, total.numpy))

@@ -57,6 +57,7 @@ class Program(ABC):
                 raise OperandValueError(
                     f"TMA stores {CHUNK_BYTES} bytes at a time, so it would write past the rows of "
                     f"`{names[each.argument]}`, which are {tensor.shape[each.axes[0]]} elements of {tensor.dtype} long"
+                    "; if this is a plan, make another for these sizes"
                 )
 
     @staticmethod
