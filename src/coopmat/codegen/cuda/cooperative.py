@@ -37,17 +37,28 @@ def _sum_type(config: MmaConfig) -> str:
 class CudaWriter(ScalarWriter):
     def preamble(self) -> None:
         super().preamble()
+        if self.maps or self.kernel.mbarriers:
+            with self.braces("if (threadIdx.x == 0)"):  # the hardware would take several threads' one by one
+                self._set_up_copies()
+        if self.kernel.mbarriers:
+            self.write_barrier(ops.Barrier("workgroup"))
+            if self.kernel.geometry.cluster > 1:  # relaxed, since a release would wait for the whole memory system
+                self.asm("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
+    def _set_up_copies(self) -> None:
         for name in self.maps.values():
-            with self.braces("if (threadIdx.x == 0)"):
-                self.asm("prefetch.tensormap [%0];", [("l", f"&{name}")])
+            self.asm("prefetch.tensormap [%0];", [("l", f"&{name}")])
         for barriers in self.kernel.mbarriers:
-            with self.braces(f"for (int i = threadIdx.x; i < {barriers.count}; i += {self.kernel.geometry.threads})"):
+            with self.braces(f"for (int i = 0; i < {barriers.count}; ++i)"):
                 address = f"shared_address + {self.kernel.shared_offsets[barriers]} + 8 * i"
                 self.asm(f"mbarrier.init.shared.b64 [%0], {barriers.arrivals};", [("r", address)])
-        if self.kernel.mbarriers:
-            if self.version >= 90:
-                self.asm("fence.mbarrier_init.release.cluster;")
-            self.write_barrier(ops.Barrier("cluster" if self.kernel.geometry.cluster > 1 else "workgroup"))
+        if self.kernel.mbarriers and self.version >= 90:
+            self.asm("fence.mbarrier_init.release.cluster;")
+
+    def write_for(self, operation: ops.For) -> None:
+        if any(isinstance(each, ops.TensorLoad) for each in ops.walk(operation.body)):
+            self.line("#pragma unroll 1")  # left to itself, the compiler makes four copies, which are slower
+        super().write_for(operation)
 
     # ---- Subgroups and barriers
 

@@ -30,7 +30,9 @@ _FORMATS = {int32: "%d", uint32: "%u", int64: "%lld", uint64: "%llu", float32: "
 _MAX_PRINT_ARGUMENTS = 32
 # For lop3, the truth tables of `x & y | z` and `x & y ^ z`.
 _MASK_TABLES = {"or": 0xEA, "xor": 0x6A}
-_STREAMING = "ld.global.L1::no_allocate"
+# Loads of weights that never change. Whole lines of codes are read once, so they are kept out of the L1. Factors are
+# read a few bytes at a time, and a pipelined loop waits far less for them on the read-only path.
+_STREAMING, _READ_ONLY = "L1::no_allocate.v4.u32", {2: "nc.u16", 4: "nc.b32", 8: "nc.v2.b32"}
 
 
 def ptx_type(dtype: DType) -> str:
@@ -186,14 +188,16 @@ class ScalarWriter(c_family.Writer):
         self.known[operation] = [self.instruction(f"dp4a.{types} %0, %1, %2, %3;", operation.type.dtype, *inputs)]
 
     def write_load(self, operation: ops.Load) -> None:
-        """Weights that are read once, a whole line at a time, are kept from pushing anything else out of the L1."""
-        if not (operation.buffer.settled and operation.type.nbytes == 16 and operation.type.dtype.bits == 8):
+        bits, nbytes = operation.type.dtype.bits, operation.type.nbytes
+        form = _STREAMING if (bits, nbytes) == (8, 16) else _READ_ONLY.get(nbytes)
+        if not (operation.buffer.settled and form and bits <= 32):
             super().write_load(operation)
             return
         results = [(f"+{letter[1:]}", word) for letter, word in self.results(operation)]
         self.line(" = ".join([*self.words(operation), "0;"]))
-        guard = self.word(operation.guard) if operation.guard else "true"
-        text = f"{{.reg .pred p; setp.ne.b32 p, %5, 0; @p {_STREAMING}.v4.u32 {{%0, %1, %2, %3}}, [%4];}}"
+        guard, count = self.word(operation.guard) if operation.guard else "true", len(results)
+        words = ", ".join(f"%{number}" for number in range(count))
+        text = f"{{.reg .pred p; setp.ne.b32 p, %{count + 1}, 0; @p ld.global.{form} {{{words}}}, [%{count}];}}"
         inputs = [("l", self.pointer(operation.buffer, operation.index)), ("r", f"(int){guard}")]
         self.asm(text, inputs, results, memory=False)
 
