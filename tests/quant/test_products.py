@@ -13,7 +13,7 @@ import coopmat as cm
 from coopmat.dtypes import as_dtype
 
 HOPPER = ["sim:sm_90a", "cuda"]
-WGMMA = "specialized/tma/wgmma"
+WGMMA, SLICED = "specialized/tma/wgmma", "specialized/tma/mma"
 
 
 def check(device, a, b, left, right, *, out="f32", rounded=None, **options):
@@ -25,6 +25,12 @@ def check(device, a, b, left, right, *, out="f32", rounded=None, **options):
     # Scaling a block's sum rounds twice more; an offset's share of the sum may be larger than the sum.
     epsilon = as_dtype(rounded).epsilon / 2 if rounded else 8 * cm.float32.epsilon
     assert_product(result.read(), left, right, factor_epsilon=epsilon)
+
+
+def open_hopper(where):
+    if not (device := open_device(where)).target.has(cm.Feature.WGMMA):
+        pytest.skip("needs a real GPU with wgmma")
+    return device
 
 
 def check_layer(device, scheme, m, dtype, *, prepared=False, n=37, k=300, **options):
@@ -54,9 +60,7 @@ def test_weights_go_straight_to_the_matrix_unit_unrounded(where, scheme):
 @pytest.mark.parametrize("scheme", [each for each in SCHEMES if "8x1" not in each])
 @pytest.mark.parametrize("where", HOPPER)
 def test_wgmma_takes_weights_that_are_rounded_exactly_once(where, scheme):
-    device, number = open_device(where), SCHEMES.index(scheme)
-    if not device.target.has(cm.Feature.WGMMA):
-        pytest.skip("needs a real GPU with wgmma")
+    device, number = open_hopper(where), SCHEMES.index(scheme)
     weights, values = random_quantized((70, 300), scheme, device)
     x = random((20, 300), ("bf16", "f16")[number % 3 == 1])
     weights = cm.prepare(weights) if number % 4 else weights
@@ -70,15 +74,85 @@ def test_two_vectors_at_a_time_keep_short_blocks_apart(where, scheme):
     check_layer(open_device(where), scheme, 3, "bf16", prepared=len(scheme) == 4, k=1001, strategy=strategy)
 
 
+@pytest.mark.parametrize("scheme", [each for each in SCHEMES if "8x1" not in each])
+@pytest.mark.parametrize("where", HOPPER)
+def test_staged_weights_reach_mma_unrounded(where, scheme):
+    number = SCHEMES.index(scheme)
+    strategy = cm.Strategy(SLICED, block=(32, 16, 256), stages=2)
+    dtype = ("bf16", "f16")[number % 3 == 2]
+    check_layer(open_hopper(where), scheme, 11, dtype, prepared=number % 4 != 1, k=700, strategy=strategy)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"block": (64, 16, 512), "splits": 2, "joined": True},
+        {"block": (48, 8, 128), "splits": 6, "joined": True},
+        {"block": (32, 16, 1024), "splits": 4, "joined": True},  # more splits than steps
+        {"block": (48, 24, 256), "splits": 2, "joined": False},
+        {"block": (64, 32, 512), "subgroup_tile": (16, 16), "stages": 2},
+        {"block": (16, 16, 256), "cluster": 2},
+        {"block": (16, 8, 512), "persistent": True, "order": "grouped"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("where", HOPPER)
+def test_slices_of_k_add_up_under_any_schedule(where, options):
+    device = open_hopper(where) if where == "cuda" else cm.simulator(cm.target("sm_90a").replace(processors=2))
+    (weights, values), x, bias = (
+        random_quantized((75, 1100), SCHEMES[0], device),
+        random((19, 1100), "bf16"),
+        random((75,), "f32"),
+    )
+    strategy = cm.Strategy(SLICED, **options)
+    result = cm.matmul(x, cm.prepare(weights).mT, bias, out_dtype="f32", epilogue=cm.relu, strategy=strategy)
+    assert_product(result, x, values.T, finish=lambda exact: np.maximum(exact + bias, 0))
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"block": (24, 16, 256)}, "multiples of 16×8"),
+        ({"block": (32, 12, 256)}, "multiples of 16×8"),
+        ({"block": (64, 32, 256), "subgroup_tile": (64, 32)}, "up to 1024 sums"),
+        ({"block": (32, 16, 384)}, "1, 2, 4 or 8 times 128"),
+        ({"block": (32, 16, 256), "splits": 3, "joined": True}, "cannot share 32 rows"),
+    ],
+)
+def test_slices_that_do_not_fit_are_refused(options, says):
+    weights = cm.Spec((512, 512), cm.QuantScheme("q4s", block=128))
+    with pytest.raises(cm.InvalidConfigError, match=says):
+        cm.plan(cm.Spec((16, 512), "bf16"), weights.mT, strategy=cm.Strategy(SLICED, **options), target="sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "m", "pitch", "target", "name"),
+    [
+        ("q4s,block=128", 8, 4096, "sm_90a", "matvec/mma"),
+        ("q4s,block=128", 9, 4096, "sm_90a", SLICED),
+        ("q4s,block=128", 33, 4096, "sm_90a", WGMMA),
+        ("q4s,block=128", 16, 4097, "sm_90a", "matvec/mma"),  # which needs no copy of the vectors
+        ("q4s,block=128", 16, 4096, "sm_80", "matvec/mma"),
+        ("q4_k", 16, 4096, "sm_90a", "matvec/mma"),
+    ],
+)
+def test_auto_stages_weights_only_for_enough_vectors(scheme, m, pitch, target, name):
+    x, weights = np.zeros((m, pitch), "f2")[:, :4096], cm.Spec((4096, 4096), cm.QuantScheme(scheme))
+    assert cm.plan(x, weights.mT, target=target).strategy.name == name
+
+
+def test_a_few_rows_of_bytes_keep_to_wgmma():
+    weights = cm.Spec((4096, 4096), cm.QuantScheme("q8s", block=128))
+    assert cm.plan(cm.Spec((16, 4096), "i8"), weights.mT, target="sm_90a").strategy.name == WGMMA
+
+
 def decodes(name):
     return "async" not in name and "tma" not in name and name not in ("packed", "streamed")
 
 
 @pytest.mark.parametrize("where", ["sim:sm_90a", "cuda"])
 def test_a_cluster_shares_k(where):
-    device = open_device(where)
-    if not device.target.has(cm.Feature.WGMMA):
-        pytest.skip("needs a real GPU with wgmma")
+    device = open_hopper(where)
     x, (weights, exact) = random((13, 1120), "bf16"), random_quantized((200, 1120), "q4_0", device)
     result = cm.matmul(
         x, cm.prepare(weights).mT, strategy=cm.Strategy(WGMMA, block=(192, 16, 128), splits=3, joined=True)

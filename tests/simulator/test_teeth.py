@@ -47,6 +47,8 @@ class Scenario(NamedTuple):
     scheme: str | None = None
     # Of the last block.
     missing_rows: int = 0
+    # Along K. Unless given, there are enough to go round the ring, which itself keeps one block from the next.
+    steps: int = 0
 
 
 def scenarios(name):
@@ -56,6 +58,10 @@ def scenarios(name):
     yield Scenario(small)
     if name in ("specialized/tma/wgmma", "double_buffering/tma/wgmma"):
         yield Scenario({"block": (128, 32, 128), "subgroup_tile": (64, 32), "stages": 2}, scheme="q4s")
+    if name == "specialized/tma/mma":
+        sliced = {"block": (32, 16, 256), "stages": 2}
+        yield Scenario(sliced | {"persistent": True}, scheme="q4s", steps=1)
+        yield Scenario(sliced | {"splits": 2, "joined": True}, scheme="q4s", steps=6)
     if strategy.reader not in (None, *family.readers[-1:]):
         return
     if strategy.tile == "cmma":
@@ -119,7 +125,8 @@ def launches(name, scenario, run=True):
         return []
     m, n, k = strategy.block or (16, 16, 16)
     # A persistent workgroup takes two blocks.
-    m, n, k = m * (strategy.cluster or 1), n * (1 + bool(strategy.persistent)), k * ((strategy.stages or 2) + 1)
+    m, n = m * (strategy.cluster or 1), n * (1 + bool(strategy.persistent))
+    k *= scenario.steps or (strategy.stages or 2) + 1
     a, b, out = operands(scenario, max(m - scenario.missing_rows, 2), max(n, 16), k)
     device.launches, device.runs = [], run
     cm.matmul(a, b, out=out, strategy=strategy, device=device)

@@ -12,6 +12,12 @@ from coopmat.matmul.epilogue import Epilogue, Output
 from coopmat.matmul.formulas import Size
 
 
+def take_over() -> None:
+    """Waits for the previous launch, and then lets the next one get ready."""
+    cm.await_previous_launch()
+    cm.release_next_launch()
+
+
 class Algorithm(ABC):
     """A frozen choice of parts and sizes. Equal ones make equal code."""
 
@@ -24,10 +30,9 @@ class Algorithm(ABC):
         """The least length of K that is worth a split of its own."""
         return 1
 
-    @property
-    def starts_early(self) -> bool:
-        """Whether it asks for its first weights before it waits for the previous launch, as it then must."""
-        return False
+    def enter(self) -> None:
+        """What the kernel begins with. An algorithm that has work to do first must wait for itself."""
+        take_over()
 
     @abstractmethod
     def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:
@@ -50,9 +55,7 @@ class Recipe:
     epilogue: Epilogue
 
     def run(self, a: View, b: View, output: Output) -> None:
-        if not self.algorithm.starts_early:
-            cm.await_previous_launch()
-        cm.release_next_launch()
+        self.algorithm.enter()
         if self.swapped:
             self.algorithm.run(b.mT, a, output.mT)
         else:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from coopmat.errors import InvalidConfigError
 from coopmat.lang import cdiv
 from coopmat.matmul.request import Request
 from coopmat.matmul.stages import OUTER
@@ -50,7 +51,7 @@ class Shape(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """How a block's warpgroups move data. The defaults cost nothing."""
+    """How a block moves data. The defaults cost nothing."""
 
     # The length of a row of TMA's box, if the rows that it fills with zeros matter.
     box_depth: int = 0
@@ -60,6 +61,8 @@ class Traits(NamedTuple):
     rests: bool = False
     # Whether a result that lies by columns passes through shared memory; None if that makes no difference.
     stages_columns: bool | None = None
+    # Whether a cluster can add up its splits.
+    joins: bool = False
 
 
 _PLAIN = Traits()
@@ -71,8 +74,9 @@ def estimates(
     """For each element of K, a block's arithmetic takes `clocks`. No split is shorter than `least_depth`."""
     batch, m, n, k = request.sizes
     blocks, most = max(1, batch * cdiv(m, block[0]) * cdiv(n, block[1])), max(1, k // least_depth)
-    for joined, choices in ((False, _separate_splits), (True, _joined_splits)):
-        for splits in choices(request, block, blocks, most):
+    separate = _separate_splits(request, block, blocks, most)
+    for joined, choices in ((False, separate), (True, _joined_splits(request, block, blocks, most, traits))):
+        for splits in choices:
             yield Shape(block, share, splits, joined, _time(request, block, blocks, splits, joined, clocks, traits))
 
 
@@ -105,13 +109,15 @@ def _separate_splits(request: Request, block: Pair, blocks: int, most: int) -> l
     return sorted({max(1, min(each, most, splits_with_room(request), _MAX_SPLITS)) for each in wanted})
 
 
-def _joined_splits(request: Request, block: Pair, blocks: int, most: int) -> list[int]:
+def _joined_splits(request: Request, block: Pair, blocks: int, most: int, traits: Traits) -> list[int]:
     """The sizes of cluster at which every block runs in the first wave, unless the strategy asks for others."""
     target, strategy = request.target, request.strategy
     counts = range(2, MAX_CLUSTER + 1) if strategy.splits is None else [strategy.splits] * (strategy.splits > 1)
     if strategy.joined:
+        if counts and not traits.joins:
+            raise InvalidConfigError("only wgmma's splits can be joined, and mma's on quantized weights")
         return list(counts)
-    able = strategy.name == "specialized/tma/wgmma" and target.has(Feature.CLUSTERS)
+    able = traits.joins and strategy.loop == "specialized" and target.has(Feature.CLUSTERS)
     free = strategy.joined is None and not strategy.persistent and strategy.cluster in (None, 1)
     roomy = math.prod(block) <= _JOINED_AREA and 2 * blocks <= target.processors
     if not (able and free and roomy and request.precision.sum.bits == 32):

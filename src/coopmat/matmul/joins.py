@@ -15,11 +15,10 @@ from coopmat.lang.pipelines import MbarrierArray
 from coopmat.lang.values import Index
 
 # So many sums make the widest store.
-_RUN = 4
+RUN = 4
 
 
 class Inbox(NamedTuple):
-    # [owned subgroup, sender, run, each lane's sums of that run]
     sums: View
     arrived: MbarrierArray
 
@@ -48,7 +47,8 @@ class Join:
         return self.owned * (self._received_bytes + 16)
 
     def prepare(self) -> Inbox:
-        width = cm.subgroup_size() * _RUN
+        """[owned subgroup, sender, run, each lane's sums of that run]."""
+        width = cm.subgroup_size() * RUN
         sums = cm.shared((self.owned, self.splits - 1, self.length // width, width), self.dtype)
         return Inbox(sums, cm.mbarriers(self.owned, arrivals=1))
 
@@ -56,7 +56,7 @@ class Join:
         """Calls `finish` with the totals, in the one workgroup that owns this subgroup's."""
         (owner, slot), rank = divmod(cm.subgroup_id(), self.owned), cm.cluster_rank()
         elements = [element for part in parts for element in part.elements]
-        runs = [cm.vector(elements[start : start + _RUN]) for start in cm.unroll(0, len(elements), _RUN)]
+        runs = [cm.vector(elements[start : start + RUN]) for start in cm.unroll(0, len(elements), RUN)]
         sums, arrived = inbox.sums[slot], inbox.arrived[slot]
         if owner != rank:
             for number, run in enumerate(runs):
@@ -73,13 +73,13 @@ class Join:
         return (
             cm.minimum(cm.where(sender == self.splits - 1, owner, sender), self.splits - 2),
             number,
-            cm.lane_id() * _RUN,
+            cm.lane_id() * RUN,
         )
 
     def _total(self, sums: View, number: int, own: Value) -> Value:
         """In the order of the ranks, whichever is the owner's, so that equal rows give equal bits."""
         rank, senders = cm.cluster_rank(), cm.unroll(self.splits if self.splits > 2 else 1)
-        sent = [sums.load(self._place(sender, rank, number), _RUN, checked=False) for sender in senders]
+        sent = [sums.load(self._place(sender, rank, number), RUN, checked=False) for sender in senders]
         parts = [own, *sent] if self.splits == 2 else [cm.where(at == rank, own, each) for at, each in enumerate(sent)]
         total: Value = functools.reduce(operator.add, parts)
         return total

@@ -150,10 +150,8 @@ class Kit(ABC):
         algorithm = kind(tile, self.reader, a_slab, b_slab, schedule, (strategy.loaders or 0) * target.subgroup_size)
         if isinstance(algorithm, loops.Specialized):
             algorithm = self._specialize(algorithm, shape)
-            # A thin block's launch is short, and leaves room for the next one to start beside it.
-            halves = 2 if sizing.is_thin(shape.block) else 1
-            room = (target.max_shared_bytes // halves - tile.shared_bytes) // (a_slab.nbytes + b_slab.nbytes + 16)
-            stages = max(2, min(stages, room))
+            most, room = self._ring_limits(shape, stages)
+            stages = max(2, min(most, (room - tile.shared_bytes) // (a_slab.nbytes + b_slab.nbytes + 16)))
         if isinstance(algorithm, loops.Prefetching) and isinstance(tile, Fragments):
             reader = ThroughRegisters((strided_apart,) * 2)
             algorithm = replace(algorithm, reader=reader, ahead=self._lookahead(algorithm, shape))
@@ -168,6 +166,10 @@ class Kit(ABC):
             "persistent": bool(algorithm.schedule.resident), "joined": shape.joined, **self.forced(tile),
         }  # fmt: skip
         return Design(algorithm, strategy._with(inferred), a, b, shape.cost)
+
+    def _ring_limits(self, shape: Shape, stages: int) -> tuple[int, int]:
+        """In stages and in bytes. A thin block's launch is short, and leaves room for the next to start beside it."""
+        return stages, self.request.target.max_shared_bytes // (2 if sizing.is_thin(shape.block) else 1)
 
     def _lookahead(self, algorithm: loops.Prefetching, shape: Shape) -> int:
         """One step is shorter than a trip to DRAM, so two slabs are kept in flight where the registers allow."""
@@ -195,7 +197,6 @@ class Kit(ABC):
         resident = 0 if strategy.persistent is False else max(target.processors, cluster)
         schedule = replace(algorithm.schedule, cluster=cluster, resident=resident)
         if shape.joined:
-            require(strategy.tile == "wgmma", "only wgmma's splits can be joined")
             schedule = replace(algorithm.schedule, joined=shape.splits)
         loaders = WARPGROUP_SIZE if registers or strategy.tile == "wgmma" else target.subgroup_size
         rests = sizing.rests(shape.block) and not algorithm.tile.loads_itself

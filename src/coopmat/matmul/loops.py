@@ -13,7 +13,7 @@ from coopmat.ir import Geometry
 from coopmat.lang import View
 from coopmat.lang.pipelines import MbarrierArray
 from coopmat.lang.values import Index
-from coopmat.matmul.algorithm import Algorithm
+from coopmat.matmul.algorithm import Algorithm, take_over
 from coopmat.matmul.epilogue import Output
 from coopmat.matmul.formulas import Size
 from coopmat.matmul.patterns import Crew
@@ -265,6 +265,9 @@ class Specialized(Staged):
         """Threads that finish with a stage together, so that one of them can say so."""
         return cm.subgroup_size() if self.tile.loads_itself else WARPGROUP_SIZE
 
+    def enter(self) -> None:
+        """It waits for the previous launch only once a thread has found its first block."""
+
     def run(self, a: View, b: View, output: Output) -> None:
         memory, cluster = self._declare(), self.schedule.cluster
         empty = cm.mbarriers(self.stages, arrivals=self.tile.threads // self._team * cluster)
@@ -283,6 +286,7 @@ class Specialized(Staged):
 
     def _produce(self, memory: Memory, empty: MbarrierArray, work: Work, turn: Turn) -> Turn:
         assert memory.full is not None
+        take_over()
         for step in range(work.first, work.last):
             empty[turn.slot].wait(turn.parity ^ 1)  # which passes at once on the first lap
             routes = self._routes(memory, work, step, turn.slot)
@@ -290,14 +294,20 @@ class Specialized(Staged):
             turn = turn.next(self.stages)
         return turn
 
-    def _release(self, barrier: cm.Mbarrier) -> None:
+    def _release(self, barrier: cm.Mbarrier, wanted: Any = True) -> None:
         if self.tile.loads_itself:
             cm.barrier("subgroup")
-        if cm.local_id() % self._team < self.schedule.cluster:
+        if wanted and cm.local_id() % self._team < self.schedule.cluster:
             barrier.arrive(rank=cm.lane_id() if self.schedule.cluster > 1 else None)
+
+    def _release_loaded(self, barrier: cm.Mbarrier) -> None:
+        cm.proxy_fence()  # an arrival can overtake loads that are still on their way
+        self._release(barrier)
 
     def _consume(self, memory: Memory, empty: MbarrierArray, work: Work, turn: Turn) -> Turn:
         assert memory.full is not None
+        if not self.tile.starts_early:
+            take_over()
         band = cm.subgroup_id() // (WARPGROUP_SIZE // cm.subgroup_size()) % self.bands
         if self.bands == 1 or work.top + band * (self.tile.block.m // self.bands) < work.a.shape[OUTER]:
             turn = self._multiply(memory, empty, work, turn)
@@ -317,10 +327,9 @@ class Specialized(Staged):
             sums, previous = tile.begin(work, zeroed=tile.join is not None), turn.slot  # a share may be empty
             for step in range(work.first, work.last):
                 memory.full[turn.slot].wait(turn.parity)
-                sums = tile.start(sums, *self._stages(memory, work, step, turn.slot), accumulate=step > work.first)
-                cm.wgmma_wait(1)
-                if step > work.first:
-                    self._release(empty[previous])
+                later = step > work.first
+                release = functools.partial(self._release, empty[previous], later)
+                sums = tile.start(sums, *self._stages(memory, work, step, turn.slot), later, release)
                 turn, previous = turn.next(self.stages), turn.slot
             cm.wgmma_wait()
             self._release(empty[previous])
@@ -328,10 +337,12 @@ class Specialized(Staged):
             sums = tile.begin(work)
             for step in range(work.first, work.last):
                 memory.full[turn.slot].wait(turn.parity)
-                sums = tile.multiply(sums, *self._stages(memory, work, step, turn.slot))
-                if self.tile.loads_itself:
-                    cm.proxy_fence()  # an arrival can overtake loads that are still on their way
-                self._release(empty[turn.slot])
+                stages = self._stages(memory, work, step, turn.slot)
+                if tile.loads_itself:
+                    sums = tile.multiply(sums, *stages, [functools.partial(self._release_loaded, empty[turn.slot])])
+                else:
+                    sums = tile.multiply(sums, *stages)
+                    self._release(empty[turn.slot])
                 turn = turn.next(self.stages)
         tile.write(sums, work, memory.prepared)
         return turn

@@ -21,6 +21,7 @@ from coopmat.matmul.stages import DEPTH, Slab
 from coopmat.matmul.tiles import Fragments, Tile
 from coopmat.matmul.warpgroups import Warpgroups
 from coopmat.matmul.writers import PIECE_BYTES, PIECE_ROWS, Writer
+from coopmat.quant import orders
 from coopmat.targets import Feature, MmaConfig
 from coopmat.targets.nvidia import WARPGROUP_SIZE
 
@@ -199,3 +200,16 @@ def find_config(request: Request) -> MmaConfig:
             f"for {request.a.dtype} × {request.b.dtype} summed in {total}{hint}"
         )
     return min(matches, key=lambda config: (config.emulated, pairs.index((config.a_dtype, config.b_dtype))))
+
+
+def config_for_runs(request: Request) -> MmaConfig:
+    """The instruction for lanes that load their own runs of A, and decode them if it is quantized."""
+    a, b, total, target = request.a, request.b, request.precision.sum, request.target
+    if a.encoding and a.quantized:
+        along_k = a.axis == DEPTH and orders.grain(a.encoding) >= 16
+        require(along_k, "it needs blocks of 16 weights or more, packed along K")
+    left = b.dtype if a.quantized else a.dtype
+    for each in filter(orders.shares_rows, target.hardware_mma if total is float32 else ()):
+        if (each.kind, each.a_dtype, each.b_dtype, each.acc_dtype) == ("mma", left, b.dtype, total):
+            return each
+    raise UnavailableError(f"{target.name} has no suitable mma for {left} × {b.dtype} summed in {total}")

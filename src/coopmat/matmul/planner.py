@@ -17,6 +17,7 @@ from coopmat.matmul.request import Design, Request, Source
 from coopmat.matmul.sizing import MOST_STREAMED_ROWS, MOST_VECTORS
 from coopmat.matmul.stages import DEPTH
 from coopmat.matmul.strategy import CPU_LOOPS, LOOPS, TILES, Strategy
+from coopmat.quant import orders
 from coopmat.quant.tensor import is_quantized
 from coopmat.targets import Feature, Target
 from coopmat.targets.nvidia import TMA_MAX_RANK
@@ -25,8 +26,8 @@ from coopmat.targets.nvidia import TMA_MAX_RANK
 _WORTH_REPACKING = 2**27
 # With fewer rows or columns than this, an operand is read about once, and copying it would double the work.
 _THIN = 64
-# Up to so many vectors, quantized weights are best not staged: where wgmma could take them, and where it cannot.
-_MOST_DIRECT_VECTORS = (16, 128)
+# Like wgmma, these decode their first operand.
+_DECODING = ("matvec/mma", "specialized/tma/mma")
 # Decoding a weight again for each few rows costs a CPU less than packing it, up to so many.
 _MOST_STREAMED_QUANTIZED = 32
 
@@ -53,7 +54,7 @@ def _orientations(strategy: Strategy, problem: Problem, sizes: Sizes) -> list[bo
     if strategy.swapped is not None:
         return [strategy.swapped]
     by_columns, quantized = problem.out.unit_axis == problem.out.rank - 2, _lone_quantized(problem)
-    if quantized and (strategy.name == "matvec/mma" or strategy.tile == "wgmma"):  # which decode their first operand
+    if quantized and (strategy.name in _DECODING or strategy.tile == "wgmma"):
         return [quantized == "b"]
     if strategy.loop == "matvec":
         return [sizes.m < sizes.n]
@@ -110,6 +111,21 @@ def named(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) ->
     return Pipeline(problem, candidates(last, problem, sizes, target)[0], sizes, target, "it was asked for")
 
 
+def _add_decoding_rungs(rungs: list[tuple[str, str]], request: Request) -> None:
+    """For a quantized A. They come before wgmma's rung only where they beat it."""
+    (batch, rows, vectors, _), encoding = request.sizes, request.a.encoding
+    assert encoding is not None
+    if vectors <= 128:
+        reason = "weights go from memory to the matrix unit, decoded in registers"
+        rungs.insert(0 if vectors <= 16 else 1, ("matvec/mma", reason))
+    # Only the first plane of codes is staged, so there must be little else to fetch.
+    format, most_rows = encoding.quantized, request.target.processors * (256 if vectors <= 16 else 48)
+    light = len(format.values.widths) == 1 and len(format.having("scale")) == 1 and not format.having("offset")
+    suits = light and orders.grain(encoding) >= 32 and request.b.dtype.bits == 16
+    if suits and 8 < vectors <= 32 and batch * rows <= most_rows:
+        rungs.insert(0, ("specialized/tma/mma", "staging lets many rows of weights share one reading of the vectors"))
+
+
 def ladder(problem: Problem, sizes: Sizes, target: Target) -> Iterator[tuple[Strategy, str]]:
     """The strategies that "auto" tries, best first, with the reason for each."""
     _check_types(problem, target)
@@ -133,9 +149,8 @@ def ladder(problem: Problem, sizes: Sizes, target: Target) -> Iterator[tuple[Str
     most = 8 if target.has(Feature.WGMMA) and sizes.k >= 4096 else 16  # or a cluster
     if not quantized and thin <= most and max(sizes.m, sizes.n) <= 32 * target.processors and _along_k(problem):
         rungs.insert(0, ("matvec/mma", "a short matrix goes from memory to the matrix unit with no stage between"))
-    if quantized and (vectors := sizes.n if quantized == "a" else sizes.m) <= _MOST_DIRECT_VECTORS[1]:
-        place = 0 if vectors <= _MOST_DIRECT_VECTORS[0] else 1
-        rungs.insert(place, ("matvec/mma", "weights go from memory to the matrix unit, decoded in registers"))
+    if quantized:
+        _add_decoding_rungs(rungs, _request(Strategy("naive", swapped=quantized == "b"), problem, sizes, target))
     if target.serial:
         rungs.insert(0, ("packed", "it keeps panels in a core's caches and sums in its vector registers"))
         if thin <= (_MOST_STREAMED_QUANTIZED if quantized else MOST_STREAMED_ROWS):

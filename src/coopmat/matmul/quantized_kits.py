@@ -11,16 +11,21 @@ from coopmat.dtypes import DType, float32, int8, int32, uint8
 from coopmat.matmul import sizing
 from coopmat.matmul.costs import Shape
 from coopmat.matmul.kits import WIDEST_SWIZZLE, Kit, require
-from coopmat.matmul.matrix_kits import FragmentKit, WarpgroupKit, find_config
+from coopmat.matmul.matrix_kits import FragmentKit, WarpgroupKit, config_for_runs, find_config
 from coopmat.matmul.precision import PROMOTION_DEPTH
 from coopmat.matmul.readers import READERS, ThroughRegisters
 from coopmat.matmul.request import Request, Source
+from coopmat.matmul.runs import QuantizedProducts
 from coopmat.matmul.scaled import DecodingWarpgroups, ScaledFragments, ScaledWarpgroups
 from coopmat.matmul.schedule import Block
+from coopmat.matmul.sliced import Sliced
 from coopmat.matmul.stages import DEPTH, Slab
 from coopmat.matmul.tiles import Tile
 from coopmat.quant import orders
 from coopmat.targets import MmaConfig
+
+# What the registers of a multiprocessor hold.
+_SLICED_SUBGROUPS, _MOST_SLICED_SUMS = 16, 1024
 
 
 def _as(kind: type[Any], tile: Tile, **changes: Any) -> Tile:
@@ -134,11 +139,20 @@ class WarpgroupPairKit(WarpgroupKit):
         return _coded(self._sources[side], *super().operand(side, tile))
 
 
+class _StagingCodes(Kit):
+    def _codes(self, block: Block) -> tuple[Source, Slab]:
+        """A quantized A as it is, and the slab of its first plane of codes."""
+        a = self.request.a
+        assert a.quantized is not None
+        block = block._replace(k=block.k * a.quantized.values.widths[0] // 8)
+        return _coded(a, a.codes, self._swizzled(0, block, a.codes, a.codes.dtype, DEPTH, WIDEST_SWIZZLE))
+
+
 def _coded(original: Source, source: Source, slab: Slab) -> tuple[Source, Slab]:
     return (original, replace(slab, coded=True)) if original.encoding else (source, slab)
 
 
-class DecodingKit(WarpgroupKit):
+class DecodingKit(_StagingCodes, WarpgroupKit):
     """For a quantized A that is copied in the background, and a B of 16-bit floats."""
 
     def __init__(self, request: Request) -> None:
@@ -153,12 +167,7 @@ class DecodingKit(WarpgroupKit):
         return sizing.decoding_shapes(self.request, self.mma)
 
     def depths(self, shape: Shape) -> list[int]:
-        """Each stage costs a wait and a fence, so it is deep where there is room for three or more of those."""
-        nbytes = (
-            2 * orders.STEP * (shape.block[0] * self._encoding.quantized.values.widths[0] // 8 + shape.block[1] * 2)
-        )
-        deep = nbytes <= self.request.target.max_shared_bytes // 4 and self.request.sizes.k >= 2048
-        return [2 * orders.STEP] * deep + [orders.STEP]
+        return sizing.decoding_depths(self.request, shape.block)
 
     def _cluster(self, block: Block) -> int:
         """B is most of the traffic, so sharing it pays once there are many blocks."""
@@ -172,14 +181,59 @@ class DecodingKit(WarpgroupKit):
     def tile(self, shape: Shape, block: Block) -> Tile:
         require(block.k in (orders.STEP, 2 * orders.STEP), f"it decodes {orders.STEP} weights at a time, or twice that")
         require(not self.strategy.register_tile or self.mma.n == shape.share[1], "one instruction must span a share")
-        return _as(DecodingWarpgroups, super().tile(shape, block))
+        return _as(DecodingWarpgroups, super().tile(shape, block), starts_early=self._encoding.settled)
 
     def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
-        if side:
-            return super().operand(side, tile)
-        codes, bits = self.request.a.codes, self._encoding.quantized.values.widths[0]
-        block = tile.block._replace(k=tile.block.k * bits // 8)
-        return _coded(self.request.a, codes, self._swizzled(side, block, codes, codes.dtype, DEPTH, WIDEST_SWIZZLE))
+        return super().operand(side, tile) if side else self._codes(tile.block)
+
+
+class SlicedKit(_StagingCodes):
+    """For the same operands, where B is a few dozen vectors."""
+
+    def __init__(self, request: Request) -> None:
+        # Its blocks are sized for one wave, and its threads need no registers from the loaders.
+        usual = {"order": "row_major", "persistent": False, "loaders": 1}
+        super().__init__(replace(request, strategy=request.strategy._with(usual | request.strategy._forced())))
+        self._mma = config_for_runs(request)
+        require(self.strategy.register_tile in (None, self._mma.shape), f"it multiplies by {self._mma}")
+
+    def shapes(self) -> Iterator[Shape]:
+        return sizing.sliced_shapes(self.request, self._mma)
+
+    def depths(self, shape: Shape) -> list[int]:
+        return sizing.sliced_depths(self.request, shape.block)
+
+    def _ring_limits(self, shape: Shape, stages: int) -> tuple[int, int]:
+        """Memory serves the first stages together, so with more of them the first product would start later."""
+        return 3, self.request.target.max_shared_bytes
+
+    def tile(self, shape: Shape, block: Block) -> Tile:
+        (rows, vectors), mma, encoding = shape.share, self._mma, self.request.a.encoding
+        assert encoding is not None
+        require(
+            block.m % rows == rows % mma.m == vectors % mma.n == 0 and rows * vectors <= _MOST_SLICED_SUMS,
+            f"its block and shares are multiples of {mma.m}×{mma.n}, with up to {_MOST_SLICED_SUMS} sums in a share",
+        )
+        require(block.k / orders.STEP in (1, 2, 4, 8), f"a stage is 1, 2, 4 or 8 times {orders.STEP} deep")
+        joined, teams = shape.splits if shape.joined else 1, math.prod(shape.block) // (rows * vectors)
+        require(block.m % (8 * joined) == 0, f"{joined} workgroups cannot share {block.m} rows in eights")
+        slices = min(block.k // orders.STEP, 1 << max(1, _SLICED_SUBGROUPS // teams).bit_length() - 1)
+        products = QuantizedProducts(mma, shape.share, orders.lane_run(encoding))
+        return Sliced(block, products, slices, self.request.target.subgroup_size, joined, starts_early=encoding.settled)
+
+    def occupancy(self, tile: Tile) -> int:
+        """Given no budget, ptxas saves registers by working out every address afresh."""
+        return 1
+
+    def forced(self, tile: Tile) -> dict[str, object]:
+        assert isinstance(tile, Sliced)
+        return {"subgroup_tile": tile.products.share, "register_tile": self._mma.shape}
+
+    def operand(self, side: int, tile: Tile) -> tuple[Source, Slab]:
+        if not side:
+            return self._codes(tile.block)
+        source = self._source(side, axis=DEPTH)
+        return source, self._swizzled(side, tile.block, source, source.dtype, DEPTH, WIDEST_SWIZZLE)
 
 
 def kit_for(request: Request) -> Kit | None:
@@ -187,5 +241,8 @@ def kit_for(request: Request) -> Kit | None:
     by_warpgroups = request.strategy.tile == "wgmma"
     if pair := pair_config(request):
         return (WarpgroupPairKit if by_warpgroups else FragmentPairKit)(request, pair)
-    copies = not isinstance(READERS[request.strategy.reader or ""], ThroughRegisters)
-    return DecodingKit(request) if by_warpgroups and copies and request.a.quantized else None
+    if not request.a.quantized or isinstance(READERS[request.strategy.reader or ""], ThroughRegisters):
+        return None
+    if request.strategy.name == "specialized/tma/mma":
+        return SlicedKit(request)
+    return DecodingKit(request) if by_warpgroups else None

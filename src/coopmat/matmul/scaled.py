@@ -10,6 +10,7 @@ from coopmat import lang as cm
 from coopmat.dtypes import float32
 from coopmat.lang import Fragment, FragmentType, View
 from coopmat.lang.values import Index
+from coopmat.matmul.algorithm import take_over
 from coopmat.matmul.readers import Task
 from coopmat.matmul.schedule import Work
 from coopmat.matmul.stages import DEPTH, OUTER
@@ -130,16 +131,17 @@ class DecodingWarpgroups(Warpgroups):
         return tuple([a.fetch((top + row, k + column), mask, staged=True) for row in rows])
 
     def begin(self, work: Work, *, zeroed: bool = True) -> Any:
-        return Ahead(super().begin(work, zeroed=zeroed), self._fetch(work.a, work.top, work.first * self.block.k))
+        unstaged = self._fetch(work.a, work.top, work.first * self.block.k)
+        if self.starts_early:
+            take_over()
+        return Ahead(super().begin(work, zeroed=zeroed), unstaged)
 
-    def start(self, sums: Any, a: Stage, b: Stage, accumulate: Any, *, releases: bool = True) -> Ahead:
-        """If it `releases` the stage, that is by an mbarrier, with no barrier of the whole workgroup between."""
+    def start(self, sums: Any, a: Stage, b: Stage, accumulate: Any, release: Task | None) -> Ahead:
+        """There is no `release` where a barrier of the whole workgroup frees the stage."""
         (rows, column, _), dtype, following = self._own(), self.mma.a_dtype, sums.unstaged
         weights = [each.completed(a.view, (row, column)) for each, row in zip(sums.unstaged, rows, strict=True)]
         for first in cm.unroll(0, self.block.k, _BATCH):
             depths = [*cm.unroll(first, first + _BATCH, self.mma.k)]
-            if first:
-                cm.wgmma_wait(1)  # hardware needs this, to free the registers of the batch before last
             lefts = [
                 self.mma.a.from_elements(
                     [row.weights(depth + pair, dtype) for pair in (0, 8) for row in weights[at : at + 2]]
@@ -149,13 +151,16 @@ class DecodingWarpgroups(Warpgroups):
             ]
             self._issue(sums.sums.accumulators, self._corners(), a, b, accumulate, depths, lefts)
             if not first:
-                if releases:
+                if release:
                     cm.proxy_fence()  # which would also wait for the loads below, so it comes first
                 following = self._fetch(a.source, a.corner[OUTER], a.corner[DEPTH] + self.block.k)
+            cm.wgmma_wait(1)  # hardware needs this, to free the registers of the batch before
+            if release and not first:
+                release()
         return Ahead(sums.sums, following)
 
     def multiply(self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = ()) -> Any:
-        sums = self.start(sums, a, b, True, releases=False)
+        sums = self.start(sums, a, b, True, None)
         for task in tasks:
             task()
         cm.wgmma_wait()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
@@ -40,6 +40,11 @@ class Work(NamedTuple):
     left: Value
     first: Index
     last: Index
+
+
+def within(view: View, rows: Sequence[Index]) -> list[Index]:
+    """Past the last row, that row is read again, and its sums are dropped when they are stored."""
+    return [cm.minimum(row, view.shape[0] - 1) for row in rows]
 
 
 def workgroup_number(view: View) -> Value:
@@ -82,12 +87,12 @@ class Schedule:
             return do(work(number, cm.workgroup_id(1), 0 if output.alpha is not None else cm.workgroup_id(2)), state)
         # Unsigned division is cheaper, and this runs between one block's products and the next's.
         blocks, batches = _unsigned(rows * columns), _unsigned(math.prod(a.shape[:-2]))
-        for item in range(
-            number, rows * columns * math.prod(a.shape[:-2]) * output.splits, cm.grid_size() // self.cluster
-        ):
-            matrix, within = divmod(_unsigned(item), blocks)
-            split, batch = divmod(matrix, batches) if output.alpha is None else (0, matrix)
-            state = do(work(_signed(within), _signed(batch), _signed(split)), state)
+        item, items = _unsigned(number), blocks * batches * _unsigned(output.splits)
+        while item < items:
+            matrix, inside = _divide(item, blocks)
+            split, batch = _divide(matrix, batches) if output.alpha is None else (0, matrix)
+            state = do(work(_signed(inside), _signed(batch), _signed(split)), state)
+            item += (cm.grid_size() // self.cluster).astype(item.dtype)
         return state
 
     def _place(self, number: Value, rows: Value, columns: Value) -> tuple[Value, Value]:
@@ -98,10 +103,18 @@ class Schedule:
             column, row = divmod(number, rows)
         else:
             group = max(1, GROUP_ROWS // self.cluster)
-            band, within = divmod(number, group * columns)
-            column, row = divmod(within, min(group, rows - band * group))
+            band, inside = _divide(number, group * columns)
+            column, row = divmod(inside, min(group, rows - band * group))
             row += band * group
         return _signed(row), _signed(column)
+
+
+def _divide(count: Value, size: Value) -> tuple[Value, Value]:
+    """For a quotient that is usually 0. A division takes a hundred clocks, for which the first load would wait."""
+    quotient, rest = cm.cast(0, count.dtype), count
+    if count >= size:
+        quotient, rest = divmod(count, size)
+    return quotient, rest
 
 
 def _share(steps: Value, split: Index, splits: Index) -> Index:

@@ -11,15 +11,21 @@ from coopmat.lang import cdiv
 from coopmat.matmul.costs import Pair, Shape, Traits, estimates
 from coopmat.matmul.request import Request
 from coopmat.matmul.stages import DEPTH, OUTER
+from coopmat.quant import orders
 from coopmat.targets import MmaConfig
 
 # With more vectors than this, a GPU does better to stage both operands, and a CPU to pack the matrix.
 MOST_VECTORS, MOST_STREAMED_ROWS = 8, 4
 
-# These three were fitted with the figures in `costs`. A warpgroup takes at least so long over a stage.
+# These were fitted with the figures in `costs`. A warpgroup takes at least so long over a stage.
 _STEP_CLOCKS = 231
 # Decoding one element of K takes a block so long, and so much longer for each of its rows.
 _DECODING_CLOCKS, _ROW_DECODING_CLOCKS = 0.8, 0.036
+# A lone warpgroup has no other's products to hide the start of a stage behind.
+_LONE_STEP_CLOCKS = 140
+# One element of K in a sliced block of 16 vectors, and in each of its rows; and how much slower each vector more is.
+_SLICED_CLOCKS, _ROW_SLICED_CLOCKS, _VECTOR_SLOWNESS = 0.22, 0.0356, 0.022
+_SLICED_STAGE_BYTES = 48 << 10
 # Each new kernel keeps its first caller waiting for a second. So that all values of M share a dozen or two,
 # each unusual thing about a block must promise this gain. That costs about 2% on average.
 _UNUSUAL = 1.083
@@ -79,7 +85,7 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
         reads = math.prod(block) / math.prod(share) * sum(share) / (4 * unit.k)
         turnover = _STEP_CLOCKS / (1 + is_thin(block)) / (4 * unit.k)
         clocks = max(products * (1.015 if share[1] % 64 else 1), reads, turnover)
-        traits = Traits(4 * unit.k, not is_thin(block), rests(block), stages_columns(block, decodes=False))
+        traits = Traits(4 * unit.k, not is_thin(block), rests(block), stages_columns(block, decodes=False), True)
         for shape in estimates(request, block, share, clocks, 256, traits):
             yield shape._replace(cost=shape.cost * _UNUSUAL ** _oddities(shape, bool(request.strategy.swapped)))
 
@@ -93,11 +99,51 @@ def _oddities(shape: Shape, swapped: bool) -> int:
 
 def decoding_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
     for block, share in _warpgroup_pairs(request, (256, 128, 64, 32, 16), 128):
-        if block[0] == 64 < request.sizes.m and not request.strategy.block:
-            continue  # a lone warpgroup has no products to decode behind
         products, decoding = math.prod(block) / (125 * unit.k), _DECODING_CLOCKS + block[0] * _ROW_DECODING_CLOCKS
-        traits = Traits(stages_columns=stages_columns(block, decodes=True))
-        yield from estimates(request, block, share, (products**3 + decoding**3) ** (1 / 3), 512, traits)
+        lone = _LONE_STEP_CLOCKS / decoding_depths(request, block)[0] if block == share else 0
+        clocks = (products**4 + decoding**4) ** (1 / 4) + lone
+        traits = Traits(stages_columns=stages_columns(block, decodes=True), joins=True)
+        yield from estimates(request, block, share, clocks, 512, traits)
+
+
+def decoding_depths(request: Request, block: Pair) -> list[int]:
+    """Each stage costs a wait and a fence, so it is deep where there is room for three or more of those."""
+    fits = 2 * orders.STEP * _staged_bytes(request, block) <= request.target.max_shared_bytes // 4
+    return [2 * orders.STEP] * (fits and request.sizes.k >= 2048) + [orders.STEP]
+
+
+def _staged_bytes(request: Request, block: Pair) -> float:
+    """For each element of K. Of a quantized A, only the first plane of codes is staged."""
+    assert request.a.quantized is not None
+    return block[0] * request.a.quantized.values.widths[0] / 8 + block[1] * request.b.element_bytes
+
+
+def sliced_shapes(request: Request, mma: MmaConfig) -> Iterator[Shape]:
+    """Blocks of any height, so that some fill the processors in one wave."""
+    strategy, n = request.strategy, request.sizes.n
+    heights = [*range(mma.m, 8 * mma.m, mma.m), *range(8 * mma.m, 17 * mma.m, 2 * mma.m)]
+    blocks = [(height, mma.n * (1 if n <= mma.n else 2 if n <= 2 * mma.n else 4)) for height in heights]
+    pairs = [
+        (block, _sliced_share(request, mma, block)) for block in ([strategy.block[:2]] if strategy.block else blocks)
+    ]
+    if strategy.subgroup_tile:
+        pairs = [*_pairs(request, strategy.subgroup_tile, [], [(down, 1) for down in range(1, 9)])]
+    for block, share in pairs:
+        clocks = (_SLICED_CLOCKS + block[0] * _ROW_SLICED_CLOCKS) * (1 + (block[1] - 16) * _VECTOR_SLOWNESS)
+        yield from estimates(request, block, share, clocks, 1024, Traits(joins=True))
+
+
+def _sliced_share(request: Request, mma: MmaConfig, block: Pair) -> Pair:
+    """Two tiles of rows halve the reads of the vectors, which pays if it leaves eight subgroups."""
+    pairs, rest = divmod(block[0], 2 * mma.m)
+    depth = request.strategy.block[2] if request.strategy.block else sliced_depths(request, block)[0]
+    return mma.m * (1 if rest or pairs * depth < 8 * orders.STEP else 2), math.gcd(block[1], 4 * mma.n)
+
+
+def sliced_depths(request: Request, block: Pair) -> list[int]:
+    """Deepest first. Nothing is multiplied until a whole stage has landed, so it must not be too large."""
+    most = min(_SLICED_STAGE_BYTES // _staged_bytes(request, block), max(4 * orders.STEP, request.sizes.k // 2))
+    return [count * orders.STEP for count in (8, 4, 2, 1) if count * orders.STEP <= most or count == 1]
 
 
 def stages_columns(block: Pair, *, decodes: bool) -> bool:

@@ -36,6 +36,8 @@ class Tile(ABC):
     block: Block
     # None where results go straight from the registers.
     writer: Writer | None = field(default=None, kw_only=True)
+    # Whether `begin` asks for weights that never change, and only then waits for the previous launch.
+    starts_early: bool = field(default=False, kw_only=True)
 
     # Whether its threads read a stage by ordinary loads, and not by wgmma alone.
     loads_itself: ClassVar[bool] = True

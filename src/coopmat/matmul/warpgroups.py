@@ -120,9 +120,11 @@ class Warpgroups(Tile):
             target.mul_add(left, b.view.window((column, depth), (n, k)).mT, accumulate=depth > 0 or keep)
         cm.wgmma_commit()
 
-    def start(self, sums: Any, a: Stage, b: Stage, accumulate: Any) -> Any:
-        """Begins a stage's products, and returns while they run."""
+    def start(self, sums: Any, a: Stage, b: Stage, accumulate: Any, release: Task) -> Any:
+        """Begins a stage's products, and returns while they run. It calls `release` once the stage before is free."""
         self._issue(sums.accumulators, self._corners(), a, b, accumulate)
+        cm.wgmma_wait(1)
+        release()
         return sums
 
     def multiply(self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = ()) -> Any:

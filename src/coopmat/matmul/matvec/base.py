@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,6 +15,7 @@ from coopmat.lang.values import Index
 from coopmat.matmul.algorithm import Algorithm
 from coopmat.matmul.epilogue import Output
 from coopmat.matmul.formulas import Size
+from coopmat.matmul.partials import add_up
 from coopmat.matmul.schedule import Block, Schedule, Work
 
 State = TypeVar("State")
@@ -72,6 +71,11 @@ class Matvec(Algorithm):
     @abstractmethod
     def _multiply(self, work: Work) -> None: ...
 
+    def _add_up(self, partial: View, work: Work) -> None:
+        """Finishes a block from `partial[part, vector, row]`, which the workgroup has just written."""
+        cm.barrier()
+        add_up(partial, work, self.threads)
+
     def _whole_steps(self, work: Work) -> Index:
         """Where the steps that lie wholly within K end."""
         end: Index = cm.minimum(work.last, work.a.shape[1] // self.step)
@@ -85,19 +89,3 @@ class Matvec(Algorithm):
         if work.first <= whole < work.last:
             state = do(whole * self.step, True, state)
         return state
-
-
-def within(view: View, rows: Sequence[Index]) -> list[Index]:
-    """Past the last row, that row is read again, and its sums are dropped when they are stored."""
-    return [cm.minimum(row, view.shape[0] - 1) for row in rows]
-
-
-def add_up(partial: View, work: Work) -> None:
-    """Finishes a block from `partial[part, vector, row]`, which the workgroup has just written, in a fixed order."""
-    parts, vectors, rows = partial.shape
-    assert isinstance(parts, int) and isinstance(vectors, int) and isinstance(rows, int)
-    cm.barrier()
-    for number in range(cm.local_id(), vectors * rows, cm.workgroup_size()):
-        vector, row = divmod(number, rows)
-        total = functools.reduce(operator.add, [partial[part, vector, row] for part in cm.unroll(parts)])
-        work.output.store(total, work.top + row, work.left + vector)

@@ -9,8 +9,8 @@ from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
 from coopmat.lang.values import Index
-from coopmat.matmul.matvec.base import Dot, Matvec, add_up, within
-from coopmat.matmul.schedule import Work
+from coopmat.matmul.matvec.base import Dot, Matvec
+from coopmat.matmul.schedule import Work, within
 from coopmat.quant import orders
 from coopmat.quant.views import QuantizedView
 
@@ -66,7 +66,7 @@ class ByRows(Coalesced):
         if member % lanes == 0:
             for vector, totals in enumerate(sums):
                 partial.store((member // lanes, vector, first), cm.vector(totals), checked=False)
-        add_up(partial, work)
+        self._add_up(partial, work)
 
     def _add_lines(self, work: Work, rows: list[Index], starts: list[Value], checked: bool, sums: Sums) -> Sums:
         # All of the matrix is asked for first, so that the loads wait together.
@@ -133,4 +133,4 @@ class ByColumns(Coalesced):
         partial = self._partial_sums(self.team)
         for vector, totals in enumerate(sums):
             partial.store((member, vector, group * self.line), totals, checked=False)
-        add_up(partial, work)
+        self._add_up(partial, work)

@@ -6,17 +6,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from coopmat.dtypes import float32
-from coopmat.errors import UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT, VECTOR_LANES
 from coopmat.lang import cdiv
 from coopmat.lang.conversions import working_type
 from coopmat.matmul.costs import splits_with_room
 from coopmat.matmul.kits import require, require_shared_bytes, require_threads
+from coopmat.matmul.matrix_kits import config_for_runs
 from coopmat.matmul.matvec import simple
 from coopmat.matmul.matvec.base import Dot, Matvec
 from coopmat.matmul.matvec.coalesced import ByColumns, ByRows
-from coopmat.matmul.matvec.fragments import PADDING, SPREAD_VECTORS, DenseFragments, QuantizedFragments, SpreadFragments
+from coopmat.matmul.matvec.fragments import OnFragments
+from coopmat.matmul.partials import Partials
 from coopmat.matmul.request import Design, Request, Source
+from coopmat.matmul.runs import SPREAD_VECTORS, DenseProducts, Products, QuantizedProducts, SpreadProducts
 from coopmat.matmul.schedule import Block
 from coopmat.matmul.sizing import MOST_VECTORS
 from coopmat.matmul.stages import DEPTH, OUTER
@@ -91,13 +93,9 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
     )
     require(by_columns or teams * team % target.subgroup_size == 0, f"a block of {block} needs whole subgroups")
     parts = team if by_columns else cdiv(team, target.subgroup_size)
-    _check_room(request, parts * block.n * block.m)
+    require_shared_bytes(target, parts * block.n * block.m * working_type(request.precision.sum).itemsize)
     algorithm = (ByColumns if by_columns else ByRows)(block, teams * team, dot, (share[0], share[1]), line)
     return algorithm, inferred | {"block": tuple(block), "register_tile": share}
-
-
-def _check_room(request: Request, sums: int) -> None:
-    require_shared_bytes(request.target, sums * working_type(request.precision.sum).itemsize)
 
 
 def _row_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
@@ -132,17 +130,7 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
     strategy, target, a = request.strategy, request.target, request.a
     require(not strategy.packed_dot, "it has no `packed_dot`")
     encoding = a.encoding if a.quantized else None
-    if encoding:
-        require(
-            a.axis == DEPTH and orders.grain(encoding) >= 16, "it needs blocks of 16 weights or more, packed along K"
-        )
-    wanted = ("mma", request.b.dtype if encoding else a.dtype, request.b.dtype, request.precision.sum)
-    matches = (
-        each for each in target.hardware_mma if (each.kind, each.a_dtype, each.b_dtype, each.acc_dtype) == wanted
-    )
-    mma = next(filter(orders.shares_rows, matches), None)
-    if mma is None or mma.acc_dtype is not float32:
-        raise UnavailableError(f"{target.name} has no suitable mma for {wanted[1]} × {wanted[2]} summed in {wanted[3]}")
+    mma = config_for_runs(request)
 
     rows, vectors, subgroups, step, registers = _fragment_sizes(request, mma)
     step = strategy.register_tile[-1] if strategy.register_tile else step if not strategy.block else orders.STEP
@@ -155,16 +143,17 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
         f"its block is a multiple of {mma.m}×{mma.n}, and of a step that is a power of two from {orders.STEP} to 1024",
     )
     require(strategy.register_tile in (None, (rows, step)), f"each subgroup takes all {rows} rows of the block")
-    _check_room(request, block[2] // step * max(vectors, mma.n) * (rows + PADDING))
+    require_shared_bytes(target, Partials(block[2] // step, max(vectors, mma.n), rows).nbytes)
     threads = block[2] // step * target.subgroup_size
     # Given no budget, ptxas saves registers by waiting for each load before it issues the next.
     occupancy = max(1, REGISTER_FILE // registers // max(threads, 128))
-    algorithm: Matvec = DenseFragments(Block(rows, vectors, step), threads, mma, 8, occupancy, False)
+    products: Products = DenseProducts(mma, (rows, vectors), 8)
     if encoding:
         # An order fixes which lane takes what. Without one, longer runs make wider loads.
         run = orders.lane_run(encoding) if encoding.order else min(16, orders.grain(encoding) // orders.ROW_LANES)
-        kind = SpreadFragments if vectors == SPREAD_VECTORS else QuantizedFragments
-        algorithm = kind(algorithm.block, threads, mma, run, occupancy, encoding.settled)
+        products = (SpreadProducts if vectors == SPREAD_VECTORS else QuantizedProducts)(mma, (rows, vectors), run)
+    settled = bool(encoding and encoding.settled)
+    algorithm = OnFragments(Block(rows, vectors, step), threads, products, occupancy, settled)
     return algorithm, {"block": block, "register_tile": (rows, step)}
 
 
@@ -194,6 +183,6 @@ def _fragment_sizes(request: Request, mma: MmaConfig) -> tuple[int, int, int, in
         rows, step = mma.m * (tiles if tiles <= 3 else 2), orders.STEP
         registers = 128 if rows * vectors <= (768 if light else 512 if format else 256) else 256
         subgroups = REGISTER_FILE // registers // target.subgroup_size // (1 if tiles <= 3 else 2 if tiles <= 8 else 4)
-    room = target.max_shared_bytes // (vectors * (rows + PADDING) * float32.itemsize)
+    room = target.max_shared_bytes // Partials(1, vectors, rows).nbytes
     vectors = SPREAD_VECTORS if n <= SPREAD_VECTORS and _spreads(request.a) else vectors
     return rows, vectors, max(1, min(subgroups, k // step, room)), step, registers

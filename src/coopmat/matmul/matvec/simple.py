@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from coopmat import lang as cm
 from coopmat.lang import Value
 from coopmat.lang.values import Index
-from coopmat.matmul.matvec.base import Dot, Matvec, within
-from coopmat.matmul.schedule import Work
+from coopmat.matmul.matvec.base import Dot, Matvec
+from coopmat.matmul.schedule import Work, within
 from coopmat.quant.encoding import SIDE
 
 Sums = tuple[Value, ...]
