@@ -1,5 +1,6 @@
 import copy
 import io
+import itertools
 import pickle
 
 import numpy as np
@@ -55,6 +56,17 @@ def test_every_scheme_goes_through_a_file_unchanged(scheme, where, tmp_path, mon
     assert torch.equal(other.weight.dequantize().cpu(), weights.float())
     if where == "cuda":
         assert_multiplies_by(other, weights)
+
+
+def test_codes_cannot_be_copied_into_another_devices_order(monkeypatch):
+    array, layers = random_quantized((24, 200), Q4)[0], []
+    for name in ("cpu", "sm_80", "sm_90a"):
+        monkeypatch.setattr("coopmat.torch.planes.target_of", lambda _, name=name: cm.target(name))
+        layers.append(cmt.Linear.from_weight(array))
+    for first, second in itertools.permutations(layers, 2):
+        assert first.weight._packing != second.weight._packing
+        with pytest.raises(RuntimeError, match=r"size|shape"):
+            first.weight.codes.copy_(second.weight.codes)
 
 
 def test_a_state_dict_holds_the_plain_unpadded_bytes(where):

@@ -33,7 +33,7 @@ def lane_run(encoding: Encoding) -> int:
     return min(8, grain(encoding) // ROW_LANES)
 
 
-def _lane_order(encoding: Encoding, target: Target) -> Order:
+def lane_order(encoding: Encoding, *, for_wgmma: bool) -> Order:
     """Each lane's weights of a step lie together, with the two of a pair half a word apart.
 
     wgmma cannot take runs: its lanes hold a row's pairs in turn. So where there is wgmma, each word is filled with
@@ -42,8 +42,8 @@ def _lane_order(encoding: Encoding, target: Target) -> Order:
     run = lane_run(encoding).bit_length() - 1
     bits, lanes = range(STEP.bit_length() - 1), range(run, run + ROW_LANES.bit_length() - 1)
     own = [bit for bit in bits if bit not in lanes]
-    if target.has(Feature.WGMMA):
-        own.sort(key=lambda bit: 2 <= 1 << bit < 2 * ROW_LANES)
+    if for_wgmma:  # the bits that tell its lanes apart, just above the pair's, go last
+        own.sort(key=lambda bit: 1 <= bit < ROW_LANES.bit_length())
     in_word = (_WORD_BITS // encoding.quantized.values.widths[0]).bit_length() - 1
     places = [*own[1:in_word], own[0], *own[in_word:], *lanes]
     return tuple(places.index(bit) for bit in bits)
@@ -60,4 +60,4 @@ def prepared(encoding: Encoding, target: Target) -> Encoding:
     )
     if format.values.bits == 8 or scaled or lane_run(plain) < 4 or not any(map(shares_rows, target.hardware_mma)):
         return plain
-    return replace(plain, order=_lane_order(plain, target))
+    return replace(plain, order=lane_order(plain, for_wgmma=target.has(Feature.WGMMA)))

@@ -84,10 +84,16 @@ class Packing:
         shapes: list[tuple[int, ...]] = []
         for plane in self.encoding.planes:
             height, width = self.encoding.plane_shape(plane, (rows, self.columns))
-            # Reordered codes get an axis more, so that no `copy_` can mix them up with plain ones.
-            marked = bool(self.encoding.order) and not shapes
-            shapes.append((pieces, height, *[1] * marked, width * plane.dtype.itemsize))
+            marks = [] if shapes else [1] * self._marks
+            shapes.append((pieces, height, *marks, width * plane.dtype.itemsize))
         return shapes
+
+    @property
+    def _marks(self) -> int:
+        """Codes get so many more axes, so that no `copy_` can mix up plain ones, mma's order and wgmma's."""
+        if not self.encoding.order:
+            return 0
+        return 1 if self.encoding.order == orders.lane_order(self.encoding, for_wgmma=False) else 2
 
     def check(self, planes: Planes) -> tuple[int, int]:
         """The matrix's shape. Kernels trust it, so every plane is held to it. Fake tensors will do."""
