@@ -141,6 +141,13 @@ def test_auto_stages_weights_only_for_enough_vectors(scheme, m, pitch, target, n
     assert cm.plan(x, weights.mT, target=target).strategy.name == name
 
 
+def test_splits_are_joined_only_where_there_are_clusters():
+    hopper, weights = cm.target("sm_90a"), cm.Spec((512, 2048), cm.QuantScheme("q4s", block=128))
+    target = hopper.replace(features=hopper.features - {cm.Feature.CLUSTERS})
+    with pytest.raises(cm.UnavailableError, match="does not have clusters"):
+        cm.plan(cm.Spec((16, 2048), "bf16"), weights.mT, strategy=cm.Strategy(SLICED, joined=True), target=target)
+
+
 def test_a_few_rows_of_bytes_keep_to_wgmma():
     weights = cm.Spec((4096, 4096), cm.QuantScheme("q8s", block=128))
     assert cm.plan(cm.Spec((16, 4096), "i8"), weights.mT, target="sm_90a").strategy.name == WGMMA

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from coopmat.errors import InvalidConfigError
+from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.lang import cdiv
 from coopmat.matmul.request import Request
 from coopmat.matmul.stages import OUTER
@@ -115,7 +115,9 @@ def _joined_splits(request: Request, block: Pair, blocks: int, most: int, traits
     counts = range(2, MAX_CLUSTER + 1) if strategy.splits is None else [strategy.splits] * (strategy.splits > 1)
     if strategy.joined:
         if counts and not traits.joins:
-            raise InvalidConfigError("only wgmma's splits can be joined, and mma's on quantized weights")
+            raise InvalidConfigError("only wgmma's splits can be joined, and mma's on quantized × 16-bit floats")
+        if counts and not target.has(Feature.CLUSTERS):
+            raise UnavailableError(f"{target.name} does not have clusters")
         return list(counts)
     able = traits.joins and strategy.loop == "specialized" and target.has(Feature.CLUSTERS)
     free = strategy.joined is None and not strategy.persistent and strategy.cluster in (None, 1)
