@@ -5,6 +5,7 @@ import subprocess
 from importlib import metadata
 
 import pytest
+from quantized import random_quantized
 
 import coopmat as cm
 from coopmat.codegen.cuda.cooperative import CudaWriter
@@ -70,6 +71,22 @@ def test_tuned_kernels_have_their_opcodes_and_no_spills(disassemble, target, dty
     assert_clean(report)
     code = disassemble(binary)
     assert [opcode for opcode in opcodes if opcode not in code] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme", "load"),
+    [
+        ("sm_90a", "q4s,block=128,scale=bf16", "LDG.E.U16"),
+        ("sm_100", "mxfp4", "LDG.E"),
+        ("sm_120a", "q8s,block=64", "LDG.E.64"),
+    ],
+)
+def test_the_sliced_tile_reads_prepared_factors_on_the_read_only_path(disassemble, tmp_path, target, scheme, load):
+    weights = cm.prepare(random_quantized((64, 4096), scheme)[0], device=f"sim:{target}")
+    strategy = cm.Strategy("specialized/tma/mma", block=(32, 16, 512), splits=2, joined=True)
+    cm.plan(cm.Spec((16, 4096), "f16"), weights.mT, strategy=strategy, target=target).export(tmp_path)
+    code = disassemble((tmp_path / "matmul_kernel.cubin").read_bytes())
+    assert [opcode for opcode in ("HMMA.16816.F32", "UTMALDG", f"{load}.CONSTANT") if opcode not in code] == []
 
 
 @cm.kernel

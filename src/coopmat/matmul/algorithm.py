@@ -31,7 +31,7 @@ class Algorithm(ABC):
         return 1
 
     def enter(self) -> None:
-        """What the kernel begins with. An algorithm that has work to do first must wait for itself."""
+        """What the kernel begins with. One that puts off the wait must touch only settled weights until then."""
         take_over()
 
     @abstractmethod

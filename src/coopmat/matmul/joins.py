@@ -47,7 +47,7 @@ class Join:
         return self.owned * (self._received_bytes + 16)
 
     def prepare(self) -> Inbox:
-        """[owned subgroup, sender, run, each lane's sums of that run]."""
+        """Its sums are [owned subgroup, sender, run, each lane's sums of that run]."""
         width = cm.subgroup_size() * RUN
         sums = cm.shared((self.owned, self.splits - 1, self.length // width, width), self.dtype)
         return Inbox(sums, cm.mbarriers(self.owned, arrivals=1))

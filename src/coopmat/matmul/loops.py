@@ -266,7 +266,7 @@ class Specialized(Staged):
         return cm.subgroup_size() if self.tile.loads_itself else WARPGROUP_SIZE
 
     def enter(self) -> None:
-        """It waits for the previous launch only once a thread has found its first block."""
+        """Nothing: a thread takes over once it has found its block, or in `begin` if the tile starts early."""
 
     def run(self, a: View, b: View, output: Output) -> None:
         memory, cluster = self._declare(), self.schedule.cluster

@@ -1,4 +1,4 @@
-"""Adds up the splits of K inside a workgroup."""
+"""Adds up the parts of K that a workgroup's subgroups took, and then those of a cluster's workgroups."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Partials:
         return self.vectors * self.rows * float32.itemsize + 16
 
     def inbox(self, splits: int) -> Inbox:
-        """[sender, vector, row], for the share of the rows that each workgroup of a cluster finishes."""
+        """Its sums are [sender, vector, row], for the share of the rows that each workgroup of a cluster finishes."""
         return Inbox(cm.shared((splits, self.vectors, self.rows // splits), float32), cm.mbarriers(1, arrivals=1))
 
 

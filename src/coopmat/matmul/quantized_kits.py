@@ -24,7 +24,7 @@ from coopmat.matmul.tiles import Tile
 from coopmat.quant import orders
 from coopmat.targets import MmaConfig
 
-# What the registers of a multiprocessor hold.
+# A multiprocessor has the registers for so many subgroups of a sliced tile, and for so many sums in each.
 _SLICED_SUBGROUPS, _MOST_SLICED_SUMS = 16, 1024
 
 
@@ -217,7 +217,8 @@ class SlicedKit(_StagingCodes):
         require(block.k / orders.STEP in (1, 2, 4, 8), f"a stage is 1, 2, 4 or 8 times {orders.STEP} deep")
         joined, teams = shape.splits if shape.joined else 1, math.prod(shape.block) // (rows * vectors)
         require(block.m % (8 * joined) == 0, f"{joined} workgroups cannot share {block.m} rows in eights")
-        slices = min(block.k // orders.STEP, 1 << max(1, _SLICED_SUBGROUPS // teams).bit_length() - 1)
+        room = max(1, _SLICED_SUBGROUPS // teams)
+        slices = min(block.k // orders.STEP, 1 << (room.bit_length() - 1))  # a power of two, to divide the stage
         products = QuantizedProducts(mma, shape.share, orders.lane_run(encoding))
         return Sliced(block, products, slices, self.request.target.subgroup_size, joined, starts_early=encoding.settled)
 

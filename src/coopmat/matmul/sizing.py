@@ -85,7 +85,7 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Shape]:
         reads = math.prod(block) / math.prod(share) * sum(share) / (4 * unit.k)
         turnover = _STEP_CLOCKS / (1 + is_thin(block)) / (4 * unit.k)
         clocks = max(products * (1.015 if share[1] % 64 else 1), reads, turnover)
-        traits = Traits(4 * unit.k, not is_thin(block), rests(block), stages_columns(block, decodes=False), True)
+        traits = Traits(4 * unit.k, not is_thin(block), rests(block), stages_columns(block, decodes=False), joins=True)
         for shape in estimates(request, block, share, clocks, 256, traits):
             yield shape._replace(cost=shape.cost * _UNUSUAL ** _oddities(shape, bool(request.strategy.swapped)))
 

@@ -63,7 +63,10 @@ class Tile(ABC):
 
     @abstractmethod
     def multiply(self, sums: Any, a: Stage, b: Stage, tasks: Sequence[Task] = ()) -> Any:
-        """Adds a stage's product. `tasks` run among the last products, once this thread has read all of A."""
+        """Adds a stage's product. `tasks` run among the last products, once this thread has read all of A.
+
+        The specialized loop frees the stage by a task if the tile loads itself, so there B must have been read too.
+        """
 
     @abstractmethod
     def write(self, sums: Any, work: Work, prepared: Any) -> None: ...
