@@ -6,13 +6,14 @@ import typing as _typing
 
 # Imported now so that it notes the time, against which later edits to source files are judged.
 from coopmat import edits as _edits  # noqa: F401
+from coopmat import moved as _moved  # noqa: F401
 
 if _typing.TYPE_CHECKING:
     from coopmat.lang import *  # noqa: F403
     from coopmat.public import *  # noqa: F403
 else:
-    # Python binds a subpackage's name here when it is first imported. Have that happen now, and undo it, or it
-    # would one day replace the function `matmul`.
+    # Old pickles import a package `coopmat.matmul`, and Python binds a package's name here when it is first
+    # imported. Have that happen now, and undo it, or it would one day replace the function `matmul`.
     _importlib.import_module("coopmat.matmul")
     del matmul  # noqa: F821
 

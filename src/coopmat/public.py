@@ -38,7 +38,7 @@ from coopmat.errors import (
 from coopmat.files.checkpoints import load, save
 from coopmat.lang import *  # noqa: F403
 from coopmat.lang import __all__ as _language
-from coopmat.matmul.strategy import Strategy, strategies
+from coopmat.library.gemm.strategy import Strategy, strategies
 from coopmat.quant.scheme import QuantScheme
 from coopmat.runtime import Device, device, devices, simulator
 from coopmat.targets import Feature, MmaConfig, Target

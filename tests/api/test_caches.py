@@ -16,7 +16,7 @@ from products import assert_product, random
 
 import coopmat as cm
 from coopmat import cache
-from coopmat.matmul import launches, spelling
+from coopmat.library.gemm import launches, spelling
 
 PRODUCT = "a = numpy.ones((3, 3), 'f4'); print(coopmat.matmul(a, a, strategy='naive').sum())"
 
@@ -110,7 +110,7 @@ def test_every_library_kernel_has_a_key_of_its_own(target):
 def test_edited_source_never_runs_its_old_code(folder, tmp_path):
     """Nor does a process that is running old code store it as the new source's."""
     copy = Path(shutil.copytree(Path(cm.__file__).parent, tmp_path / "source" / "coopmat"))
-    file, path = copy / "matmul" / "algorithm.py", str(copy.parent)
+    file, path = copy / "library" / "gemm" / "algorithm.py", str(copy.parent)
     edited = file.read_text().replace("Output(out, alpha, beta", "Output(out, alpha * 2, beta")
     assert output(start(PRODUCT, PYTHONPATH=path)) == "27.0"
     edit = f"open({str(file)!r}, 'w').write({edited!r})"
@@ -122,7 +122,7 @@ def test_edited_source_never_runs_its_old_code(folder, tmp_path):
 def test_two_processes_fill_one_cold_cache(folder):
     assert list(map(output, [start(PRODUCT) for _ in range(2)])) == ["27.0"] * 2
     assert {each.suffix for each in folder.iterdir()} == {cache.SUFFIX}
-    assert output(start("coopmat.matmul; coopmat.lang.tracing.Trace = None\n" + PRODUCT)) == "27.0"
+    assert output(start("coopmat.matmul; coopmat.lang.trace.tracing.Trace = None\n" + PRODUCT)) == "27.0"
 
 
 def test_a_process_that_is_killed_while_writing_leaves_nothing_for_good(folder):

@@ -26,7 +26,7 @@ def test_the_import_loads_no_library_and_dir_lists_every_name():
 
 
 def test_matmul_is_the_function_even_if_the_package_was_imported_first():
-    run("import coopmat.matmul.planner, coopmat; assert callable(coopmat.matmul)")
+    run("import coopmat.matmul.strategy, coopmat; assert callable(coopmat.matmul)")
 
 
 def test_an_array_works_in_a_process_that_only_unpickles_it():

@@ -9,7 +9,7 @@ from quantized import random_quantized
 
 import coopmat as cm
 from coopmat.api import kernel, products, repeats
-from coopmat.lang import watch
+from coopmat.lang.trace import watch
 
 SCALE = 2
 

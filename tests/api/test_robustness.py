@@ -15,7 +15,7 @@ from support import DEVICES, open_device
 
 import coopmat as cm
 from coopmat import cache
-from coopmat.matmul import pipeline, tuner
+from coopmat.library.gemm import pipeline, tuner
 from coopmat.runtime import registry
 
 REAL_DEVICES = [name for name in DEVICES if not name.startswith("sim")]

@@ -434,7 +434,7 @@ def test_a_loop_that_may_stop_at_compile_time_is_refused_only_at_the_limit(monke
             a[0] = i  # here
 
     monkeypatch.setattr("coopmat.ir.builder.MAX_OPERATIONS", 1000)
-    monkeypatch.setattr("coopmat.lang.limits._PACE_OPERATIONS", 10)
+    monkeypatch.setattr("coopmat.lang.trace.limits._PACE_OPERATIONS", 10)
     cm.kernel(function).launch(last := np.zeros(1), 100, grid=1, device="cpu")
     assert last[0] == 99
     with refused("unrolls to more than 1,000 operations", function):
@@ -448,7 +448,7 @@ def test_a_costly_first_pass_is_not_taken_for_the_pace(monkeypatch):
                 a[0] += 1
 
     monkeypatch.setattr("coopmat.ir.builder.MAX_OPERATIONS", 2000)
-    monkeypatch.setattr("coopmat.lang.limits._PACE_OPERATIONS", 10)
+    monkeypatch.setattr("coopmat.lang.trace.limits._PACE_OPERATIONS", 10)
     cm.kernel(function).launch(total := np.zeros(1), grid=1, workgroup=1, device="sim:sm_90a")
     assert total[0] == 139
 
@@ -459,7 +459,7 @@ def test_nested_loops_that_emit_nothing_are_refused_too(monkeypatch):
             for _ in cm.unroll(4000):  # here
                 pass
 
-    monkeypatch.setattr("coopmat.lang.limits.MAX_PASSES_IN_ALL", 10000)
+    monkeypatch.setattr("coopmat.lang.trace.limits.MAX_PASSES_IN_ALL", 10000)
     with refused("unroll more than 10,000 times in all", function):
         cm.kernel(function).launch(grid=1, device="cpu")
 
@@ -471,7 +471,7 @@ def test_recursion_is_limited_for_each_outermost_call(monkeypatch):
 
         a[0] = leaves(depth) + leaves(depth)
 
-    monkeypatch.setattr("coopmat.lang.limits.MAX_RECURSIVE_CALLS", 14)
+    monkeypatch.setattr("coopmat.lang.trace.limits.MAX_RECURSIVE_CALLS", 14)
     cm.kernel(function).launch(total := np.zeros(1), 3, grid=1, device="cpu")
     assert total[0] == 16
     with refused("leads to more than 14 others", function):

@@ -13,7 +13,7 @@ from products import assert_product, random
 
 import coopmat as cm
 from coopmat import cache
-from coopmat.matmul import launches, tuner
+from coopmat.library.gemm import launches, tuner
 
 
 def hopper(m, n, k, dtype="bf16", **options):
@@ -211,7 +211,7 @@ def test_an_illegal_remembered_plan_is_ignored(cold_cache, stored):
 
 
 def test_a_wrong_winner_is_caught(cold_cache, monkeypatch):
-    from coopmat.matmul.packed import Packed
+    from coopmat.library.gemm.packed import Packed
 
     monkeypatch.setattr(Packed, "run", lambda self, a, b, output: output.select(0).store(cm.cast(1, "f32"), 0, 0))
     monkeypatch.setattr(launches, "_programs", cache.Recent(8))

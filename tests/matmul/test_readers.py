@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import coopmat as cm
-from coopmat.matmul.patterns import Crew
-from coopmat.matmul.readers import Route
+from coopmat.library.gemm.patterns import Crew
+from coopmat.library.gemm.readers import Route
 
 # Four subgroups fill slabs of f16 with 32 of K, whose rows are 4 lines of 8 elements, in tiles of 16×16.
 DEPTH, THREADS = 32, 128

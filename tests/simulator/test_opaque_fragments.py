@@ -9,7 +9,7 @@ from simulator.planted import caught, line_of, numbers
 import coopmat as cm
 from coopmat import ir
 from coopmat.ir import ops
-from coopmat.lang.tracing import RunTime, trace
+from coopmat.lang.trace.tracing import RunTime, trace
 from coopmat.simulation import Operand, Simulation
 
 Bug = cm.Const[object]

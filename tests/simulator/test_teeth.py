@@ -18,8 +18,8 @@ import pytest
 import coopmat as cm
 from coopmat.errors import Location
 from coopmat.ir import ops
-from coopmat.matmul import loops
-from coopmat.matmul.strategy import LOOPS
+from coopmat.library.gemm import loops
+from coopmat.library.gemm.strategy import LOOPS
 from coopmat.runtime.simulated import SimulatedDevice, SimulatedProgram
 
 SYNCHRONIZATION = (

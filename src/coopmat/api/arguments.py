@@ -11,9 +11,9 @@ from coopmat.api.numbers import as_number, is_number
 from coopmat.api.spec import Spec
 from coopmat.dtypes import DType, Number, as_dtype, float32
 from coopmat.errors import OperandTypeError, OperandValueError
-from coopmat.matmul import precision as precisions
-from coopmat.matmul.precision import Precision
-from coopmat.matmul.problem import result_shape
+from coopmat.library.gemm import precision as precisions
+from coopmat.library.gemm.precision import Precision
+from coopmat.library.gemm.problem import result_shape
 from coopmat.quant.tensor import Encoded, Matrix, is_quantized
 from coopmat.runtime import Device, Tensor
 

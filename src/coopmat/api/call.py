@@ -17,10 +17,10 @@ from coopmat.api.repeats import Repeat, Result
 from coopmat.api.spec import Spec
 from coopmat.dtypes import DType, float32, float64
 from coopmat.errors import OperandTypeError
-from coopmat.lang.fingerprint import fingerprint
-from coopmat.matmul.copying import copy
-from coopmat.matmul.epilogue import Epilogue
-from coopmat.matmul.problem import Problem, normalize
+from coopmat.lang.trace.fingerprint import fingerprint
+from coopmat.library.copy import copy
+from coopmat.library.gemm.epilogue import Epilogue
+from coopmat.library.gemm.problem import Problem, normalize
 from coopmat.quant.tensor import Matrix, planes_of
 from coopmat.runtime import Argument, Device, Routine, Tensor, transfer
 from coopmat.targets import Target

@@ -15,8 +15,8 @@ from coopmat.api.placement import Placement
 from coopmat.api.quantized import EncodedArray, QuantArray
 from coopmat.dtypes import DType, as_dtype, float32, tfloat32
 from coopmat.errors import OperandTypeError, OperandValueError
-from coopmat.matmul import repacking
-from coopmat.matmul.copying import copy
+from coopmat.library import repack as repacking
+from coopmat.library.copy import copy
 from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Device, Tensor, transfer
 from coopmat.runtime.tensor import dense_strides

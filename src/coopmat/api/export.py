@@ -16,11 +16,11 @@ from coopmat.api.manifest import FILE_NAME, Manifest, longest_axis
 from coopmat.dtypes import DType
 from coopmat.errors import FileError, OperandTypeError
 from coopmat.ir import ViewType
-from coopmat.lang.tracing import RunTime, parts_of
+from coopmat.lang.trace.tracing import RunTime, parts_of
 from coopmat.lang.workgroup import MAX_GRID
-from coopmat.matmul.formulas import Size
-from coopmat.matmul.pipeline import Pipeline
-from coopmat.matmul.problem import Operands
+from coopmat.library.gemm.formulas import Size
+from coopmat.library.gemm.pipeline import Pipeline
+from coopmat.library.gemm.problem import Operands
 from coopmat.quant.tensor import EncodedType, Matrix
 
 _LINE_LENGTH = 120

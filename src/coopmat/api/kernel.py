@@ -21,12 +21,13 @@ from coopmat.api.spec import Spec
 from coopmat.cache import Recent
 from coopmat.dtypes import DType, float32, float64
 from coopmat.errors import InvalidConfigError, OperandTypeError
-from coopmat.lang import View, context, source
-from coopmat.lang.activation import traced
-from coopmat.lang.fingerprint import fingerprint
-from coopmat.lang.tracing import RunTime, trace
-from coopmat.lang.watch import key_of
-from coopmat.matmul.launches import open_up
+from coopmat.lang import View, context
+from coopmat.lang.trace import source
+from coopmat.lang.trace.activation import traced
+from coopmat.lang.trace.fingerprint import fingerprint
+from coopmat.lang.trace.tracing import RunTime, trace
+from coopmat.lang.trace.watch import key_of
+from coopmat.library.gemm.launches import open_up
 from coopmat.quant.tensor import Matrix, flatten, planes_of
 from coopmat.runtime import Argument, Device, Grid, Origin, Program, Routine, Tensor
 from coopmat.targets import Target, as_target

@@ -17,8 +17,8 @@ from coopmat.codegen import Code
 from coopmat.dtypes import DType
 from coopmat.ir import ViewType
 from coopmat.lang.storage import CHUNK_BYTES
-from coopmat.lang.tracing import HEADROOM_BITS
-from coopmat.matmul.formulas import Formula, Size, divide_up, named
+from coopmat.lang.trace.tracing import HEADROOM_BITS
+from coopmat.library.gemm.formulas import Formula, Size, divide_up, named
 from coopmat.quant.scheme import scheme_of
 from coopmat.quant.tensor import Encoded, EncodedType, Matrix, flatten
 from coopmat.runtime import Memory, Tensor

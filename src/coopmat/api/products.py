@@ -16,11 +16,11 @@ from coopmat.api.frameworks import Recognizer
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
-from coopmat.lang.watch import key_of
-from coopmat.matmul import planner, tuner
-from coopmat.matmul.pipeline import Pipeline
-from coopmat.matmul.problem import Operands, Problem
-from coopmat.matmul.strategy import Strategy
+from coopmat.lang.trace.watch import key_of
+from coopmat.library.gemm import planner, tuner
+from coopmat.library.gemm.pipeline import Pipeline
+from coopmat.library.gemm.problem import Operands, Problem
+from coopmat.library.gemm.strategy import Strategy
 from coopmat.quant.scheme import scheme_of
 from coopmat.quant.tensor import encoding_of
 from coopmat.runtime import Device

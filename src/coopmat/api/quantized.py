@@ -15,8 +15,8 @@ from coopmat.api.array import Array, BaseArray, as_shape, resolve_key
 from coopmat.api.frameworks import as_array
 from coopmat.api.placement import Placement
 from coopmat.errors import OperandTypeError, OperandValueError
-from coopmat.matmul import repacking
-from coopmat.matmul.copying import copy
+from coopmat.library import repack as repacking
+from coopmat.library.copy import copy
 from coopmat.quant import packing, parts
 from coopmat.quant.formats import FIXED
 from coopmat.quant.parts import Parts

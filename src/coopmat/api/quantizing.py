@@ -11,8 +11,8 @@ from coopmat.api.quantized import BlockedArray, QuantArray, detached, on_host
 from coopmat.dtypes import float32
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
 from coopmat.ir.types import BUFFER_ALIGNMENT
-from coopmat.matmul import repacking
-from coopmat.matmul.copying import copy
+from coopmat.library import repack as repacking
+from coopmat.library.copy import copy
 from coopmat.quant import orders, packing, rounding
 from coopmat.quant.encoding import Encoding
 from coopmat.quant.formats import FIXED

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from coopmat.dtypes import tfloat32
-from coopmat.matmul.precision import Precision
+from coopmat.library.gemm.precision import Precision
 
 # Hopper's fp8 products keep 13 bits of a running sum.
 _FLOAT8_SUM_EPSILON = 2**-13

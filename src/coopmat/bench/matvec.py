@@ -22,8 +22,8 @@ from coopmat.bench.products import turn_timer
 from coopmat.bench.trials import Call, Result, Timer, Trial, device_timer, race
 from coopmat.dtypes import DType, float16, float32, uint8, uint32
 from coopmat.errors import DeviceError
-from coopmat.matmul import precision as precisions
-from coopmat.matmul.strategy import Strategy
+from coopmat.library.gemm import precision as precisions
+from coopmat.library.gemm.strategy import Strategy
 from coopmat.runtime import Device
 
 ROWS, COLUMNS = 32768, 2048

@@ -26,7 +26,7 @@ from coopmat.bench.quantized import decoding_error
 from coopmat.bench.trials import Result, Timer, Trial, race
 from coopmat.dtypes import DType, bfloat16, float32
 from coopmat.errors import DeviceError
-from coopmat.matmul import precision as precisions
+from coopmat.library.gemm import precision as precisions
 from coopmat.runtime import Device
 
 # Few enough that a driver's queue never fills, which would make the host wait for the device.

@@ -17,8 +17,8 @@ from coopmat.bench.peers import Peer, peer_for
 from coopmat.bench.trials import Call, Result, Timer, Trial, device_timer, race
 from coopmat.errors import DeviceError
 from coopmat.lang import gelu
-from coopmat.matmul import precision as precisions
-from coopmat.matmul.strategy import Strategy
+from coopmat.library.gemm import precision as precisions
+from coopmat.library.gemm.strategy import Strategy
 from coopmat.runtime import Device
 
 # A turn makes this many calls, unless they are so slow that fewer fill `_TURN_SECONDS`.

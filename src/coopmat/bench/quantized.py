@@ -19,8 +19,8 @@ from coopmat.bench.products import describe, turn_timer
 from coopmat.bench.trials import Result, Timer, Trial, race
 from coopmat.dtypes import DType, bfloat16
 from coopmat.errors import DeviceError
-from coopmat.matmul import precision as precisions
-from coopmat.matmul.strategy import Strategy
+from coopmat.library.gemm import precision as precisions
+from coopmat.library.gemm.strategy import Strategy
 from coopmat.runtime import Device
 
 FOUR_BITS = "q4s,block=128,scale=bf16"

@@ -11,7 +11,7 @@ from coopmat.bench.cases import LAYERS, Case
 from coopmat.bench.products import Product
 from coopmat.bench.trials import Trial
 from coopmat.dtypes import bfloat16, float8_e4m3, float16, float32, float64, int8
-from coopmat.matmul.strategy import strategies
+from coopmat.library.gemm.strategy import strategies
 
 
 def _layers(*heights: int) -> list[Case]:

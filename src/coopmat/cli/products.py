@@ -20,8 +20,8 @@ from coopmat.cli import files
 from coopmat.cli.options import DeviceOption, PrecisionOption, parse_shape
 from coopmat.dtypes import DType, as_dtype
 from coopmat.errors import DeviceError, InvalidConfigError
-from coopmat.matmul import precision as precisions
-from coopmat.matmul.problem import result_shape
+from coopmat.library.gemm import precision as precisions
+from coopmat.library.gemm.problem import result_shape
 from coopmat.runtime import Device
 
 _CHECKED_ROWS = 256

@@ -10,7 +10,6 @@ from coopmat.lang.atomics import (
     atomic_or,
     atomic_xor,
 )
-from coopmat.lang.control import loop, unroll, when
 from coopmat.lang.dots import packed_dot, tile_product
 from coopmat.lang.fragments import Fragment, FragmentType
 from coopmat.lang.functions import (
@@ -64,6 +63,7 @@ from coopmat.lang.subgroups import (
     subgroup_sum,
 )
 from coopmat.lang.tma import proxy_fence, tma_commit, tma_load, tma_store, tma_wait
+from coopmat.lang.trace.control import loop, unroll, when
 from coopmat.lang.transfers import ldmatrix, stmatrix
 from coopmat.lang.values import Value, vector
 from coopmat.lang.values import cast_to as cast

@@ -21,9 +21,9 @@ from coopmat.ir.types import INT32
 from coopmat.targets import Feature, Target
 
 if TYPE_CHECKING:
-    from coopmat.lang.containers import Contents
-    from coopmat.lang.jumps import Exit
-    from coopmat.lang.limits import Pace
+    from coopmat.lang.trace.containers import Contents
+    from coopmat.lang.trace.jumps import Exit
+    from coopmat.lang.trace.limits import Pace
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _ROOMS = ("api", "runtime", "lang", "quant", "ir", "targets", "dtypes.py", "errors.py")

@@ -12,11 +12,11 @@ from coopmat.dtypes import DType, as_dtype, bool_, int32
 from coopmat.errors import CompileError
 from coopmat.ir import Type, ops
 from coopmat.lang import opaque, transfers
-from coopmat.lang.activation import traced
 from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import working_type
-from coopmat.lang.state import STATIC
 from coopmat.lang.subgroups import REDUCTIONS, subgroup_shuffle_xor
+from coopmat.lang.trace.activation import traced
+from coopmat.lang.trace.state import STATIC
 from coopmat.lang.transfers import Registers
 from coopmat.lang.values import Collective, Index, Scalar, Value, as_index, as_node, describe, unify
 from coopmat.lang.views import View

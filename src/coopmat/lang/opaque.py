@@ -12,8 +12,8 @@ from typing import Any
 from coopmat.ir import Type, ops
 from coopmat.lang import transfers
 from coopmat.lang.context import builder, current
-from coopmat.lang.control import choose
 from coopmat.lang.storage import Strided
+from coopmat.lang.trace.control import choose
 from coopmat.lang.transfers import Registers
 from coopmat.lang.values import Index, Value, as_index
 from coopmat.lang.views import View, all_of

@@ -10,8 +10,8 @@ from coopmat.errors import CompileError
 from coopmat.ir import Mbarriers, ops
 from coopmat.lang.context import builder, current, locate
 from coopmat.lang.functions import maximum, minimum, where
-from coopmat.lang.state import STATIC
 from coopmat.lang.storage import Strided
+from coopmat.lang.trace.state import STATIC
 from coopmat.lang.values import Index, Scalar, Traced, Value, as_index, describe
 from coopmat.lang.views import Position, View, as_integer, check_view, divisor_of
 from coopmat.targets import Feature

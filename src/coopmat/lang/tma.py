@@ -9,8 +9,8 @@ from coopmat.errors import CompileError, TargetLimitError
 from coopmat.ir import TensorMap, ops
 from coopmat.lang.context import builder, current
 from coopmat.lang.pipelines import Mbarrier, barrier_slot, check_transfer, wait_for
-from coopmat.lang.state import same
 from coopmat.lang.storage import CHUNK_BYTES, PATTERN_ROWS, Strided, Swizzled
+from coopmat.lang.trace.state import same
 from coopmat.lang.values import Index, as_index
 from coopmat.lang.views import Position, View, divisor_of
 from coopmat.targets import Feature

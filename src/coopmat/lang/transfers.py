@@ -9,8 +9,8 @@ from coopmat.errors import CompileError
 from coopmat.ir import Buffer, Type, ops
 from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang.context import builder, current, locate
-from coopmat.lang.control import choose, loop
 from coopmat.lang.functions import bitcast
+from coopmat.lang.trace.control import choose, loop
 from coopmat.lang.values import Index, Value, vector
 from coopmat.lang.views import Position, View, check_view
 from coopmat.lang.workgroup import NAMED_BARRIERS, barrier, dense_view, lane_id, subgroup_id, subgroup_size

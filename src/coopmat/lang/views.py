@@ -13,11 +13,11 @@ from coopmat.errors import CompileError
 from coopmat.ir import Buffer, Type, ops
 from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang.context import builder, current
-from coopmat.lang.control import choose, decide
 from coopmat.lang.conversions import convert
 from coopmat.lang.functions import cdiv, maximum, minimum, where
-from coopmat.lang.state import STATIC, is_number
 from coopmat.lang.storage import CHUNK_BYTES, Storage, Strided, Swizzled
+from coopmat.lang.trace.control import choose, decide
+from coopmat.lang.trace.state import STATIC, is_number
 from coopmat.lang.values import (
     Collective,
     Index,

@@ -14,8 +14,8 @@ from coopmat.ir.facts import Facts
 from coopmat.ir.types import BUFFER_ALIGNMENT, INT32, Space
 from coopmat.lang import functions
 from coopmat.lang.context import builder, current, locate
-from coopmat.lang.control import Range
 from coopmat.lang.storage import PATTERN_ROWS, SWIZZLES, Strided, Swizzled
+from coopmat.lang.trace.control import Range
 from coopmat.lang.values import Index, Value, as_index, simplify
 from coopmat.lang.views import View
 from coopmat.targets import Target

@@ -12,7 +12,7 @@ from coopmat import lang as cm
 from coopmat.dtypes import DType, float32, uint32
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang import Value, View
-from coopmat.lang.state import STATIC
+from coopmat.lang.trace.state import STATIC
 from coopmat.lang.values import Index
 from coopmat.quant import decoding
 from coopmat.quant.encoding import Encoding, place_in

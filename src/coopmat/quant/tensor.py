@@ -12,7 +12,7 @@ from coopmat.errors import OperandValueError
 from coopmat.ir import ViewType
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang import View
-from coopmat.lang.tracing import Composite
+from coopmat.lang.trace.tracing import Composite
 from coopmat.quant import views
 from coopmat.quant.encoding import SIDE, Encoding, Plane
 from coopmat.quant.formats import Format

@@ -12,9 +12,9 @@ from coopmat import lang as cm
 from coopmat.errors import CompileError
 from coopmat.ir import Buffer, ops
 from coopmat.lang import Value, View
-from coopmat.lang.control import decide
-from coopmat.lang.state import STATIC
 from coopmat.lang.storage import Storage
+from coopmat.lang.trace.control import decide
+from coopmat.lang.trace.state import STATIC
 from coopmat.lang.values import Index
 from coopmat.lang.views import Axis, Position, divisor_of
 from coopmat.quant import reader

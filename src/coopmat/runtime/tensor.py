@@ -10,7 +10,7 @@ from coopmat.dtypes import DType, int32, int64
 from coopmat.errors import OperandValueError
 from coopmat.ir import ViewType
 from coopmat.ir.types import BUFFER_ALIGNMENT
-from coopmat.lang.tracing import HEADROOM_BITS
+from coopmat.lang.trace.tracing import HEADROOM_BITS
 from coopmat.targets import Feature, Target
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from coopmat.api import products
 from coopmat.api.array import BaseArray
 from coopmat.errors import OperandTypeError, OperandValueError, UnavailableError
-from coopmat.matmul.problem import result_shape
+from coopmat.library.gemm.problem import result_shape
 from coopmat.torch.planes import Packing, Planes, arrays_of
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)

@@ -22,7 +22,7 @@ from coopmat.api.quantized import QuantArray
 from coopmat.api.quantizing import dequantize
 from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.ir.types import BUFFER_ALIGNMENT
-from coopmat.matmul import repacking
+from coopmat.library import repack as repacking
 from coopmat.quant import orders
 from coopmat.quant.encoding import Encoding, count_blocks
 from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of

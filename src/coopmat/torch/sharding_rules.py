@@ -14,7 +14,7 @@ from typing import Any
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from coopmat.matmul.problem import result_shape
+from coopmat.library.gemm.problem import result_shape
 from coopmat.torch.operators import MATMUL, OUTER_SUM, QUANTIZED
 from coopmat.torch.planes import Packing
 from coopmat.torch.shards import COLUMNS, ROWS, packed_placement

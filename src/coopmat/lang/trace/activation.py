@@ -1,0 +1,192 @@
+"""Calls Python functions as part of a kernel."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+from coopmat.lang import functions, printing
+from coopmat.lang.context import is_kernel_code
+from coopmat.lang.trace import control, limits
+from coopmat.lang.trace.control import Branch, Jumps, Range, RunTimeLoop, Scope, UnrolledLoop
+from coopmat.lang.trace.merging import RESULT
+from coopmat.lang.trace.rewrite import FACTORY, rewrite
+from coopmat.lang.trace.source import compile_definition, find_definition
+from coopmat.lang.trace.state import State, Watch
+from coopmat.lang.values import Traced, Value
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def _extremum(python: Callable[..., Any], ours: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def choose(*operands: Any, **options: Any) -> Any:
+        items = list(operands[0] if len(operands) == 1 else operands)
+        if options or not any(isinstance(item, Traced) for item in items):
+            return python(items, **options)
+        return functools.reduce(ours, items)
+
+    return choose
+
+
+_BUILTINS: dict[int, Callable[..., Any]] = {
+    id(builtins.range): control.make_range,
+    id(builtins.min): _extremum(min, functions.minimum),
+    id(builtins.max): _extremum(max, functions.maximum),
+    id(builtins.print): printing.print_,
+}
+
+
+def traced(function: Any) -> Any:
+    """The version of a callable in which `if`, `for` and `while` accept run-time values."""
+    if isinstance(function, FunctionType):
+        code = function.__code__
+        rewritten = _rewritten(code, code.co_filename) if is_kernel_code(code.co_filename) else None
+        if rewritten is None:
+            return function
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        closure = tuple(cells.get(name, _FACTORY_CELL) for name in rewritten.co_freevars)
+        result = FunctionType(rewritten, function.__globals__, function.__name__, function.__defaults__, closure)
+        result.__kwdefaults__ = function.__kwdefaults__
+        return result
+    if isinstance(function, MethodType):
+        return MethodType(traced(function.__func__), function.__self__)
+    if isinstance(function, functools.partial):
+        return functools.partial(traced(function.func), *function.args, **function.keywords)
+    if isinstance(call := inspect.getattr_static(type(function), "__call__", None), FunctionType):
+        return MethodType(traced(call), function)
+    return _BUILTINS.get(id(function), function)
+
+
+@functools.lru_cache(maxsize=4096)
+def _rewritten(code: CodeType, file: str) -> CodeType | None:
+    """`file` is part of the key because equal code objects may come from different files."""
+    if code.co_flags & _SUSPENDS or FACTORY in code.co_freevars:
+        return None
+    definition = find_definition(code)
+    return compile_definition(rewrite(definition, file), code, [FACTORY]) if definition else None
+
+
+class Activation:
+    """One call of a rewritten function. Methods that return True ask it to rebind its names to `values`."""
+
+    UNBOUND = object()
+
+    callee = staticmethod(traced)
+    paced = staticmethod(limits.paced)
+    truth = staticmethod(control.truth)
+
+    def __init__(self) -> None:
+        limits.count_call(sys._getframe(1))
+        self.alive = True
+        self.values: list[object] = []
+        self._branches: list[Branch | bool] = []
+        self._loops: list[tuple[RunTimeLoop | UnrolledLoop, tuple[str, ...]]] = []
+        self._rebinds = False
+
+    def _adopt(self, state: State | None, names: Any) -> bool:
+        self.alive = state is not None
+        if state is None or state is control.UNCHANGED:
+            return False
+        self.values = [state.get(name, self.UNBOUND) for name in names]
+        return True
+
+    def begin_function(self) -> None:
+        self._function = Scope(sys._getframe(1), ())
+
+    def leave(self, result: object) -> None:
+        self._function.leave(sys._getframe(1), {RESULT: result})
+        self.alive = False
+
+    def end_function(self) -> object:
+        if self.alive:
+            self._function.leave(sys._getframe(1), {RESULT: None})
+        return (self._function.finish() or {}).get(RESULT)
+
+    def begin_if(self, test: object, names: tuple[str, ...]) -> bool:
+        condition = control.decide(test)
+        self._branches.append(condition if isinstance(condition, bool) else Branch(condition, sys._getframe(1), names))
+        return condition is not False
+
+    def end_then(self) -> bool:
+        branch = self._branches[-1]
+        if isinstance(branch, bool):
+            return False
+        branch.end_arm(sys._getframe(1), self.alive)
+        return self._adopt(branch.begin_otherwise(), branch.watch.names)
+
+    def begin_else(self) -> bool:
+        return self._branches[-1] is not True
+
+    def end_if(self) -> bool:
+        branch = self._branches.pop()
+        if isinstance(branch, bool):
+            return False
+        branch.end_arm(sys._getframe(1), self.alive)
+        return self._adopt(branch.finish(), branch.watch.names)
+
+    def begin_for(self, iterable: Any, names: tuple[str, ...], targets: tuple[str, ...], jumps: Jumps) -> None:
+        frame = sys._getframe(1)
+        if isinstance(iterable, range | Range):
+            bounds = Range(iterable.start, iterable.stop, iterable.step)
+            self._loops.append((RunTimeLoop(bounds, frame, [each for each in names if each not in targets]), names))
+        else:
+            self._loops.append((UnrolledLoop(iterable, frame, names, jumps), names))
+
+    def begin_while(self, names: tuple[str, ...]) -> None:
+        self._loops.append((RunTimeLoop(None, sys._getframe(1), names), names))
+
+    def begin_pass(self) -> bool:
+        loop, names = self._loops[-1]
+        state = loop.begin_pass(sys._getframe(1))
+        self._rebinds = self._adopt(state, names)
+        return state is not None
+
+    def rebinds(self) -> bool:
+        return self._rebinds
+
+    @property
+    def item(self) -> object:
+        return self._loops[-1][0].item
+
+    def jump(self, repeats: bool) -> None:
+        self._loops[-1][0].jump(sys._getframe(1), repeats)
+        self.alive = False
+
+    def end_pass(self) -> bool:
+        loop, names = self._loops[-1]
+        return self._adopt(loop.end_pass(sys._getframe(1), self.alive), names)
+
+    def end_loop(self) -> bool:
+        loop, names = self._loops.pop()
+        return self._adopt(loop.finish(sys._getframe(1)), names)
+
+    @staticmethod
+    def choose(test: object, then: Callable[[], Any], otherwise: Callable[[], Any], depth: int = 1) -> Any:
+        if not isinstance(test, Value):
+            return then() if test else otherwise()
+        frame = sys._getframe(depth)
+        with control.unchanged(Watch(frame, ()), frame):
+            return control.choose(test, then, otherwise)
+
+    def both(self, left: object, right: Callable[[], Any]) -> Any:
+        return self.choose(left, right, lambda: left, depth=2)
+
+    def either(self, left: object, right: Callable[[], Any]) -> Any:
+        return self.choose(left, lambda: left, right, depth=2)
+
+    def chain(self, left: object, relation: Callable[[Any, Any], Any], operand: Callable[[], Any], *rest: Any) -> Any:
+        right = operand()
+        holds = relation(left, right)
+        return control.choose(holds, lambda: self.chain(right, *rest), lambda: False) if rest else holds
+
+    @staticmethod
+    def negation(item: object) -> object:
+        return ~item.astype(bool) if isinstance(item, Value) else not item
+
+
+_FACTORY_CELL = CellType(Activation)

@@ -1,0 +1,240 @@
+"""Rewrites a function's control flow into calls on an `Activation`, which decides what runs when.
+
+    if test:            if _coopmat.begin_if(test, ("x",)):
+        x = 1               x = 1
+                        if _coopmat.end_then(): x, = _coopmat.values
+                        _coopmat.begin_else()
+                        if _coopmat.end_if(): x, = _coopmat.values
+
+`break`, `continue` and `return` become calls too, and what follows them runs only `if _coopmat.alive`.
+Nested functions are left alone; they are rewritten if and when they are called.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from coopmat.errors import CompileError, Location
+from coopmat.lang.trace.source import Definition
+
+ACTIVATION = "_coopmat"
+FACTORY = "_coopmat_activation"
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+# These run a generator to its end, so its pace tells what it will cost.
+_EXHAUSTIVE = ("sum", "min", "max", "list", "tuple")
+_UNSUPPORTED = {ast.Try: "try", ast.TryStar: "try", ast.Global: "global", ast.Nonlocal: "nonlocal"}
+
+
+def rewrite(node: Definition, file: str) -> ast.FunctionDef:
+    statements: list[ast.stmt]
+    statements = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
+    early = statements[:-1] if isinstance(statements[-1], ast.Return) else statements
+    rewriter = _Rewriter(file, returns_early=_contains(early, ast.Return))
+    body = [_at(node, ast.Assign([_name(ACTIVATION, ast.Store())], ast.Call(_name(FACTORY), [], [])))]
+    if rewriter.returns_early:
+        body += [_at(node, ast.Expr(_call("begin_function")))]
+    last = statements[-1]
+    body += rewriter.block(statements)
+    if rewriter.returns_early:
+        body += [_at(last, ast.Return(_call("end_function")))]
+    function = ast.parse("def function(): pass").body[0]
+    assert isinstance(function, ast.FunctionDef)
+    function.args, function.body = node.args, body
+    return ast.copy_location(function, node)
+
+
+def _name(name: str, context: ast.expr_context | None = None) -> ast.Name:
+    return ast.Name(name, context or ast.Load())
+
+
+def _member(name: str) -> ast.expr:
+    return ast.Attribute(_name(ACTIVATION), name, ast.Load())
+
+
+def _call(method: str, *arguments: ast.expr) -> ast.expr:
+    return ast.Call(_member(method), list(arguments), [])
+
+
+def _at(model: ast.stmt | ast.expr, statement: ast.stmt) -> ast.stmt:
+    """Places a new statement on the first line of `model`, which is where errors should point."""
+    statement.lineno = statement.end_lineno = model.lineno
+    statement.col_offset = statement.end_col_offset = model.col_offset
+    return statement
+
+
+def _within(nodes: Iterable[ast.AST], stop: tuple[type[ast.AST], ...] = ()) -> Iterator[ast.AST]:
+    for node in nodes:
+        yield node
+        if not isinstance(node, (*_SCOPES, *stop)):
+            yield from _within(ast.iter_child_nodes(node), stop)
+
+
+def _contains(nodes: Iterable[ast.AST], kind: type[ast.AST]) -> bool:
+    return any(isinstance(node, kind) for node in _within(nodes))
+
+
+def _jumps(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
+    """Which of `break` and `continue` they use on the loop around them."""
+    kinds = set(map(type, _within(nodes, (ast.For, ast.While))))
+    return tuple(kind.__name__.lower() for kind in (ast.Break, ast.Continue) if kind in kinds)
+
+
+def _assigned(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
+    names: dict[str, None] = {}
+    for node in _within(nodes, (ast.comprehension,)):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names[node.id] = None
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.MatchAs | ast.MatchStar) and node.name:
+            names[node.name] = None
+    return tuple(names)
+
+
+def _constant(names: tuple[str, ...]) -> ast.expr:
+    return ast.Tuple([ast.Constant(name) for name in names], ast.Load())
+
+
+def _rebind_if(method: str, names: tuple[str, ...]) -> ast.stmt:
+    body: list[ast.stmt] = [
+        ast.Assign([ast.Tuple([_name(name, ast.Store()) for name in names], ast.Store())], _member("values"))
+    ]
+    for name in names:
+        unbound = ast.Compare(_name(name), [ast.Is()], [_member("UNBOUND")])
+        body.append(ast.If(unbound, [ast.Delete([_name(name, ast.Del())])], []))
+    return ast.If(_call(method), body, [])
+
+
+def _pace(comprehension: ast.ListComp | ast.GeneratorExp) -> None:
+    for each in comprehension.generators:
+        each.iter = ast.copy_location(_call("paced", each.iter), each.iter)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, file: str, returns_early: bool) -> None:
+        self.file = file
+        self.returns_early = returns_early
+
+    def refuse(self, node: ast.stmt | ast.expr, what: str) -> CompileError:
+        return CompileError(f"{what} is not supported in a kernel", Location(self.file, node.lineno))
+
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        result: list[ast.stmt] = []
+        current = result
+        for statement in statements:
+            if type(statement) in _UNSUPPORTED:
+                raise self.refuse(statement, f"`{_UNSUPPORTED[type(statement)]}`")
+            may_leave = _jumps([statement]) or _contains([statement], ast.Return)
+            rewritten = self.visit(statement)
+            current += [_at(statement, each) for each in rewritten] if isinstance(rewritten, list) else [rewritten]
+            if may_leave and statement is not statements[-1]:
+                current = []
+                result.append(_at(statement, ast.If(_member("alive"), current, [])))
+        return result or [ast.Pass()]
+
+    def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
+        return node
+
+    visit_Lambda = visit_ClassDef = visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_With(self, node: ast.With) -> ast.AST:
+        if _jumps(node.body) or _contains(node.body, ast.Return):
+            raise self.refuse(node, "leaving a `with` block early")
+        node.items, node.body = [self.visit(item) for item in node.items], self.block(node.body)
+        return node
+
+    def visit_match_case(self, node: ast.match_case) -> ast.AST:
+        node.body = self.block(node.body)
+        return node
+
+    def visit_If(self, node: ast.If) -> list[ast.stmt]:
+        names = _assigned([*node.body, *node.orelse])
+        return [
+            ast.If(_call("begin_if", self.condition(node.test), _constant(names)), self.block(node.body), []),
+            _rebind_if("end_then", names),
+            ast.If(_call("begin_else"), self.block(node.orelse), []),
+            _rebind_if("end_if", names),
+        ]
+
+    def visit_For(self, node: ast.For) -> list[ast.stmt]:
+        names, targets = _assigned([node.target, *node.body]), _assigned([node.target])
+        jumps = _constant(_jumps(node.body))
+        begin = _call("begin_for", self.visit(node.iter), _constant(names), _constant(targets), jumps)
+        return self.loop(node, begin, names, [_at(node, ast.Assign([node.target], _member("item"))), *node.body])
+
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        test = _at(node, ast.If(node.test, [ast.Pass()], [_at(node, ast.Break())]))
+        names = _assigned([node.test, *node.body])
+        return self.loop(node, _call("begin_while", _constant(names)), names, [test, *node.body])
+
+    def loop(
+        self, node: ast.For | ast.While, begin: ast.expr, names: tuple[str, ...], body: list[ast.stmt]
+    ) -> list[ast.stmt]:
+        if node.orelse:
+            raise self.refuse(node, "`else` on a loop")
+        passes = [_rebind_if("rebinds", names), *self.block(body), _rebind_if("end_pass", names)]
+        return [ast.Expr(begin), ast.While(_call("begin_pass"), passes, []), _rebind_if("end_loop", names)]
+
+    def visit_Break(self, node: ast.Break | ast.Continue) -> list[ast.stmt]:
+        return [ast.Expr(_call("jump", ast.Constant(isinstance(node, ast.Continue))))]
+
+    visit_Continue = visit_Break
+
+    def visit_Return(self, node: ast.Return) -> ast.AST | list[ast.stmt]:
+        if not self.returns_early:
+            return self.generic_visit(node)
+        return [ast.Expr(_call("leave", self.visit(node.value) if node.value else ast.Constant(None)))]
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.AST:
+        self.generic_visit(node)
+        _pace(node)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        if getattr(node.func, "id", None) in _EXHAUSTIVE and node.args and isinstance(node.args[0], ast.GeneratorExp):
+            _pace(node.args[0])
+        node.func = ast.copy_location(_call("callee", node.func), node.func)
+        return node
+
+    def condition(self, node: ast.expr) -> ast.expr:
+        """An expression of which only the truth matters, so that `flag and count` needs no common type."""
+        if isinstance(node, ast.BoolOp):
+            return self.short_circuit(node, [_call("truth", self.condition(each)) for each in node.values])
+        rewritten: ast.expr = self.visit(node)
+        return rewritten
+
+    def deferred(self, node: ast.expr) -> ast.expr:
+        if any(isinstance(each, ast.NamedExpr) for each in ast.walk(node)):
+            raise self.refuse(next(each for each in ast.walk(node) if isinstance(each, ast.NamedExpr)), "`:=` here")
+        return ast.Lambda(ast.arguments([], [], None, [], [], None, []), node)
+
+    def short_circuit(self, node: ast.BoolOp, operands: list[ast.expr]) -> ast.expr:
+        method = "both" if isinstance(node.op, ast.And) else "either"
+        result = operands.pop()
+        while operands:
+            result = ast.copy_location(_call(method, operands.pop(), self.deferred(result)), node)
+        return result
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        return self.short_circuit(node, [self.visit(each) for each in node.values])
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return ast.copy_location(_call("negation", self.condition(node.operand)), node)
+        return self.generic_visit(node)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        arms = (self.deferred(self.visit(arm)) for arm in (node.body, node.orelse))
+        return ast.copy_location(_call("choose", self.condition(node.test), *arms), node)
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if len(node.ops) == 1:
+            return node
+        links: list[ast.expr] = []
+        for operator, operand in zip(node.ops, node.comparators, strict=True):
+            relation = ast.Compare(_name("left"), [operator], [_name("right")])
+            parameters = ast.arguments([], [ast.arg("left"), ast.arg("right")], None, [], [], None, [])
+            links += [ast.Lambda(parameters, relation), self.deferred(operand)]
+        return ast.copy_location(_call("chain", node.left, *links), node)

@@ -1,0 +1,174 @@
+"""Runs a Python function to get its IR."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from coopmat import ir
+from coopmat.dtypes import DType, bool_, float32, float64, uint8
+from coopmat.errors import (
+    CompileError,
+    CoopmatError,
+    InvalidConfigError,
+    LocatedError,
+    Location,
+    TargetLimitError,
+    UnavailableError,
+)
+from coopmat.ir import Buffer, Geometry, Type, ViewType, ops
+from coopmat.ir.facts import Facts, unknown
+from coopmat.ir.passes import without_dead_code
+from coopmat.lang.context import Trace, active, is_kernel_code
+from coopmat.lang.conversions import convert, working_type
+from coopmat.lang.storage import Strided
+from coopmat.lang.trace import jumps
+from coopmat.lang.trace.activation import traced
+from coopmat.lang.trace.state import check_sealed
+from coopmat.lang.values import Index, Value
+from coopmat.lang.views import View
+from coopmat.targets import Feature, Target
+from coopmat.targets.nvidia import MAX_CLUSTER
+
+# Sizes, strides and offsets stay this far inside their type, which leaves room to round them up.
+HEADROOM_BITS = 2
+# These have no file, so an error in one belongs to its caller.
+_DATACLASS_METHOD = "__create_fn__."
+
+
+@dataclass(frozen=True)
+class Composite(ViewType, ABC):
+    """The type of an array that is passed as several plain ones, and that the kernel sees as one view."""
+
+    @abstractmethod
+    def parts(self) -> dict[str, ViewType]:
+        """By what is added to the argument's name."""
+
+    @abstractmethod
+    def assemble(self, parts: Sequence[View]) -> View: ...
+
+
+def parts_of(type: ViewType | DType) -> Mapping[str, ViewType | DType]:
+    return type.parts() if isinstance(type, Composite) else {"": type}
+
+
+@dataclass(frozen=True)
+class RunTime:
+    """Stands for an argument that is passed at each launch: an array, or a number of this type."""
+
+    type: ViewType | DType
+
+
+def passed_as(dtype: DType) -> DType:
+    """The type in which a number argument reaches the kernel."""
+    return working_type(uint8 if dtype is bool_ else dtype)
+
+
+def trace(
+    function: Callable[..., object],
+    arguments: Sequence[object],
+    target: Target,
+    geometry: Geometry,
+    keywords: Mapping[str, object] | None = None,
+) -> ir.Kernel:
+    """The validated IR of `function(*arguments, **keywords)`. Run-time arguments are numbered in that order."""
+    _check_geometry(geometry, target)
+    keywords = keywords or {}
+    code = function.__code__
+    home = Location(code.co_filename, code.co_firstlineno)
+    names = [*code.co_varnames[: code.co_argcount], *[_variadic_name(function)] * len(arguments)]
+    given = [*zip(names, arguments, strict=False), *keywords.items()]
+    types = [(name, item.type) for name, item in given if isinstance(item, RunTime)]
+    declared = tuple((name + suffix, part) for name, type in types for suffix, part in parts_of(type).items())
+    doubles = any(isinstance(type, ViewType) and type.dtype is float64 for _, type in declared)
+    state = Trace(target, geometry, float64 if doubles else float32)
+    token = active.set(state)
+    try:
+        inputs = iter([_declare(state, number, name, type, home) for number, (name, type) in enumerate(declared)])
+        values = [_assemble(item.type, inputs) if isinstance(item, RunTime) else item for _, item in given]
+        result = traced(function)(
+            *values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True))
+        )
+        check_sealed()
+        if result is not None:
+            raise CompileError("a kernel returns nothing; write results to an array argument")
+    except Exception as error:
+        located = _locate_error(error, state, home)
+        raise located from (error.__cause__ if located is error else error)
+    finally:
+        active.reset(token)
+    body = jumps.resolve(state.builder.region.block)
+    kernel = without_dead_code(ir.Kernel(function.__name__, target, geometry, declared, body))
+    ir.validate(kernel)
+    return kernel
+
+
+def _assemble(type: ViewType | DType, inputs: Iterator[Any]) -> object:
+    return type.assemble([next(inputs) for _ in type.parts()]) if isinstance(type, Composite) else next(inputs)
+
+
+def _variadic_name(function: Callable[..., object]) -> str:
+    return inspect.getargs(function.__code__).varargs or "argument"
+
+
+def _check_geometry(geometry: Geometry, target: Target) -> None:
+    if min(geometry.workgroup) < 1 or not 1 <= geometry.cluster <= MAX_CLUSTER:
+        raise InvalidConfigError(f"a workgroup needs at least one thread, and a cluster 1 to {MAX_CLUSTER} workgroups")
+    if geometry.threads > target.max_workgroup_size:
+        raise UnavailableError(
+            f"a workgroup of {geometry.threads} threads is more than the {target.max_workgroup_size} of {target.name}"
+        )
+    if geometry.cluster > 1 and not target.has(Feature.CLUSTERS):
+        raise UnavailableError(f"{target.name} does not have clusters")
+
+
+def _declare(state: Trace, number: int, name: str, type: ViewType | DType, home: Location) -> View | Value:
+    if isinstance(type, DType):
+        wide = passed_as(type)
+        parameter = state.leaf(ops.Parameter(Type(wide), name, "value", number), unknown(wide))
+        return Value(convert(parameter, type))
+
+    def field(source: Any, axis: int, dtype: DType, signed: bool, divisor: int) -> Value:
+        limit = 1 << dtype.bits - HEADROOM_BITS
+        label = f"{name}_{source}" if source == "offset" else f"{name}_{source}_{axis}"
+        parameter = ops.Parameter(Type(dtype), label, source, number, axis)
+        return Value(state.leaf(parameter, Facts(-limit if signed else 0, limit, divisor)))
+
+    shape = [field("size", axis, type.size_dtype, False, 1) for axis in range(type.rank)]
+    strides: list[Index] = [
+        1 if axis == type.unit_axis else field("stride", axis, type.index_dtype, type.alignment == 1, type.alignment)
+        for axis in range(type.rank)
+    ]
+    offset = field("offset", 0, type.index_dtype, False, type.alignment)
+    if not state.target.holds(type.dtype) or not state.target.holds(type.index_dtype):
+        raise TargetLimitError(f"{state.target.name} has no 64-bit types, which argument `{name}` needs")
+    buffer = Buffer(name, "global", uint8 if type.dtype is bool_ else type.dtype, home, argument=number)
+    return View._of(Strided(buffer, type.dtype, shape, strides, offset, type))
+
+
+def _locate_error(error: Exception, state: Trace, home: Location) -> CoopmatError:
+    """Any failure while tracing is the kernel's, at the innermost line that belongs to it."""
+    lines = [
+        Location(frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_kernel_code(frame.f_code.co_filename) and not frame.f_code.co_qualname.startswith(_DATACLASS_METHOD)
+    ] or [home]
+    location = lines[-1]
+    if isinstance(error, RecursionError):
+        message = "this calls itself under run-time control, or too deeply; write it as a loop"
+        return CompileError(message, max(lines, key=lines.count))
+    if isinstance(error, LocatedError):
+        error.location = error.location or location
+        return error
+    if isinstance(error, CoopmatError):
+        return (TargetLimitError if isinstance(error, UnavailableError) else CompileError)(str(error), location)
+    unbound = re.search(r"variable '(.+?)'", str(error)) if isinstance(error, NameError) else None
+    if unbound:
+        reason = state.unbound.get(unbound[1], "it is not assigned on every run-time path that leads here")
+        return CompileError(f"`{unbound[1]}` has no value: {reason}", location)
+    return CompileError(f"{type(error).__name__}: {error}", location)

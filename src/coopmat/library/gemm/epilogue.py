@@ -1,0 +1,119 @@
+"""What happens to a finished sum: scaling, the addend, the user's function, and one rounding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from coopmat import lang as cm
+from coopmat.errors import CompileError
+from coopmat.lang import Fragment, FragmentType, Value, View
+from coopmat.lang.conversions import working_type
+from coopmat.lang.trace.activation import traced
+from coopmat.lang.values import Index, describe, elementwise
+from coopmat.library.gemm.batches import matrix_of
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    function: Callable[..., Any] | None = field(default=None, compare=False)
+    # The function's fingerprint, so that equal lambdas share a kernel and an edited one does not.
+    key: Hashable = None
+    # Whether the first of the extra arguments is `c`.
+    adds: bool = False
+    # For each extra argument, which of the result's last two axes it is broadcast along.
+    broadcasts: tuple[tuple[bool, bool], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """Where sums go. `view` has the shape [splits, *batch, M, N] until `select` picks one matrix."""
+
+    view: View
+    # With no `alpha`, sums are stored as they are, for a later kernel to add up.
+    alpha: Value | None = None
+    beta: Value | None = None
+    extras: tuple[View | Value, ...] = ()
+    epilogue: Epilogue = Epilogue()
+
+    @property
+    def splits(self) -> Index:
+        return 1 if self.alpha is not None else self.view.shape[0]
+
+    def _with_arrays(self, change: Callable[[View], View]) -> tuple[View | Value, ...]:
+        return tuple(change(each) if isinstance(each, View) else each for each in self.extras)
+
+    @property
+    def mT(self) -> Output:
+        flipped = replace(self.epilogue, broadcasts=tuple((across, down) for down, across in self.epilogue.broadcasts))
+        return replace(self, view=self.view.mT, extras=self._with_arrays(lambda each: each.mT), epilogue=flipped)
+
+    def select(self, batch: Index, split: Index = 0) -> Output:
+        view = matrix_of(self.view if self.alpha is not None else self.view[split], batch)
+        return replace(self, view=view, extras=self._with_arrays(lambda each: matrix_of(each, batch)))
+
+    def store(self, total: Value, row: Index, column: Index, axis: int = 1) -> None:
+        """Finishes and writes a sum, or a vector of sums along `axis`. What lies past an edge is dropped."""
+        inputs = [
+            each.load((row, column), len(total), axis=axis) if isinstance(each, View) else each for each in self.extras
+        ]
+        self.view.store((row, column), self.finish(total, inputs), axis=axis)
+
+    def store_fragment(self, total: Fragment, row: Index, column: Index, *, checked: bool) -> None:
+        self.finish(total, self.inputs(total.type, row, column)).store(self.view, row, column, checked=checked)
+
+    def inputs(
+        self, type: FragmentType, row: Index, column: Index, early: Sequence[Any] = (), *, only_vectors: bool = False
+    ) -> list[Any]:
+        """The extra arguments for a fragment's place.
+
+        A bias is small enough to be read ahead with `only_vectors`, and handed back later as `early`.
+        """
+        inputs: list[Any] = []
+        for number, (extra, broadcast) in enumerate(zip(self.extras, self.epilogue.broadcasts, strict=True)):
+            if early and early[number] is not None:
+                inputs.append(early[number])
+            elif not isinstance(extra, View):
+                inputs.append(extra)
+            elif only_vectors and not any(broadcast):
+                inputs.append(None)
+            else:
+                axes = [axis for axis in (0, 1) if broadcast[axis]]
+                piece = functools.reduce(FragmentType.reduced, axes, type.astype(extra.dtype))
+                inputs.append(piece.load(extra, 0 if broadcast[0] else row, 0 if broadcast[1] else column))
+        return inputs
+
+    def finish(self, total: Any, inputs: Sequence[Any]) -> Any:
+        """The result for a value or fragment of sums, not yet rounded."""
+        return total if self.alpha is None else elementwise(self._finish_lanes)(total, *inputs)
+
+    def _finish_lanes(self, total: Value, *inputs: Value) -> Value:
+        lanes = range(len(total))
+        if self.epilogue.function is None:
+            return self._scale(total, inputs)
+        # Lane by lane, so that the function may branch.
+        scaled = self._scale(total, inputs)
+        arguments = [_widened(each, scaled) for each in inputs[self.epilogue.adds :]]
+        function = traced(self.epilogue.function)
+        results = [function(scaled[lane], *(each[lane % len(each)] for each in arguments)) for lane in lanes]
+        if not isinstance(results[0], Value | int | float) or (isinstance(results[0], Value) and len(results[0]) > 1):
+            raise CompileError(f"an epilogue must return one number, not {describe(results[0])}")
+        return cm.vector([each if isinstance(each, Value) else cm.cast(each, self.view.dtype) for each in results])
+
+    def _scale(self, total: Value, inputs: Sequence[Value]) -> Value:
+        assert self.alpha is not None and self.beta is not None
+        scaled = total.astype(self.alpha.dtype) * self.alpha
+        if not self.epilogue.adds:
+            return scaled
+        addend = _widened(inputs[0], scaled) if inputs[0].dtype.is_float else inputs[0].astype(scaled.dtype)
+        result: Value = cm.where(self.beta == 0, scaled, cm.fma(self.beta, addend, scaled))
+        return result
+
+
+def _widened(value: Value, total: Value) -> Value:
+    """An argument at no less than the sum's precision, so that nothing is rounded before the end."""
+    if value.dtype.is_float and total.dtype.is_float and total.dtype.bits > value.dtype.bits:
+        return value.astype(total.dtype)
+    return value.astype(working_type(value.dtype))

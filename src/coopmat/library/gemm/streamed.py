@@ -1,0 +1,200 @@
+"""The product of a few rows with a large matrix, on a core with vector registers.
+
+Memory is the limit, so the matrix is read once, where it lies and in its own order. Only the rows are packed.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from coopmat import lang as cm
+from coopmat.dtypes import DType, float32
+from coopmat.ir import Geometry
+from coopmat.lang import Value, View
+from coopmat.lang.conversions import working_type
+from coopmat.lang.values import Index
+from coopmat.library.gemm.algorithm import Algorithm
+from coopmat.library.gemm.batches import matrix_of
+from coopmat.library.gemm.epilogue import Output
+from coopmat.library.gemm.formulas import Size, divide_up, maximum, minimum
+from coopmat.library.gemm.panels import Finisher, at_most, fill_with_zeros, lanes_of, own_depth, pack, share, sweep
+from coopmat.library.gemm.request import Source
+from coopmat.library.gemm.sizing import MOST_STREAMED_ROWS
+from coopmat.library.gemm.stages import DEPTH
+from coopmat.quant import orders
+from coopmat.quant.views import QuantizedView
+from coopmat.targets import Target
+
+# Of the sums, and of the packed rows: each stays in the first-level cache.
+_BUFFER_BYTES = 16384
+# Strips start at multiples of this many columns.
+_GRAIN = 32
+# The words of codes in one line of the cache, and how far ahead they are asked for.
+_LINE_WORDS, _LINES_AHEAD = 16, 4
+
+
+@dataclass(frozen=True)
+class Streamed(Algorithm):
+    dtype: DType
+    lanes: int
+    # Of A, for each pass over B.
+    rows: int
+    # How many lines of B are read side by side.
+    streams: int
+    processors: int
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry((1, 1, 1))
+
+    @property
+    def _length(self) -> int:
+        return _BUFFER_BYTES // self.dtype.itemsize // self.rows
+
+    @property
+    def step(self) -> int:
+        return 256
+
+    def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:
+        threads = divide_up(self.processors, maximum(batch * splits, 1))
+        strips = divide_up(divide_up(n, self._length), threads) * threads
+        return minimum(strips, divide_up(n, _GRAIN)), batch, splits
+
+    def describe(self) -> dict[str, str]:
+        return {"tile": f"{self.rows} of A's rows against {self.streams} lines of B, in vectors of {self.lanes}"}
+
+    def run(self, a: View, b: View, output: Output) -> None:
+        packed, sums = (cm.shared((self.rows, self._length + self.lanes), self.dtype) for _ in (0, 1))
+        finish = Finisher(output, self._length)
+        batch, (near, length) = cm.workgroup_id(1), own_depth(a.shape[-1], output, self.step)
+        a, b, output = matrix_of(a, batch), matrix_of(b, batch), output.select(batch, cm.workgroup_id(2))
+        m, n = a.shape[0], b.shape[0]
+        left, right = (
+            share(cm.cdiv(n, _GRAIN), cm.workgroup_id(0) + side, cm.grid_size(0)) * _GRAIN for side in (0, 1)
+        )
+        columns = at_most(min(right, n) - left, self._length)
+
+        for top in range(0, m, self.rows):
+            rows = at_most(m - top, self.rows)
+            fill_with_zeros(sums.window((0, 0), (self.rows, columns)))
+            for start in range(near, near + length, self._length):
+                depth = at_most(near + length - start, self._length)
+                self._add(
+                    a.window((top, start), (rows, depth)), b.window((left, start), (columns, depth)), packed, sums
+                )
+            finish(sums.window((0, 0), (rows, columns)), output, top, left)
+
+    def _add(self, a: View, b: View, packed: View, sums: View) -> None:
+        def put(row: Index, column: Index, value: Value) -> None:
+            packed.store((row, column), value, checked=False)
+
+        rows, depth = a.shape
+        pack(a, self.dtype, put, cold=False)
+        fill_with_zeros(packed.window((rows, 0), (self.rows - rows, depth)))
+        if b.contiguous_axis == 0 and self.streams > 1:
+            self._add_multiples(packed, b.mT, sums)
+        else:
+            self._add_dot_products(packed, b, sums)
+
+    def _add_multiples(self, a: View, b: View, sums: View) -> None:
+        """For a `b` of [K, N] that lies by rows."""
+
+        def add_lines(k: Index, count: int) -> None:
+            factors = [[a[row, k + step] for step in cm.unroll(count)] for row in cm.unroll(self.rows)]
+
+            def add(column: Index, lanes: int) -> None:
+                lines = [
+                    b.load((k + step, column), lanes, checked=False).astype(self.dtype) for step in cm.unroll(count)
+                ]
+                for row, scalars in enumerate(factors):
+                    total = scalars[0] * lines[0]
+                    for scalar, line in zip(scalars[1:], lines[1:], strict=True):
+                        total = cm.fma(scalar, line, total)
+                    sums.store((row, column), sums.load((row, column), lanes, checked=False) + total, checked=False)
+
+            sweep(b.shape[1], self.lanes, add)
+
+        sweep(b.shape[0], self.streams, add_lines)
+
+    def _add_dot_products(self, a: View, b: View, sums: View) -> None:
+        """For a `b` of [N, K]. Past its last line, that line is read again and the sums are dropped."""
+        columns, depth = b.shape
+        whole = depth // self.lanes * self.lanes
+        for left in range(0, columns, self.streams):
+            lines = [b[min(left + number, columns - 1)] for number in cm.unroll(self.streams)]
+            totals = [cm.vector([0] * self.lanes, self.dtype)] * (self.rows * self.streams)
+            for k in range(0, whole, self.lanes):
+                totals = self._step(totals, a, lines, k, self.lanes)
+            scalars = [_sum_of_lanes(total) for total in totals]
+            for k in range(whole, depth):
+                scalars = self._step(scalars, a, lines, k, 1)
+            self._add_scalars(scalars, sums, left, columns)
+
+    def _add_scalars(self, scalars: list[Value], sums: View, left: Index, columns: Index) -> None:
+        for number, scalar in enumerate(scalars):
+            row, column = divmod(number, self.streams)
+            if left + column < columns:
+                sums[row, left + column] += scalar
+
+    def _step(self, totals: list[Value], a: View, lines: list[View], k: Index, lanes: int) -> list[Value]:
+        left = [a.load((row, k), lanes, checked=False) for row in cm.unroll(self.rows)]
+        right = [line.load(k, lanes, checked=False).astype(self.dtype) for line in lines]
+        pairs = [(x, y) for x in left for y in right]
+        return [cm.fma(x, y, total) for (x, y), total in zip(pairs, totals, strict=True)]
+
+
+@dataclass(frozen=True)
+class StreamedCodes(Streamed):
+    """For a quantized B. Each lane of a register decodes a word of its own, and A is packed in the order that gives."""
+
+    def _add(self, a: View, b: View, packed: View, sums: View) -> None:
+        assert isinstance(b, QuantizedView)
+        count = 32 // b.encoding.quantized.values.widths[0]
+        span, (columns, depth) = count * self.lanes, b.shape
+        for row in range(self.rows):
+            for k in range(0, depth, span):
+                for lane in range(self.lanes):
+                    for number in cm.unroll(count):
+                        packed[row, k + number * self.lanes + lane] = a.load((row, k + lane * count + number))
+
+        def step(line: Index, k: Index, guard: bool | None, totals: list[Value]) -> list[Value]:
+            weights = b.fetch_lanes((line, k), self.lanes, guard)
+            places = [k + number * self.lanes for number in cm.unroll(count)]
+            return [
+                weights.dot(0, [packed.load((row, place), self.lanes, checked=False) for place in places], total)
+                for row, total in enumerate(totals)
+            ]
+
+        stride = max(span, count * _LINE_WORDS)
+        whole = depth // stride * stride
+        for line in range(columns):
+            totals = [cm.vector([0] * self.lanes, self.dtype)] * self.rows
+            for k in range(0, whole, stride):
+                cm.prefetch(b, (line + _LINES_AHEAD, k))  # the hardware would start afresh on each row
+                for part in cm.unroll(0, stride, span):
+                    totals = step(line, k + part, True, totals)
+            for k in range(whole, depth, span):
+                totals = step(line, k, None, totals)
+            self._add_scalars([_sum_of_lanes(total) for total in totals], sums, line, columns)
+
+
+def _sum_of_lanes(vector: Value) -> Value:
+    half = len(vector) // 2
+    return _sum_of_lanes(vector[:half] + vector[half:]) if half else vector
+
+
+def _has_whole_words(b: Source) -> bool:
+    """Whether it is quantized so that each word holds neighbours along K, all of one block."""
+    if b.encoding is None or b.quantized is None or b.encoding.order or b.axis != DEPTH:
+        return False
+    return orders.grain(b.encoding) * b.quantized.values.widths[0] >= 32
+
+
+def streamed(target: Target, dtype: DType, m: int, n: int, b: Source) -> Streamed:
+    """For a result of `m` by `n`. Any other size works too, if more slowly."""
+    dtype = working_type(dtype)
+    rows = max(m, 1) if m <= 2 else MOST_STREAMED_ROWS
+    if dtype is float32 and _has_whole_words(b):
+        return StreamedCodes(dtype, lanes_of(target, dtype), rows, 1, target.processors)
+    streams = 1 if n == 1 else 8 if rows == 1 else 4
+    return Streamed(dtype, lanes_of(target, dtype), rows, streams, target.processors)
