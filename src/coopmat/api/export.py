@@ -5,13 +5,12 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from coopmat import codegen, ir
+from coopmat import codegen, drafts, ir
 from coopmat.api.manifest import FILE_NAME, Manifest, longest_axis
 from coopmat.dtypes import DType
 from coopmat.errors import FileError, OperandTypeError
@@ -178,16 +177,18 @@ def _write(folder: str | os.PathLike[str], manifest: Manifest) -> Path:
     path = Path(folder)
     try:
         path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path, prefix=".coopmat-") as drafts:
+        for name in files:
+            drafts.check_writable(path / name)
+        with drafts.folder(path) as unfinished:
             for name, content in files.items():
-                with Path(drafts, name).open("wb") as file:
+                with (unfinished / name).open("wb") as file:
                     file.write(content)
                     file.flush()
                     os.fsync(file.fileno())
             # The old manifest goes first and the new one comes last, so none ever describes another's code.
             (path / FILE_NAME).unlink(missing_ok=True)
             for name in files:
-                Path(drafts, name).replace(path / name)
+                (unfinished / name).replace(path / name)
     except (OSError, ValueError) as error:
         raise FileError(
             f"cannot export to {os.fspath(folder)!r}: {getattr(error, 'strerror', None) or error}"

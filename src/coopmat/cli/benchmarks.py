@@ -13,6 +13,7 @@ from coopmat.api.creation import as_array_dtype
 from coopmat.bench.products import Product
 from coopmat.bench.suites import SUITES
 from coopmat.bench.trials import Trial
+from coopmat.cli import outputs
 from coopmat.cli.options import DeviceOption, plot_format
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.files import disk
@@ -41,7 +42,7 @@ def bench(
     if suite not in SUITES:
         raise InvalidConfigError(f"there is no suite named {suite!r}; choose from {', '.join(SUITES)}")
     if json is not None:
-        disk.check_destination(json)
+        outputs.check_holds_no_weights(json)
     format = plot_format(plot) if plot else ""
     cases = dict.fromkeys(_adjusted(trial, dtype, against) for trial in SUITES[suite]())
     chosen = [case for case in cases if all(word in str(case) for word in only.split())]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coopmat import dtypes
+from coopmat.cli import outputs
 from coopmat.errors import FileError
 from coopmat.files.checkpoints import load, save
 from coopmat.files.disk import blame, check_destination, write_file
@@ -67,15 +68,10 @@ def check_array_destination(argument: Path, dtype: dtypes.DType) -> None:
         raise FileError(f"{path}: an array is written as .npy or {_SAFETENSORS}")
     if dtype.numpy.type.__module__ != "numpy" and path.suffix.lower() != _SAFETENSORS:
         raise FileError(f"{path}: .npy cannot name {dtype}; write a {_SAFETENSORS} file, or pass --out-dtype f32")
-    if path.suffix.lower() == _SAFETENSORS and (others := _tensors_in(path) - {name or _RESULT}):
+    if path.suffix.lower() != _SAFETENSORS:
+        outputs.check_holds_no_weights(path)
+    elif others := outputs.held_by(path, "choose a new file").keys() - {name or _RESULT}:
         raise FileError(f"{path}: it would be replaced whole, and {min(others)!r} lost with it; choose a new file")
-
-
-def _tensors_in(path: Path) -> set[str]:
-    try:
-        return set(load(path))
-    except FileError:
-        return set()
 
 
 def write_array(argument: Path, array: NDArray[Any]) -> None:

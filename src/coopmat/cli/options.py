@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from coopmat.cli import outputs
 from coopmat.errors import InvalidConfigError
-from coopmat.files.disk import check_destination
 
 DeviceOption = Annotated[
     str | None, typer.Option("--device", help="cuda, vulkan, webgpu, cpu or sim:TARGET; by default, the fastest.")
@@ -30,6 +30,6 @@ def plot_format(path: Path) -> str:
 
     if (suffix := path.suffix.lower()) not in (".png", ".svg", ".pdf"):
         raise InvalidConfigError(f"{path}: a plot is a .png, .svg or .pdf file")
-    check_destination(path)
+    outputs.check_holds_no_weights(path)
     require_plotting()
     return suffix[1:]

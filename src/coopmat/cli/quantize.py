@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from coopmat.api import quantizing
 from coopmat.api.quantized import QuantArray
+from coopmat.cli import outputs
 from coopmat.errors import FileError, InvalidConfigError, OperandValueError
 from coopmat.files import safetensors_files
 from coopmat.files.checkpoints import load
@@ -82,6 +83,7 @@ def quantize(
     skip: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Keep these as they are: '*embed*'. May be repeated.")
     ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace OUT even if it holds other tensors.")] = False,
 ) -> None:
     """Quantize a checkpoint's matrices, one at a time, and copy everything else."""
     from rich.console import Console
@@ -96,6 +98,8 @@ def quantize(
     if destination.exists() and destination.samefile(source):
         raise FileError(f"{destination}: it is the input, whose weights would be lost; choose another file")
     entries = {name: checkpoint._entry(name) for name in checkpoint}
+    if not force:
+        outputs.check_earlier_output(destination, outputs.held_by(destination, "pass --force"), entries)
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in entries):
             raise InvalidConfigError(f"--skip {pattern!r} matches no whole name in {source}; * stands for any text")

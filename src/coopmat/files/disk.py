@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import stat
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +13,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from coopmat import drafts
 from coopmat.errors import FileError, OperandTypeError
 
 # macOS refuses a read of 2 GiB.
@@ -84,26 +83,12 @@ def check_destination(path: Path) -> None:
     with blame(path):
         if not Path(os.path.realpath(path)).parent.is_dir() or path.is_dir():
             raise FileError("it is a folder" if path.is_dir() else "its folder does not exist")
+        drafts.check_writable(path)
 
 
 def write_file(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
     """The file is either whole or as it was. `fill` may seek."""
     try:
-        if path.exists() and not path.is_file():  # a device or a pipe cannot be replaced
-            with tempfile.TemporaryFile() as file, path.open("wb") as destination:
-                fill(file)
-                file.seek(0)
-                shutil.copyfileobj(file, destination)
-            return
-        final = Path(os.path.realpath(path))
-        with tempfile.TemporaryDirectory(dir=final.parent, prefix=".coopmat-") as folder:
-            draft = Path(folder, final.name)
-            with draft.open("wb") as file:
-                fill(file)
-                file.flush()
-                os.fsync(file.fileno())
-            if final.exists():
-                draft.chmod(final.stat().st_mode)
-            os.replace(draft, final)
+        drafts.replace(path, fill)
     except OSError as error:
         raise NamedFileError(f"{path}: {error.strerror or error}") from None
