@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from coopmat.dtypes import DType, Number, bool_
 from coopmat.errors import CompileError, Location
@@ -16,6 +16,7 @@ from coopmat.ir.types import Type
 
 MAX_OPERATIONS = 200_000
 
+T = TypeVar("T")
 OperationT = TypeVar("OperationT", bound=ops.Operation)
 
 _COMMUTATIVE = {"add", "multiply", "minimum", "maximum", "and", "or", "xor"}
@@ -42,6 +43,18 @@ class Region:
     open: bool = True
     # Set once its operations have been moved to the end of the parent's.
     inlined: bool = False
+    # Whether it is the body of a loop.
+    repeats: bool = False
+
+    @property
+    def loop(self) -> Region | None:
+        """The body of the innermost loop that it lies in."""
+        return self if self.repeats else self.parent.loop if self.parent else None
+
+    @property
+    def is_visible(self) -> bool:
+        """Whether every path to the point that is being built has passed through it."""
+        return self.parent.is_visible if self.inlined and self.parent else self.open
 
 
 class Builder:
@@ -49,16 +62,18 @@ class Builder:
         self.region = Region(None)
         self.locate = locate
         self._homes: dict[ops.Value, Region] = {}
-        self._known: dict[tuple[object, ...], ops.Value] = {}
+        # Pure operations by their operands, and the results of `once`.
+        self._known: dict[Hashable, Any] = {}
         self._constants: dict[tuple[Type, str], ops.Constant] = {}
-        self._sharing = True
+        # Whether operations are going to a point that has been passed already.
+        self.is_resumed = False
         # Of the operations emitted so far.
         self.count = 0
 
     # ---- Blocks
 
     def enter(self, *arguments: ops.BlockArgument) -> Region:
-        self.region = Region(self.region)
+        self.region = Region(self.region, repeats=bool(arguments))
         self._homes.update(dict.fromkeys(arguments, self.region))
         return self.region
 
@@ -85,19 +100,33 @@ class Builder:
             ancestor.open = True
             ancestor = ancestor.parent
         # Its ancestors have grown since, so their values may not precede this point.
-        outer, self.region, self._sharing = self.region, Region(region), False
+        outer = self.region, self._known, self.is_resumed
+        self.region, self._known, self.is_resumed = Region(region), {}, True
         try:
             yield
         finally:
             for each in (*closed, self.region):
                 each.open = False
-            self.region, self._sharing = outer, True
+            self.region, self._known, self.is_resumed = outer
 
     def visible(self, value: ops.Value) -> bool:
         home = self._homes.get(value)
-        while home is not None and home.inlined:
-            home = home.parent
-        return home is None or home.open
+        return home is None or home.is_visible
+
+    def home(self, value: ops.Value) -> Region | None:
+        """Where it was computed; None for a constant or a parameter."""
+        return self._homes.get(value)
+
+    def recall(self, key: Hashable) -> Any:
+        """What `once` made for this key, if that is in reach; else None."""
+        region, result = self._known.get(key, (None, None))
+        return result if region is not None and region.is_visible else None
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Shares a result that takes many operations, as `pure` shares one."""
+        if (known := self.recall(key)) is None:
+            self._known[key] = self.region, (known := make())
+        return cast(T, known)
 
     def expect(self, operations: int, location: Location | None = None) -> None:
         """Refuses the kernel if it has no room for so many more."""
@@ -125,8 +154,8 @@ class Builder:
 
     def pure(self, value: ops.Pure) -> ops.Value:
         key = (type(value), *ops.attributes(value))
-        known = self._known.get(key)
-        if known is not None and self._sharing and self.visible(known):
+        known: ops.Value | None = self._known.get(key)
+        if known is not None and self.visible(known):
             return known
         if _is_index(value.type):
             low, high, _ = value.facts.wrapped(value.type.dtype)

@@ -21,19 +21,24 @@ from coopmat.ir.types import INT32
 from coopmat.targets import Feature, Target
 
 if TYPE_CHECKING:
+    from coopmat.lang.blocks import Team
     from coopmat.lang.trace.containers import Contents
     from coopmat.lang.trace.jumps import Exit
     from coopmat.lang.trace.limits import Pace
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_ROOMS = ("api", "runtime", "lang", "quant", "ir", "targets", "dtypes.py", "errors.py")
+_ROOMS = ("tiles", "api", "runtime", "lang", "quant", "ir", "targets", "dtypes.py", "errors.py")
 _MACHINERY = tuple(os.path.join(_PACKAGE, room) for room in _ROOMS)
+# The one part of the machinery that is written with the language's own `for` and `if`.
+_MICRO_KERNELS = os.path.join(_PACKAGE, "tiles", "cores")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @lru_cache(maxsize=1024)
 def is_kernel_code(file: str) -> bool:
     """Whether functions in this file are part of a kernel, rather than the machinery that it calls."""
+    if file.startswith(_MICRO_KERNELS):
+        return True
     if file.startswith((*_MACHINERY, os.path.dirname(np.__file__) + os.sep, "<frozen ")):
         return False
     return not file.startswith(_STANDARD_LIBRARY + os.sep) or "-packages" in file
@@ -74,6 +79,8 @@ class Trace:
         self.sealed: dict[int, tuple[Contents, Location]] = {}
         # Why a name lost its value, for the error if it is used.
         self.unbound: dict[str, str] = {}
+        # The threads that hold tiles, in a kernel that has any.
+        self.team: Team | None = None
         self._leaves: dict[object, ops.Value] = {}
 
     def require(self, feature: Feature) -> None:

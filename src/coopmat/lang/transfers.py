@@ -24,7 +24,7 @@ _BLOCK_ROWS, _BLOCK_BYTES, _MAX_BLOCKS = 8, 16, 4
 
 
 def register_width(layout: LaneLayout) -> int:
-    return min(layout.run.size, max(VECTOR_LANES))
+    return min(layout.run.size & -layout.run.size, max(VECTOR_LANES))
 
 
 def group(layout: LaneLayout, elements: Sequence[Value]) -> Registers:

@@ -12,6 +12,7 @@ from coopmat.dtypes import DType, bool_
 from coopmat.errors import CompileError
 from coopmat.ir import Buffer, Type, ops
 from coopmat.ir.types import VECTOR_LANES
+from coopmat.lang.blocks import Block
 from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import convert
 from coopmat.lang.functions import cdiv, maximum, minimum, where
@@ -133,6 +134,20 @@ class View(Traced):
         sizes, steps = tuple(map(as_integer, shape)), tuple(map(as_integer, strides))
         return View._of(Strided(self._storage.buffer, self.dtype, sizes, steps, start))
 
+    def block(self, corner: Position, shape: int | Sequence[int]) -> Block:
+        """A region of constant shape, for the whole workgroup to read, write or multiply. It may overhang the view."""
+        if self.ndim not in (1, 2):
+            raise CompileError(f"a block is cut from a view with one or two axes, not {self!r}; index the others first")
+        return Block.of(self, self._position(corner), shape)
+
+    def take(self, rows: View) -> View:
+        """A view whose row `i` is `self[rows[i]]`. An index that is out of range lies past the edge."""
+        if not isinstance(rows, View) or rows.ndim != 1 or not rows.dtype.is_integer:
+            raise CompileError(f"`take` needs a view of integers with one axis, not {describe(rows)}")
+        self._axis(0)
+        storage = Taken(self, rows)
+        return TakenView(storage, (0,) * self.ndim, tuple(map(Axis, range(self.ndim))), storage.shape)
+
     def __getitem__(self, key: Any) -> Any:
         view = self._select(key)
         keys = key if isinstance(key, tuple) else (key,)
@@ -193,7 +208,8 @@ class View(Traced):
     def _coordinates(self, position: Sequence[Index]) -> tuple[Index, ...]:
         coordinates = list(self._origin)
         for (axis, step), index in zip(self._axes, position, strict=True):
-            coordinates[axis] = simplify(coordinates[axis] + index * step)
+            if step:
+                coordinates[axis] = simplify(coordinates[axis] + index * step)
         return tuple(coordinates)
 
     def _index(self, position: Sequence[Index]) -> ops.Value:
@@ -205,6 +221,10 @@ class View(Traced):
 
     def _contains(self, start: Sequence[Index], extents: Sequence[Index]) -> Any:
         return all_of([_fits(*each) for each in zip(start, extents, self.shape, strict=True)])
+
+    def _find(self, position: Sequence[Index]) -> tuple[View, Sequence[Index], Any]:
+        """An element's place in a view that `take` had no part in, and whether it is there or past an edge."""
+        return self, position, self._contains(position, [1] * self.ndim)
 
     def _check(self, start: Sequence[Index], extents: Sequence[Index]) -> None:
         for axis, (index, count) in enumerate(zip(start, extents, strict=True)):
@@ -223,11 +243,19 @@ class View(Traced):
         keys = list(key) if isinstance(key, tuple) else [key]
         gap = next((place for place, each in enumerate(keys) if each is Ellipsis), len(keys))
         del keys[gap : gap + 1]
-        if len(keys) > self.ndim:
-            raise CompileError(f"{self!r} takes {self.ndim} indices, not {len(keys)}")
-        keys[gap:gap] = [slice(None)] * (self.ndim - len(keys))
-        start, axes, shape = [], [], []
-        for axis, (each, size) in enumerate(zip(keys, self.shape, strict=True)):
+        given = sum(each is not None for each in keys)
+        if given > self.ndim:
+            raise CompileError(f"{self!r} takes {self.ndim} indices, not {given}")
+        keys[gap:gap] = [slice(None)] * (self.ndim - given)
+        start: list[Index] = []
+        axes: list[Axis] = []
+        shape: list[Index] = []
+        for each in keys:
+            if each is None:  # a new axis, which goes nowhere
+                axes.append(Axis(0, 0))
+                shape.append(1)
+                continue
+            axis, size = len(start), self.shape[len(start)]
             if isinstance(each, slice):
                 first, count, step = _resolve_slice(each, size)
                 for bound in (each.start, each.stop):
@@ -239,7 +267,7 @@ class View(Traced):
                 first = _from_end(each, size)
                 self._check_axis(axis, first, 1)
             start.append(first)
-        return type(self)(self._storage, self._coordinates(start), tuple(axes), tuple(shape))
+        return replace(self, _origin=self._coordinates(start), _axes=tuple(axes), shape=tuple(shape))
 
     # ---- Accesses
 
@@ -290,6 +318,57 @@ class View(Traced):
         buffer, condition = self._storage.buffer, decide(guard)
         for lanes, index in self._pieces(start, len(data), axis) if condition is not False else ():
             builder().emit(ops.Store(buffer, index, convert(data[lanes]._node, buffer.dtype), _guard(condition)))
+
+
+class Taken(Storage):
+    """Rows of another view, as listed by a third."""
+
+    def __init__(self, source: View, rows: View) -> None:
+        shape = (rows.shape[0], *source.shape[1:])
+        super().__init__(source._storage.buffer, source.dtype, shape, source.contiguous_axis or None)
+        self.source, self.rows = source, rows
+
+    def index(self, coordinates: Sequence[Index]) -> NoReturn:
+        raise CompileError("the rows of `take` can only be reached by indexing, `load`, `store` and blocks")
+
+    def place(self, coordinates: Sequence[Index], guard: Any) -> tuple[tuple[Index, ...], Any]:
+        """Where an element is in the source, and whether it really is. Its row is read only if `guard` holds."""
+        listed, count = self.rows._read(coordinates[:1], 1, 0, guard), self.source.shape[0]
+        # A u32 or u64 that is too large for its signed type becomes negative, and so lies past the edge too.
+        row = as_integer(listed)
+        real = all_of([guard, _fits(row, 1, count)])
+        return (as_integer(cast_to(where(real, row, 0), as_index(count).type.dtype)), *coordinates[1:]), real
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TakenView(View):
+    _storage: Taken = field(metadata=STATIC)
+
+    def _access_width(self, start: Sequence[Index], lanes: int, axis: int) -> int:
+        return lanes if axis == self.contiguous_axis else 1  # the source cuts it further if it must
+
+    def _runs(self, start: Sequence[Index], lanes: int, axis: int, guard: Any) -> list[tuple[Any, ...]]:
+        """The lanes of each access to the source, its position and axis there, and its guard."""
+        along = axis == self.contiguous_axis
+        width, inner = (lanes, self._axes[axis].storage) if along else (1, 0)
+        starts = {lane: _moved(start, axis, lane) for lane in range(0, lanes, width)}
+        return [
+            (slice(lane, lane + width), *self._storage.place(self._coordinates(each), guard), inner)
+            for lane, each in starts.items()
+        ]
+
+    def _read(self, start: Sequence[Index], lanes: int, axis: int, guard: Any) -> Value:
+        runs = self._runs(start, lanes, axis, guard)
+        return vector([self._storage.source._read(at, lanes // len(runs), inner, real) for _, at, real, inner in runs])
+
+    def _write(self, start: Sequence[Index], data: Value, axis: int, guard: Any) -> None:
+        for lanes, at, real, inner in self._runs(start, len(data), axis, guard):
+            self._storage.source._write(at, data[lanes], inner, real)
+
+    def _find(self, position: Sequence[Index]) -> tuple[View, Sequence[Index], Any]:
+        at, real = self._storage.place(self._coordinates(position), self._contains(position, [1] * self.ndim))
+        source, at, inside = self._storage.source._find(at)
+        return source, at, all_of([real, inside])
 
 
 def check_view(view: object) -> None:

@@ -16,6 +16,7 @@ from coopmat.lang.trace import control, limits
 from coopmat.lang.trace.control import Branch, Jumps, Range, RunTimeLoop, Scope, UnrolledLoop
 from coopmat.lang.trace.merging import RESULT
 from coopmat.lang.trace.rewrite import FACTORY, rewrite
+from coopmat.lang.trace.scripts import Scripted, ScriptedLoop
 from coopmat.lang.trace.source import compile_definition, find_definition
 from coopmat.lang.trace.state import State, Watch
 from coopmat.lang.values import Traced, Value
@@ -85,7 +86,7 @@ class Activation:
         self.alive = True
         self.values: list[object] = []
         self._branches: list[Branch | bool] = []
-        self._loops: list[tuple[RunTimeLoop | UnrolledLoop, tuple[str, ...]]] = []
+        self._loops: list[tuple[RunTimeLoop | UnrolledLoop | ScriptedLoop, tuple[str, ...]]] = []
         self._rebinds = False
 
     def _adopt(self, state: State | None, names: Any) -> bool:
@@ -100,6 +101,9 @@ class Activation:
 
     def leave(self, result: object) -> None:
         self._function.leave(sys._getframe(1), {RESULT: result})
+        for loop, _ in self._loops:
+            if isinstance(loop, ScriptedLoop):
+                loop.is_left_early = True
         self.alive = False
 
     def end_function(self) -> object:
@@ -131,7 +135,9 @@ class Activation:
 
     def begin_for(self, iterable: Any, names: tuple[str, ...], targets: tuple[str, ...], jumps: Jumps) -> None:
         frame = sys._getframe(1)
-        if isinstance(iterable, range | Range):
+        if isinstance(iterable, Scripted):
+            self._loops.append((ScriptedLoop(iterable, [each for each in names if each not in targets], jumps), names))
+        elif isinstance(iterable, range | Range):
             bounds = Range(iterable.start, iterable.stop, iterable.step)
             self._loops.append((RunTimeLoop(bounds, frame, [each for each in names if each not in targets]), names))
         else:

@@ -183,7 +183,8 @@ class RunTimeLoop:
         self._before = len(trace.exits), trace.shared_bytes, dict(trace.scratch), dict(trace.sealed)
         self._repeats: list[Exit] = []
         self._breaks: list[Exit] = []
-        trace.builder.enter(*([self._operation.index] if isinstance(self._operation, ops.For) else []))
+        index = [self._operation.index] if isinstance(self._operation, ops.For) else []
+        trace.builder.enter(*index).repeats = True
         self.item = self._variable() if self._variable else None
         return self._read()
 

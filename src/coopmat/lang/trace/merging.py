@@ -14,6 +14,7 @@ from coopmat.ir.facts import Facts
 from coopmat.lang.context import builder, current, locate
 from coopmat.lang.trace.containers import cannot_change
 from coopmat.lang.trace.jumps import Exit
+from coopmat.lang.trace.slots import Slot, Slotted
 from coopmat.lang.trace.state import MismatchError, Place, State, common_type, is_number, same, seal, take_apart
 from coopmat.lang.values import Collective, Value, as_node
 
@@ -93,6 +94,8 @@ def _merge(place: Place, items: list[Any], exits: Sequence[Exit], state: State) 
                 del state[id(first)]
                 raise
         return first
+    if any(isinstance(item, Slotted) for item in items):
+        return _merge_in_slot(items, exits)
     if all(isinstance(item, Collective) for item in items):
         items = _in_one_form(items, exits)
     pieces = [piece for item, exit in zip(items, exits, strict=True) if (piece := take_apart(item, exit.state))]
@@ -119,6 +122,16 @@ def _merge_numbers(place: Place, items: list[Any], exits: Sequence[Exit]) -> obj
     return Value(build.emit(ops.Read(variable.type, variable, facts=functools.reduce(Facts.union, facts))))
 
 
+def _merge_in_slot(items: list[Any], exits: Sequence[Exit]) -> object:
+    if all(item is items[0] for item in items):
+        return items[0]
+    slot = next(item for item in items if isinstance(item, Slotted))._slot(items)
+    for item, exit in zip(items, exits, strict=True):
+        with _at(exit):
+            slot.write(item)
+    return slot.read()
+
+
 def _in_one_form(fragments: list[Collective], exits: Sequence[Exit]) -> list[Collective]:
     """An opaque fragment has two forms, and paths must agree on one."""
     if len({each._is_opaque for each in fragments}) == 1:
@@ -142,12 +155,17 @@ class Carried:
         self._variables: dict[Path, Variable] = {}
         # Where the body replaces one list or dict with another, so that it is carried as a copy.
         self._replaced: set[Path] = set()
+        self._slots: dict[Path, Slot] = {}
         self._right = True
         for place, item in entry.items():
             if isinstance(place, str):
                 self._entry[place] = self._guess((place,), item)
 
     def _guess(self, path: Path, item: object) -> object:
+        if isinstance(item, Slotted):
+            if slot := item._first_slot():
+                self._slots[path] = slot
+            return item
         if isinstance(item, Collective):
             item = item._settled()
         if isinstance(item, Value) or (is_number(item) and len(path) == 1):
@@ -159,9 +177,12 @@ class Carried:
 
     def read(self) -> State:
         """The state at the top of an iteration, or after the loop."""
-        changing = {path[: length + 1] for path in (*self._variables, *self._replaced) for length in range(len(path))}
+        paths = *self._variables, *self._replaced, *self._slots
+        changing = {path[: length + 1] for path in paths for length in range(len(path))}
 
         def read(path: Path, item: object) -> object:
+            if path in self._slots:
+                return self._slots[path].read()
             if (variable := self._variables.get(path)) is not None:
                 return Value(builder().emit(ops.Read(variable.type, variable)))
             if path not in changing or (piece := take_apart(item, self._entry)) is None:
@@ -195,6 +216,9 @@ class Carried:
 
     def _write(self, path: Path, entry: object, item: object, state: State) -> None:
         variable = self._variables.get(path)
+        if isinstance(entry, Slotted) or isinstance(item, Slotted):
+            self._write_slot(path, entry, item)
+            return
         if id(entry) in self._entry and path not in self._replaced:
             if item is entry:  # its contents have a place of their own
                 return
@@ -217,3 +241,15 @@ class Carried:
                 self._right = False
             else:
                 _assign(variable, item)
+
+    def _write_slot(self, path: Path, entry: Any, item: Any) -> None:
+        slot = self._slots.get(path)
+        if slot is None and item is entry:
+            return
+        if slot is not None and slot.takes(item):
+            slot.write(item)
+            return
+        held = entry if slot is None else slot.read()
+        self._slots[path] = (item if isinstance(item, Slotted) else held)._slot([held, item], entry)
+        self._variables.pop(path, None)
+        self._right = False
