@@ -20,12 +20,15 @@ class Driver:
 
     def __init__(self, monkeypatch):
         self.log, self.live, self.capturing, self.signals = [], {}, {}, {}
-        self.reuses, self.room, self.depth, self.needs_context = False, 1 << 40, 0, False
+        self.reuses, self.room, self.context, self.needs_context = False, 1 << 40, 0, False
+        self.version, self.capabilities, self.has_pools = api.CUDA_VERSION, [(9, 0)], True
         self._addresses, self._spare = itertools.count(1 << 40, 1 << 32), []
-        attributes = {"MULTIPROCESSOR_COUNT": 132, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 232448}
         answers = {
             "cuDeviceGetName": lambda *_: (OK, b"Fake\0"),
-            "cuDeviceGetAttribute": lambda name, _: (OK, attributes[name.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]),
+            "cuDriverGetVersion": lambda: (OK, self.version),
+            "cuDeviceGetCount": lambda: (OK, len(self.capabilities)),
+            "cuDeviceGet": lambda ordinal: (OK, ordinal),
+            "cuCtxGetCurrent": lambda: (OK, self.context),
             "cuDeviceTotalMem": lambda _: (OK, 1 << 36),
             "cuGetErrorString": lambda _: (OK, b"it failed"),
             "cuStreamIsCapturing": lambda stream: (OK, int(stream in self.capturing)),
@@ -40,7 +43,7 @@ class Driver:
             "cuStreamWaitEvent": lambda stream, *_: (OK, self.log.append(("wait", stream))),
         }
         plain = (
-            "cuDeviceGet cuDevicePrimaryCtxRetain cuCtxSynchronize cuModuleLoadData cuModuleGetFunction cuModuleUnload "
+            "cuInit cuDevicePrimaryCtxRetain cuCtxSynchronize cuModuleLoadData cuModuleGetFunction cuModuleUnload "
             "cuFuncSetAttribute cuMemPoolCreate cuMemPoolSetAttribute cuThreadExchangeStreamCaptureMode cuEventCreate "
             "cuEventDestroy cuMemcpyHtoDAsync cuStreamSynchronize"
         )
@@ -56,15 +59,27 @@ class Driver:
     def end_graph(self, number):
         locks.release(self.signals.pop(number))
 
-    def cuCtxPushCurrent(self, context):
-        self.depth += 1
-        return (OK,)
+    def cuDeviceGetAttribute(self, name, ordinal):
+        attributes = {
+            "MULTIPROCESSOR_COUNT": 132,
+            "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 232448,
+            "MEMORY_POOLS_SUPPORTED": self.has_pools,
+            "COMPUTE_CAPABILITY_MAJOR": self.capabilities[ordinal][0],
+            "COMPUTE_CAPABILITY_MINOR": self.capabilities[ordinal][1],
+        }
+        return OK, attributes[name.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
-    def cuCtxPopCurrent(self):
-        self.depth -= 1
+    def cuCtxSetCurrent(self, context):
+        self.context = context
         return (OK,)
 
     def cuMemAllocFromPoolAsync(self, nbytes, pool, stream):
+        return self.cuMemAlloc(nbytes) if self.has_pools else (api.CUresult.CUDA_ERROR_NOT_SUPPORTED, None)
+
+    def cuMemFree(self, address):
+        return self.cuMemFreeAsync(address, None)
+
+    def cuMemAlloc(self, nbytes):
         if nbytes > self.room:
             return api.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
         address = self._spare.pop() if self.reuses and self._spare else next(self._addresses)
@@ -82,7 +97,7 @@ class Driver:
         return OK, types.SimpleNamespace(getPtr=lambda: data)
 
     def cuLaunchKernelEx(self, config, function, pointers, extra):
-        if self.needs_context and not self.depth:
+        if self.needs_context and self.context != 1:
             return (api.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
         # The parameters follow the pointers to them, and the last is taken to have four bytes.
         first = ctypes.c_uint64.from_address(pointers).value

@@ -7,11 +7,15 @@ import errno
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
+
+if sys.platform == "win32":
+    from coopmat import windows
 
 # By default these end the process without running any `finally`.
 _TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -27,32 +31,48 @@ def check_writable(path: Path) -> None:
         raise PermissionError(errno.EACCES, f"{path.name} is read-only")
 
 
+def _remove(folder: Path) -> None:
+    """`shutil.rmtree` closes a descriptor twice if it is interrupted."""
+    with contextlib.suppress(OSError):
+        for draft in folder.iterdir():
+            draft.unlink()
+        folder.rmdir()
+
+
 def _terminate(number: int, frame: object) -> None:
     for path, owner in list(_folders.items()):
         if owner == os.getpid():
-            shutil.rmtree(path, ignore_errors=True)
+            _remove(path)
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 
 
-@contextlib.contextmanager
-def folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder that is removed afterwards, even if the process is told to end. A program's own handlers stay."""
+def in_folder(parent: Path, work: Callable[[Path], object]) -> None:
+    """Gives `work` a hidden folder that is removed afterwards, even if the process is interrupted or told to end.
+
+    A program's own signal handlers stay.
+    """
     path = parent / f".coopmat-{os.urandom(6).hex()}"
     on_main_thread = threading.current_thread() is threading.main_thread()
     unhandled = [each for each in _TERMINATIONS if on_main_thread and signal.getsignal(each) == signal.SIG_DFL]
+
+    def clean_up() -> None:
+        _remove(path)
+        _folders.pop(path, None)
+        for each in unhandled:
+            if signal.getsignal(each) is _terminate:
+                signal.signal(each, signal.SIG_DFL)
+
     try:
         _folders[path] = os.getpid()
         for each in unhandled:
             signal.signal(each, _terminate)
         path.mkdir()
-        yield path
-    finally:
-        shutil.rmtree(path, ignore_errors=True)
-        _folders.pop(path, None)
-        for each in unhandled:
-            if signal.getsignal(each) is _terminate:
-                signal.signal(each, signal.SIG_DFL)
+        work(path)
+        clean_up()
+    except BaseException:  # not `finally`, since the interrupt may come during the cleaning
+        clean_up()
+        raise
 
 
 def _open_nameless(parent: Path) -> IO[bytes] | None:
@@ -89,10 +109,10 @@ def replace(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
             shutil.copyfileobj(file, destination)
         return
     final = Path(os.path.realpath(path))
-    with contextlib.ExitStack() as stack:
-        if nameless := _open_nameless(final.parent):
-            _write(stack.enter_context(nameless), fill)
-        draft = stack.enter_context(folder(final.parent)) / final.name
+    nameless = _open_nameless(final.parent)
+
+    def finish(folder: Path) -> None:
+        draft = folder / final.name
         if nameless:
             _name(nameless, draft)
         else:
@@ -100,4 +120,12 @@ def replace(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
                 _write(named, fill)
         if final.exists():
             draft.chmod(final.stat().st_mode)
-        os.replace(draft, final)
+        if sys.platform == "win32":
+            windows.replace(draft, final)
+        else:
+            os.replace(draft, final)
+
+    with nameless or contextlib.nullcontext():
+        if nameless:
+            _write(nameless, fill)
+        in_folder(final.parent, finish)

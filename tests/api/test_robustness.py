@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from support import DEVICES, open_device
 
 import coopmat as cm
 from coopmat import cache
+from coopmat.codegen.llvm import toolchain
 from coopmat.library.gemm import pipeline, tuner
 from coopmat.runtime import registry
 
@@ -96,6 +98,34 @@ def test_ctrl_c_during_tuning_writes_nothing_and_leaves_the_device_usable(device
     planned = cm.plan(a, a, out=out)
     assert not out.numpy().any() and tuner.recall(planned._pipeline.problem, planned._pipeline.sizes, device) is None
     assert device._time(lambda _: planned(a, a, out=out)) > 0 and (out.numpy() == 13).all()
+
+
+@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.slow)])
+def test_a_device_is_usable_after_each_of_many_interrupts(device, count):
+    script = Path(__file__).parents[1] / "interrupts.py"
+    result = subprocess.run([sys.executable, script, device.name, str(count)], capture_output=True, timeout=600)
+    assert (result.returncode, result.stdout.split()) == (0, [b"usable"]), result.stderr.decode()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident pages")
+def test_memory_is_flat_over_many_distinct_kernels():
+    """Each is dropped at once, as it would be from full caches."""
+    device = cm.device("cpu")
+
+    def load(number):
+        def fill(out):
+            out[0] = number
+
+        compiled = cm.kernel(fill).compile(cm.Spec((1,), cm.int32), target="cpu")
+        toolchain.Library(compiled.binary, [compiled.metadata["entry_point"]])
+
+    readings = []
+    for part in range(2):
+        for number in range(200 * part, 200 * part + 200):
+            load(number)
+        readings.append(memory_in_use(device)[1])
+    assert (readings[1] - readings[0]) / 200 < 20 << 10  # leaking LLVM's passes costs 70 KB for each
 
 
 def test_a_product_too_large_for_memory_is_refused_within_a_second(device):

@@ -58,7 +58,7 @@ def test_a_launch_finds_its_context_and_leaves_the_callers(driver, gpu):
     driver.needs_context, (a, b, out) = True, matrices(gpu)
     for _ in range(3):
         cm.matmul(a, b, out=out)
-    assert (len(driver.launches), driver.depth) == (3, 0)
+    assert (len(driver.launches), driver.context) == (3, 0)
 
 
 def test_a_repeated_call_waits_for_the_stream_that_last_used_an_array(driver, gpu):

@@ -58,8 +58,7 @@ def test_a_cubin_takes_prepared_weights(tmp_path, rows):
     weights, values = random_quantized((304, 1024), "q4s,block=128,scale=f16")
     prepared = cm.prepare(weights, device=device).mT
     cm.plan(cm.Spec(x.shape, "f16"), prepared, out_dtype="f32", target=device.target).export(tmp_path)
-    with device._context:
-        assert_product(multiply(tmp_path, x, prepared), x, values.T, factor_epsilon=cm.float16.epsilon)
+    assert_product(device._context.run(multiply, tmp_path, x, prepared), x, values.T, factor_epsilon=cm.float16.epsilon)
 
 
 def test_both_operands_may_be_encoded_in_batches(tmp_path):

@@ -85,8 +85,7 @@ def test_a_cubin_runs(tmp_path, shape):
     device, (m, n, k) = open_device("cuda"), shape
     cm.plan(cm.Spec((m, k), "f16"), cm.Spec((k, n), "f16"), out_dtype="f32", device=device).export(tmp_path)
     sizes, arrays, product = operands(cm.float16, cm.float32, 300, 516, 1234)
-    with device._context:
-        check(run(tmp_path, sizes, arrays, platforms.on_cuda, alpha=2), 2 * product)
+    check(device._context.run(run, tmp_path, sizes, arrays, platforms.on_cuda, alpha=2), 2 * product)
 
 
 def test_copies_feed_tensor_maps(tmp_path):

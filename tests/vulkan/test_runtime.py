@@ -11,7 +11,7 @@ import pytest
 from conformance.harness import check, random
 
 import coopmat as cm
-from coopmat.runtime.vulkan import adapter, loader, pool, queue
+from coopmat.runtime.vulkan import adapter, estimates, loader, pool, queue
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.device import INLINE_BYTES, PIECE_BYTES, VulkanDevice
 
@@ -61,8 +61,7 @@ def test_memory_that_the_pool_lets_go_lasts_until_its_work_has_run(device):
         nonlocal source
         results.append(advance(source[:256], 1))
         source = None
-        with device._locked_engine() as engine:
-            engine.pool.trim(0)
+        device._engine.pool.trim(0)
         gc.collect()
         assert slab() is not None
 
@@ -99,8 +98,7 @@ def test_running_out_of_memory_first_empties_the_pool_and_then_raises(device, mo
     monkeypatch.setattr(device._adapter.instance.commands, "AllocateMemory", refuse)
     with pytest.raises(cm.DeviceError, match="cannot allocate 7,340,032 bytes"):
         cm.empty(7 << 20, cm.uint8, device=device)
-    with device._locked_engine() as engine:
-        assert engine.pool.idle_bytes == 0
+    assert device._engine.pool.idle_bytes == 0
 
 
 @cm.kernel
@@ -139,6 +137,95 @@ def test_a_kernel_may_have_no_arguments(device):
     chain(device, 0, 1)
 
 
+# ---- Watchdogs
+
+
+@pytest.fixture
+def submissions(device, monkeypatch):
+    """The grids that each submission holds, with a device that always looks busy, so that launches gather."""
+    device.synchronize()
+    commands, found, recorded = device._adapter.instance.commands, [], []
+
+    def spy(name, note):
+        command = getattr(commands, name)
+        monkeypatch.setattr(commands, name, lambda *given: (note(given), command(*given))[1])
+
+    spy("CmdDispatch", lambda given: recorded.append(given[-3:]))
+    spy("CmdDispatchBase", lambda given: recorded.append(given[-3:]))
+    spy("QueueSubmit", lambda given: (found.append(recorded[:]), recorded.clear()))
+    monkeypatch.setattr(queue.Queue, "submit_if_idle", lambda self: None)
+    return found
+
+
+@cm.kernel
+def tally(counts, turns):
+    place, total = (cm.workgroup_id(2), cm.workgroup_id(1), cm.workgroup_id(0)), 0
+    for _ in range(turns):
+        total += counts[place] + 1
+    counts[place] += total + cm.grid_size(1)
+
+
+def test_a_submission_holds_fewer_launches_the_longer_they_are(device, submissions, monkeypatch):
+    monkeypatch.setattr(estimates, "_PROCESSOR_RATE", 3e7)
+    counts, most = cm.zeros((1, 1, 1), cm.int32, device=device), []
+    for turns in (1, 1000, 100_000):
+        device.synchronize()
+        submissions.clear()
+        for _ in range(12):
+            tally.launch(counts, turns, grid=1, workgroup=1)
+        device.synchronize()
+        most.append(max(map(len, submissions)))
+    assert most[0] == 12 > most[1] > 1 == most[2]
+
+
+def test_a_long_launch_goes_in_pieces_and_each_workgroup_runs_once(device, submissions, monkeypatch):
+    counts = cm.zeros((3, 5, 700), cm.int32, device=device)
+    device.synchronize()
+    submissions.clear()
+    monkeypatch.setattr(estimates, "_PROCESSOR_RATE", 5e6 / device.target.processors)
+    tally.launch(counts, 101, grid=(700, 5, 3), workgroup=1)
+    check(counts.numpy(), 106)
+    assert len(submissions) > 15 and max(np.prod(grid) for each in submissions for grid in each) < 700
+
+
+def test_an_estimate_follows_the_sizes_and_does_not_err_low():
+    a = cm.Spec((8192, 8192), "f16")
+    mma = cm.target("vulkan").find_mma(cm.float16)
+
+    @cm.kernel
+    def gemm(a, b, out):
+        row, column, acc = cm.workgroup_id(0) * 16, cm.workgroup_id(1) * 16, mma.acc.fill(0)
+        for k in range(0, a.shape[1], 16):
+            acc = cm.mul_add(mma.a.load(a, row, k, checked=False), mma.b.load(b, k, column, checked=False), acc)
+        acc.store(out, row, column, checked=False)
+
+    kernel = gemm.compile(a, a, cm.Spec(a.shape, "f32"), target="vulkan")._code.kernel
+    formula = estimates.count_operations(kernel)
+
+    def seconds(depth):
+        scalars = [depth if each.source == "size" else 0 for each in kernel.parameters]
+        return estimates.estimate(formula, scalars, (512, 512, 1), 32, 32, 0).least
+
+    assert seconds(8192) > 512**3 * 1024 / 1e12  # the time to read its fragments at 1 TB/s
+    assert seconds(8192) == pytest.approx(4 * seconds(2048), rel=0.05)
+
+
+def test_a_lost_device_says_what_to_do_and_reopens(device, monkeypatch):
+    def lose(*arguments):
+        raise loader.DeviceLostError("vkQueueSubmit failed with VK_ERROR_DEVICE_LOST")
+
+    own = VulkanDevice(0, device._adapter)
+    old = advance(cm.asarray(np.arange(100, dtype=np.int32), device=own), 1)
+    own.synchronize()
+    with monkeypatch.context() as patch, pytest.raises(cm.DeviceError, match=r"was lost.*sim:vulkan.*reopens"):
+        patch.setattr(device._adapter.instance.commands, "QueueSubmit", lose)
+        advance(old, 1)
+    chain(own, 0, 3)
+    for use in (old.numpy, lambda: advance(old, 1)):
+        with pytest.raises(cm.DeviceError, match="contents were lost"):
+            use()
+
+
 # ---- Validation, and machines that are not set up
 
 
@@ -158,8 +245,10 @@ def test_a_message_from_the_validation_layer_raises(device):
 
     # The layer also runs spirv-val, so every module that any test loads is validated.
     binary = step.compile(*[cm.Spec((1,), cm.int32)] * 2, 1, target=device.target).binary[:-4]
-    with device._locked_engine() as engine, pytest.raises(cm.DeviceError, match="spirv-val"):
-        engine.context.create(fill, "ShaderModule", vk.ShaderModuleCreateInfo(codeSize=len(binary), pCode=binary))
+    with pytest.raises(cm.DeviceError, match="spirv-val"):
+        device._engine.context.create(
+            fill, "ShaderModule", vk.ShaderModuleCreateInfo(codeSize=len(binary), pCode=binary)
+        )
     chain(device, 0, 1)
 
 
@@ -199,9 +288,19 @@ def test_a_missing_driver_says_what_to_install(device, tmp_path):
 
 
 def test_a_missing_loader_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(loader, "_LIBRARY", "libvulkan-absent.so")
-    with pytest.raises(cm.UnavailableError, match="libvulkan1"):
-        loader.Instance()
+    tried = []
+
+    def refuse(path):
+        tried.append(path)
+        raise OSError
+
+    monkeypatch.setattr(loader.ctypes, "CDLL", refuse)
+    monkeypatch.setenv("VULKAN_SDK", "/sdk")
+    for system, cure in {"linux": "apt install libvulkan1", "win32": "GPU's maker", "darwin": "brew install"}.items():
+        monkeypatch.setattr(loader.sys, "platform", system)
+        with pytest.raises(cm.UnavailableError, match=cure):
+            loader.Instance()
+    assert {"/sdk/lib/libvulkan.1.dylib", "/opt/homebrew/lib/libvulkan.1.dylib", "libMoltenVK.dylib"} <= set(tried)
 
 
 def test_a_target_follows_from_what_the_driver_reports(device):

@@ -175,20 +175,23 @@ def _write(folder: str | os.PathLike[str], manifest: Manifest) -> Path:
         raise OperandTypeError(f"the folder must be a path, not {type(folder).__name__}")
     files = {**manifest.files, FILE_NAME: f"{_format(manifest.document)}\n".encode()}
     path = Path(folder)
+
+    def write(unfinished: Path) -> None:
+        for name, content in files.items():
+            with (unfinished / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        # The old manifest goes first and the new one comes last, so none ever describes another's code.
+        (path / FILE_NAME).unlink(missing_ok=True)
+        for name in files:
+            (unfinished / name).replace(path / name)
+
     try:
         path.mkdir(parents=True, exist_ok=True)
         for name in files:
             drafts.check_writable(path / name)
-        with drafts.folder(path) as unfinished:
-            for name, content in files.items():
-                with (unfinished / name).open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-            # The old manifest goes first and the new one comes last, so none ever describes another's code.
-            (path / FILE_NAME).unlink(missing_ok=True)
-            for name in files:
-                (unfinished / name).replace(path / name)
+        drafts.in_folder(path, write)
     except (OSError, ValueError) as error:
         raise FileError(
             f"cannot export to {os.fspath(folder)!r}: {getattr(error, 'strerror', None) or error}"

@@ -43,6 +43,9 @@ def _outliving_its_reader(stream: TextIO) -> TextIO:
 
 def main() -> None:
     sys.stdout, sys.stderr = _outliving_its_reader(sys.stdout), _outliving_its_reader(sys.stderr)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows, or an ASCII locale, lacks our symbols
+            stream.reconfigure(errors="backslashreplace")
     try:
         app()
     except CoopmatError as error:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +17,11 @@ from numpy.typing import NDArray
 
 from coopmat import drafts
 from coopmat.errors import FileError, OperandTypeError
+
+if sys.platform == "win32":
+    from coopmat.windows import open_replaceable as _opener
+else:
+    _opener = os.open
 
 # macOS refuses a read of 2 GiB.
 _LONGEST_READ = 1 << 30
@@ -52,7 +59,8 @@ class Source:
         self.path = path
         if not stat.S_ISREG(path.stat().st_mode):
             raise FileError("it is a folder" if path.is_dir() else "it is not a regular file")
-        self.file = path.open("rb")
+        self.file = open(path, "rb", buffering=0, opener=_opener)  # noqa: SIM115
+        self._lock = threading.Lock()
         weakref.finalize(self, self.file.close)
         self._opened_as = self._state()
         self.size = self._opened_as[0]
@@ -66,16 +74,21 @@ class Source:
             raise FileError(f"the file is truncated: it has {self.size:,} bytes, and needs at least {stop:,}")
 
     def read(self, start: int, count: int) -> NDArray[np.uint8]:
-        """Safe from any thread or forked process, since it moves no shared position."""
+        """Safe from any thread or forked process."""
         self.require(start + count)
         data, done = np.empty(count, np.uint8), 0
-        while done < count and (
-            length := os.preadv(self.file.fileno(), [data[done:][:_LONGEST_READ].data], start + done)
-        ):
+        while done < count and (length := self._read_into(data[done:][:_LONGEST_READ].data, start + done)):
             done += length
         if done < count or self._state() != self._opened_as:
             raise FileError("the file has been changed since it was opened; load it again")
         return data
+
+    def _read_into(self, buffer: memoryview, start: int) -> int:
+        if hasattr(os, "preadv"):  # which moves no position that a forked child would share
+            return os.preadv(self.file.fileno(), [buffer], start)
+        with self._lock:
+            self.file.seek(start)
+            return self.file.readinto(buffer) or 0
 
 
 def check_destination(path: Path) -> None:

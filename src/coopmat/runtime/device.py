@@ -22,6 +22,10 @@ from coopmat.targets import Target
 Bytes = NDArray[np.uint8]
 
 
+class UnusableHardwareError(UnavailableError):
+    """The machine has the hardware, and other software would make it work. Passing over it deserves a warning."""
+
+
 class Device(ABC):
     """Something that runs kernels. Work on it happens in the order in which it was asked for."""
 
@@ -65,6 +69,11 @@ class Device(ABC):
     @abstractmethod
     def _download(self, memory: Memory, start: int, stop: int, stream: int) -> Bytes:
         """Those bytes, once all earlier work has finished."""
+
+    @property
+    def _driver(self) -> str:
+        """The software under it, with versions, for a report of a fault."""
+        return ""
 
     @property
     def _home(self) -> Device | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from coopmat.dtypes import Number
 from coopmat.errors import InvalidConfigError, OperandValueError
@@ -40,11 +40,10 @@ class Program(ABC):
             raise InvalidConfigError(
                 f"grid {grid} must have sizes from 0 to {MAX_GRID:,}, the first a multiple of the cluster's"
             )
-        limits, pieces = self.interface.max_grid, []
-        for first in itertools.product(*(range(0, size, limit) for size, limit in zip(grid, limits, strict=True))):
-            x, y, z = (min(limit, size - start) for size, limit, start in zip(grid, limits, first, strict=True))
-            pieces.append(([_scalar(each, arguments, grid, first) for each in self.interface.scalars], (x, y, z)))
-        return pieces
+        return [
+            ([_scalar(each, arguments, grid, first) for each in self.interface.scalars], piece)
+            for first, piece in cut_grid(grid, self.interface.max_grid)
+        ]
 
     def _check(self, arguments: Sequence[Argument]) -> None:
         names = self.interface.argument_names
@@ -73,6 +72,13 @@ class Program(ABC):
     def binder(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Binder:
         """For launches like this one, whatever the addresses of their memories."""
         raise NotImplementedError
+
+
+def cut_grid(grid: Grid, limits: Sequence[int]) -> Iterator[tuple[Grid, Grid]]:
+    """The first workgroup and the size of each piece, with x fastest."""
+    (width, height, depth), (across, down, deep) = grid, limits
+    for z, y, x in itertools.product(range(0, depth, deep), range(0, height, down), range(0, width, across)):
+        yield (x, y, z), (min(across, width - x), min(down, height - y), min(deep, depth - z))
 
 
 def addresses_of(arguments: Sequence[Argument]) -> list[int]:

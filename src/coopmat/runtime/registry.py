@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 
 from coopmat.cache import after_fork
 from coopmat.errors import InvalidConfigError, UnavailableError
-from coopmat.runtime.device import Device
+from coopmat.runtime.device import Device, UnusableHardwareError
 from coopmat.targets import Target, as_target
 
 # Fastest first, for the same hardware.
-_BACK_ENDS = ("cuda", "vulkan", "webgpu", "cpu")
+BACK_ENDS = ("cuda", "vulkan", "webgpu", "cpu")
 
 _lock = threading.RLock()
 _found: dict[str, list[Device]] = {}
@@ -28,7 +28,7 @@ def _replace_lock() -> None:
 after_fork(_replace_lock)
 
 
-def _devices_of(back_end: str) -> list[Device]:
+def devices_of(back_end: str) -> list[Device]:
     """Never empty: a back end with no device raises `UnavailableError`, saying what to install."""
     with _lock:
         if back_end not in _found:
@@ -37,9 +37,13 @@ def _devices_of(back_end: str) -> list[Device]:
 
 
 def _available() -> Iterator[Device]:
-    for back_end in _BACK_ENDS:
-        with contextlib.suppress(UnavailableError):
-            yield from _devices_of(back_end)
+    for back_end in BACK_ENDS:
+        try:
+            yield from devices_of(back_end)
+        except UnusableHardwareError as error:
+            warnings.warn(f"coopmat is passing over {back_end}. {error}", stacklevel=1)  # so it is shown once
+        except UnavailableError:
+            pass
 
 
 def devices() -> list[Device]:
@@ -70,11 +74,13 @@ def device(name: str | Device | None = None) -> Device:
     back_end, separator, suffix = str(name).strip().lower().partition(":")
     if back_end == "sim":
         return simulator(suffix)
-    if back_end not in _BACK_ENDS or (separator and not suffix.isdecimal()):
+    if back_end not in BACK_ENDS or (separator and not suffix.isdecimal()):
         raise InvalidConfigError(
-            f"there is no device named {name!r}; use {', '.join(_BACK_ENDS)} (each may add :N) or sim:TARGET"
+            f"there is no device named {name!r}; use {', '.join(BACK_ENDS)} (each may add :N) or sim:TARGET"
         )
-    found, number = _devices_of(back_end), int(suffix or 0)
-    if number >= len(found):
-        raise UnavailableError(f"there is no {name}; this machine has {', '.join(map(str, found))}")
-    return found[number]
+    found = devices_of(back_end)
+    # CUDA's numbers are the driver's, and so PyTorch's. They have a gap where a GPU cannot be used.
+    for each in found:
+        if not suffix or int(suffix) == int(each.name.partition(":")[2] or 0):
+            return each
+    raise UnavailableError(f"there is no {name} that coopmat can use; this machine has {', '.join(map(str, found))}")

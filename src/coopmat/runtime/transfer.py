@@ -62,7 +62,7 @@ def upload(tensors: Sequence[Tensor], device: Device, stream: int = 0) -> list[T
     for start, stop, members in groups:
         memory = device._reserve(stop - start, stream)
         if any(sources[number].size for number in members):
-            device._upload(memory, host_bytes(Memory(None, start, stop - start)), stream)
+            device._upload(memory, host_bytes(Memory(None, start, stop - start, sources)), stream)
         for number in members:
             source = sources[number]
             copies[number] = source._replace(memory=memory, offset=(source.address - start) // source.dtype.itemsize)

@@ -13,6 +13,7 @@ import numpy as np
 from coopmat.dtypes import DType, bfloat16, float16, int8, int16, int64, uint8
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.targets.target import Feature, Target
+from coopmat.worker import llvm_worker
 
 
 class DotProduct(NamedTuple):
@@ -104,6 +105,7 @@ def instruction_set(target: Target) -> InstructionSet:
     raise InvalidConfigError(f"the extensions of {target.name} are not those of {', '.join(INSTRUCTION_SETS)}")
 
 
+@llvm_worker.runs
 def host_machine() -> str:
     import llvmlite.binding as llvm  # slow to import, and a program that uses a GPU never needs it
 
@@ -115,6 +117,7 @@ def _may_use_tiles() -> bool:
     return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, _ASK_FOR_TILES))
 
 
+@llvm_worker.runs
 def _host_marks() -> set[str]:
     import llvmlite.binding as llvm
 

@@ -48,6 +48,8 @@ ARCHITECTURES = {
     "sm_120a": (99, 170),
     "sm_121": (99, 48),
 }
+# For each major version of CUDA that we support, the first driver that runs it.
+FIRST_DRIVERS = {12: 525, 13: 580}
 REGISTER_FILE = 65536
 WARPGROUP_SIZE = 128
 MAX_ARRIVALS = 2**20 - 1

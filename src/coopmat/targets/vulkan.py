@@ -22,6 +22,7 @@ LARGE_PUSH_CONSTANTS = "largePushConstants"
 # The features that are not part of Vulkan 1.3, by how their names begin.
 _EXTENSIONS = {
     "cooperativeMatrix": "VK_KHR_cooperative_matrix",
+    "pipelineExecutableInfo": "VK_KHR_pipeline_executable_properties",
     "shaderBFloat16": "VK_KHR_shader_bfloat16",
     "shaderBufferFloat32Atomic": "VK_EXT_shader_atomic_float",
     "shaderSharedFloat32Atomic": "VK_EXT_shader_atomic_float",

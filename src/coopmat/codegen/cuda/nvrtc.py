@@ -9,9 +9,11 @@ from typing import Any
 
 from coopmat import cache as caches
 from coopmat.errors import CompileError, UnavailableError
+from coopmat.targets import nvidia
 
-INSTALL_HINT = 'install the CUDA extra with `pip install ".[cuda]"` in a clone of coopmat'
+INSTALL_HINT = 'in a clone of coopmat, run `pip install ".[cuda]"`, or `".[cuda12]"` with a driver older than 580'
 _SEARCH_PATHS = "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH"
+_FIRST_WITH_CACHE = 12, 9
 
 
 @cache
@@ -19,15 +21,29 @@ def _library() -> tuple[Any, str]:
     try:
         from cuda.bindings import nvrtc
 
-        return nvrtc, str(nvrtc.nvrtcVersion()[1:])
+        return nvrtc, ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
     except (ImportError, RuntimeError) as error:
         raise UnavailableError(f"NVRTC is not available ({error}); {INSTALL_HINT}") from error
+
+
+def version() -> str:
+    return _library()[1]
+
+
+def architectures() -> list[int]:
+    """The compute capabilities that it compiles for, such as 90."""
+    listed = caches.remembered(lambda: bytes(_library()[0].nvrtcGetSupportedArchs()[1]), "architectures", identity())
+    return list(listed)
 
 
 def compile_source(source: str, architecture: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers, spills and serialized wgmma."""
     nvrtc, _ = _library()
-    options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--ptxas-options=-v", b"--no-cache"]
+    if nvidia.version(architecture) not in nvrtc.nvrtcGetSupportedArchs()[1]:
+        raise UnavailableError(f"NVRTC {version()} does not know {architecture}; {INSTALL_HINT}")
+    options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--ptxas-options=-v"]
+    if nvrtc.nvrtcVersion()[1:] >= _FIRST_WITH_CACHE:
+        options.append(b"--no-cache")  # a hit in its own cache would give no report
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -43,21 +59,30 @@ def compile_source(source: str, architecture: str) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _bindings_version() -> str:
+    """They load the compiler of their own major version, and both may be installed."""
+    try:
+        from cuda.bindings import __version__
+    except ImportError:
+        return ""
+    return str(__version__)
+
+
 def identity() -> str:
     """Changes with the compiler. Its path is remembered, since finding and loading it is a fifth of a warm start."""
-    key = "nvrtc", sys.prefix, *(os.environ.get(name, "") for name in _SEARCH_PATHS)
+    key = "nvrtc", sys.prefix, _bindings_version(), *(os.environ.get(name, "") for name in _SEARCH_PATHS)
     path = caches.read(*key)
     if not path or not os.path.exists(path):
-        _, version = _library()
+        loaded = version()
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         if not (path := os.fsencode(load_nvidia_dynamic_lib("nvrtc").abs_path or "")):
-            return version
+            return loaded
         caches.write(path, *key)
     status = os.stat(path)
     return repr((path, status.st_size, status.st_mtime_ns))
 
 
 def cubin(source: str, architecture: str) -> bytes:
-    _, version = _library()
-    return caches.remembered(lambda: compile_source(source, architecture)[0], "cubin", version, architecture, source)
+    key = "cubin", version(), architecture, source
+    return caches.remembered(lambda: compile_source(source, architecture)[0], *key)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import llvmlite
@@ -18,6 +19,7 @@ import llvmlite.binding as llvm
 from coopmat import cache as caches
 from coopmat.errors import CompileError, DeviceError, UnavailableError
 from coopmat.targets.cpu import InstructionSet, host_machine
+from coopmat.worker import llvm_worker
 
 # Level 3 takes a third longer and gave no faster kernels.
 _SPEED_LEVEL = 2
@@ -25,7 +27,7 @@ _TUNING = ("loop_vectorization", "loop_interleaving", "loop_unrolling")
 _VECTOR_SHIFT = re.compile(r"= (?:shl|lshr|ashr) (?:\w+ )*<\d+ x i(\d+)> (?:<[^>]*>|[^,]+), (<[^>]*>|[^,\n]+)")
 _LANE_MOVE = re.compile(r"(%\S+) = (?:insertelement|shufflevector) (.*)")
 
-# A child must not inherit LLVM in the middle of another thread's call.
+# A child must not inherit LLVM in the middle of the worker's call.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -85,8 +87,12 @@ def _optimize(module: Any, machine: Any, straight_lines: bool) -> None:
         for switch in _TUNING:
             setattr(options, switch, True)
         options.slp_vectorization = straight_lines
-        with llvm.create_pass_builder(machine, options) as builder, builder.getModulePassManager() as passes:
+        with llvm.create_pass_builder(machine, options) as builder:
+            passes = builder.getModulePassManager()
             passes.run(module, builder)
+            # llvmlite's `close` finds the empty `_dispose` of another base class first, and leaks every pass.
+            llvm.NewPassManager._dispose(passes)
+            passes.detach()
 
 
 def _may_shift_too_far(text: str) -> bool:
@@ -110,11 +116,13 @@ def _may_shift_too_far(text: str) -> bool:
     return False
 
 
+@llvm_worker.runs
 def assembly(source: str, instructions: InstructionSet) -> str:
     with _optimized(source, instructions) as (machine, module):
         return str(machine.emit_assembly(module))
 
 
+@llvm_worker.runs
 def settings(instructions: InstructionSet) -> str:
     """All that the machine code depends on, apart from its source."""
     with _lock:
@@ -123,7 +131,13 @@ def settings(instructions: InstructionSet) -> str:
         return repr((version, processor, _SPEED_LEVEL, _TUNING))
 
 
+@llvm_worker.runs
+def host_name() -> str:
+    return str(llvm.get_host_cpu_name())
+
+
 def object_code(source: str, instructions: InstructionSet) -> bytes:
+    @llvm_worker.runs
     def build() -> bytes:
         with _optimized(source, instructions) as (machine, module):
             return bytes(machine.emit_object(module))
@@ -137,6 +151,7 @@ class Library:
     The C library supplies what `imports` does not. A symbol that neither has is an error here, not a crash later.
     """
 
+    @llvm_worker.runs
     def __init__(self, binary: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(binary).add_current_process()
         for name in exports:
@@ -148,12 +163,13 @@ class Library:
             llvm.initialize_native_asmprinter()
             try:
                 # A linker of its own, since one keeps something of every library that it has ever loaded.
-                linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+                # llvmlite has no JITLink on Windows.
+                linker = llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
                 tracker = builder.link(linker, "kernel")
             except RuntimeError as error:
                 raise DeviceError(f"the generated code could not be loaded: {error}") from None
         self.addresses: dict[str, int] = {name: tracker[name] for name in exports}
-        weakref.finalize(self, _unload, tracker, linker).atexit = False
+        weakref.finalize(self, llvm_worker.post, partial(_unload, tracker, linker)).atexit = False
 
 
 def _unload(tracker: Any, linker: Any) -> None:

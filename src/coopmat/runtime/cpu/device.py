@@ -12,10 +12,8 @@ from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from dataclasses import replace
 from typing import Any
 
-import llvmlite.binding as llvm
-
 from coopmat import codegen, ir
-from coopmat.codegen.llvm.toolchain import Library, settings
+from coopmat.codegen.llvm.toolchain import Library, host_name, settings
 from coopmat.dtypes import Number, bool_, float32
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.ir import ops
@@ -55,7 +53,7 @@ class CpuDevice(HostDevice):
             raise UnavailableError(f"this processor cannot run code for {target.name}; it has {', '.join(runnable())}")
         self.name, self.target = "cpu", target
         threads = f"{target.processors} thread{'s' * (target.processors != 1)}"
-        self.description = f"{llvm.get_host_cpu_name()} with {name.upper()}, {threads}"
+        self.description = f"{host_name()} with {name.upper()}, {threads}"
 
     def _load(self, origin: Origin) -> Program:
         return CpuProgram(origin, self.target)

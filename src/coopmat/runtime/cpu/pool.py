@@ -100,7 +100,7 @@ class Pool:
         after_fork(self._forget)
 
     def _forget(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # so that a debugger that quits just before its release blocks no later launch
         self._scratch = Scratch()
         self._address = 0
         self._threads = 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import threading
 import weakref
@@ -14,8 +15,8 @@ import numpy as np
 
 from coopmat import codegen
 from coopmat.codegen.cuda import nvrtc
-from coopmat.errors import DeviceError
-from coopmat.runtime.cuda.driver import Context, api, check, despite_captures
+from coopmat.errors import DeviceError, UnavailableError
+from coopmat.runtime.cuda.driver import Context, api, check, despite_captures, in_context
 from coopmat.runtime.cuda.graphs import Keeper, capture_of
 from coopmat.runtime.cuda.program import CudaProgram
 from coopmat.runtime.device import Bytes, Device
@@ -35,18 +36,24 @@ _PER_THREAD_STREAM = 2
 class Allocation:
     """Memory of our own. It is freed in the order of the stream that last used it."""
 
-    def __init__(self, device: CudaDevice, address: int, stream: int, keeper: object, capture: int) -> None:
+    def __init__(self, device: CudaDevice, stream: int, keeper: object, capture: int) -> None:
+        # What the driver answered. It is put here by one call, so that no interrupt can lose the address.
+        self.answers: list[tuple[Any, ...]] = []
         self.device = device
-        self.address = address
         self.stream = stream
         # Whatever keeps that stream from being destroyed.
         self.keeper = keeper
         # If it was allocated within a graph, which then owns it, the number of that capture.
         self.capture = capture
 
+    def fill(self, allocate: Callable[..., tuple[Any, ...]], *arguments: Any) -> int:
+        self.answers.extend(itertools.starmap(allocate, [arguments]))
+        return int(check(self.answers[0]))
+
     def __del__(self) -> None:
-        if not sys.is_finalizing():
-            self.device._free(self.address, self.stream, self.keeper, self.capture)
+        for status, address in getattr(self, "answers", ()):
+            if not status and not sys.is_finalizing():
+                self.device._free(int(address), self.stream, self.keeper, self.capture)
 
 
 class _Timing(threading.local):
@@ -66,9 +73,11 @@ class CudaDevice(Device):
             max_shared_bytes=_attribute(self._handle, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
             max_buffer_bytes=check(api.cuDeviceTotalMem(self._handle)),
         )
+        # Some virtual GPUs have no memory pools, and nor do those in Windows' TCC mode.
+        self._has_pools = bool(_attribute(self._handle, "MEMORY_POOLS_SUPPORTED"))
         self._context = Context(self._handle)
         self._graphs = Keeper()
-        self._timing, self._timing_lock = _Timing(), threading.Lock()
+        self._timing, self._timing_lock = _Timing(), threading.RLock()
         # A framework whose streams die with their objects puts them here, by handle.
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # By stream. A call takes one out while it queues its launches.
@@ -76,9 +85,12 @@ class CudaDevice(Device):
         # Allocations that were dropped while their stream was being captured.
         self._unfreed: list[tuple[int, int, object]] = []
 
+    @property
+    def _driver(self) -> str:
+        return f"a driver for CUDA {_dotted(check(api.cuDriverGetVersion()))}, NVRTC {nvrtc.version()}"
+
     def synchronize(self) -> None:
-        with self._context:
-            check(api.cuCtxSynchronize())
+        check(self._context.run(api.cuCtxSynchronize))
         self._tidy()
 
     def _load(self, origin: Origin) -> Program:
@@ -95,14 +107,18 @@ class CudaDevice(Device):
         check(despite_captures(api.cuMemPoolSetAttribute, pool, threshold, api.cuuint64_t(_POOL_KEEPS_BYTES)))
         return pool
 
+    @in_context
     def _allocate(self, nbytes: int, stream: int) -> Memory:
-        with self._context:
-            self._tidy()
-            try:
-                address = int(check(api.cuMemAllocFromPoolAsync(nbytes, self._pool, stream)))
-            except DeviceError as error:
-                raise DeviceError(f"{self} cannot allocate {nbytes:,} bytes: {error}") from None
-            owner = Allocation(self, address, stream, self._streams.get(stream) if stream else None, capture_of(stream))
+        self._tidy()
+        keeper = self._streams.get(stream) if stream else None
+        owner = Allocation(self, stream, keeper, capture_of(stream) if self._has_pools else 0)
+        try:
+            if self._has_pools:
+                address = owner.fill(api.cuMemAllocFromPoolAsync, nbytes, self._pool, stream)
+            else:
+                address = despite_captures(owner.fill, api.cuMemAlloc, nbytes)
+        except DeviceError as error:
+            raise DeviceError(f"{self} cannot allocate {nbytes:,} bytes: {error}") from None
         return Memory(self, address, nbytes, owner)
 
     def _borrow(self, nbytes: int, stream: int) -> Memory:
@@ -123,16 +139,20 @@ class CudaDevice(Device):
                 self._free(*self._unfreed.pop(0), 0)
 
     def _free(self, address: int, stream: int, keeper: object, capture: int) -> None:
-        if not self._context.usable:
-            return
-        with self._context:
+        def free() -> None:
             if capture:  # A result that outlives its capture belongs to the graph, which may be replayed at any time.
                 if capture == capture_of(stream):
                     api.cuMemFreeAsync(address, stream)
             elif any(api.cuStreamIsCapturing(stream)):  # or it is the default stream, and would wait for one that is
                 self._unfreed.append((address, stream, keeper))
-            else:
+            elif self._has_pools:
                 despite_captures(api.cuMemFreeAsync, address, stream)
+            else:
+                despite_captures(api.cuStreamSynchronize, stream)
+                despite_captures(api.cuMemFree, address)
+
+        if self._context.usable:
+            self._context.run(free)
 
     @property
     def _stream(self) -> int:
@@ -145,13 +165,11 @@ class CudaDevice(Device):
         """Orders `stream` after whatever last used these. A graph under capture keeps them, and the code, instead."""
         if stream and api.cuStreamIsCapturing(stream)[1]:
             owners = [each.owner for each in memories if isinstance(each.owner, Allocation) and not each.owner.capture]
-            with self._context:
-                self._graphs.keep(stream, [code, *owners])
+            self._context.run(self._graphs.keep, stream, [code, *owners])
             return
         for memory in memories:
             if isinstance(owner := memory.owner, Allocation) and owner.stream != stream and not owner.capture:
-                with self._context:
-                    self._order(owner.stream, stream)
+                self._context.run(self._order, owner.stream, stream)
                 owner.stream, owner.keeper = stream, self._streams.get(stream)
 
     @staticmethod
@@ -161,21 +179,19 @@ class CudaDevice(Device):
         check(api.cuStreamWaitEvent(later, event, 0))
         check(api.cuEventDestroy(event))
 
+    @in_context
     def _upload(self, memory: Memory, data: Bytes, stream: int) -> None:
-        with self._context:
-            if self._is_capturing(stream):
-                raise DeviceError(
-                    "a host array cannot be used while a CUDA graph is captured; move it to the GPU first"
-                )
-            check(api.cuMemcpyHtoDAsync(memory.address, data.ctypes.data, data.nbytes, stream))
-            check(api.cuStreamSynchronize(stream))
+        if self._is_capturing(stream):
+            raise DeviceError("a host array cannot be used while a CUDA graph is captured; move it to the GPU first")
+        check(api.cuMemcpyHtoDAsync(memory.address, data.ctypes.data, data.nbytes, stream))
+        check(api.cuStreamSynchronize(stream))
 
+    @in_context
     def _download(self, memory: Memory, start: int, stop: int, stream: int) -> Bytes:
         data = np.empty(stop - start, np.uint8)
-        with self._context:
-            self._claim(stream, [memory])
-            check(api.cuMemcpyDtoHAsync(data.ctypes.data, memory.address + start, data.nbytes, stream))
-            check(api.cuStreamSynchronize(stream))
+        self._claim(stream, [memory])
+        check(api.cuMemcpyDtoHAsync(data.ctypes.data, memory.address + start, data.nbytes, stream))
+        check(api.cuStreamSynchronize(stream))
         return data
 
     @cached_property
@@ -183,10 +199,11 @@ class CudaDevice(Device):
         """Never destroyed, since what was allocated on it may live on in a traceback."""
         return check(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
+    @in_context
     def _time(self, work: Callable[[int], object]) -> float:
         """Replays the launches as a graph, so that the host's speed does not count."""
         self.synchronize()
-        with self._context, self._timing_lock, contextlib.ExitStack() as cleanup:
+        with self._timing_lock, contextlib.ExitStack() as cleanup:
 
             def own(result: tuple[Any, ...], destroy: Callable[[Any], object]) -> Any:
                 cleanup.callback(destroy, handle := check(result))
@@ -217,14 +234,37 @@ def _attribute(device: Any, name: str) -> int:
     return int(check(api.cuDeviceGetAttribute(getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)))
 
 
-def enumerate_devices() -> list[CudaDevice]:
-    check(api.cuInit(0))
-    found = []
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def check_driver() -> None:
+    """Code from any compiler of one major version of CUDA runs on any driver for that version or a later one."""
+    found, needed = check(api.cuDriverGetVersion()), api.CUDA_VERSION // 1000
+    if found // 1000 < needed:
+        cure = f"update it to version {nvidia.FIRST_DRIVERS[needed]} or later"
+        if found // 1000 in nvidia.FIRST_DRIVERS:
+            cure += f', or run `pip install ".[cuda{found // 1000}]"` in a clone of coopmat'
+        raise UnavailableError(
+            f"NVIDIA's driver is too old: it is for CUDA {_dotted(found)}, and the installed packages are for "
+            f"CUDA {needed}; {cure}"
+        )
+
+
+def enumerate_devices() -> tuple[list[CudaDevice], list[str]]:
+    """Each keeps the driver's own number. With them come the reasons why any others cannot be used."""
+    found, refusals, known = [], [], nvrtc.architectures()
     for ordinal in range(check(api.cuDeviceGetCount())):
         handle = check(api.cuDeviceGet(ordinal))
         major, minor = (_attribute(handle, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
         # A cubin runs on any later GPU of its own major version.
         names = [f"sm_{major}{minor}a", *(f"sm_{major}{earlier}" for earlier in range(minor, -1, -1))]
-        if architecture := next((name for name in names if name in nvidia.ARCHITECTURES), None):
+        names = [name for name in names if name in nvidia.ARCHITECTURES]
+        if architecture := next((name for name in names if nvidia.version(name) in known), None):
             found.append(CudaDevice(ordinal, architecture))
-    return found
+        elif names:
+            refusals.append(f"cuda:{ordinal} is sm_{major}{minor}, which needs a later NVRTC than {nvrtc.version()}")
+        else:
+            supported = f"{min(nvidia.ARCHITECTURES, key=nvidia.version)} (Turing) to {list(nvidia.ARCHITECTURES)[-1]}"
+            refusals.append(f"cuda:{ordinal} is sm_{major}{minor}, and coopmat knows {supported}")
+    return found, refusals

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from coopmat.dtypes import Number, float32, float64, int32, int64, uint32, uint64
 from coopmat.errors import OperandValueError
-from coopmat.runtime.cuda.driver import Context, api, check, despite_captures
+from coopmat.runtime.cuda.driver import Context, api, check, despite_captures, in_context
 from coopmat.runtime.origin import Image, Map
 from coopmat.runtime.program import Argument, Binder, Bound, Grid, Program, addresses_of
 
@@ -26,13 +26,8 @@ _TENSOR_MAP_BYTES = 128
 class CudaProgram(Program):
     def __init__(self, device: CudaDevice, image: Image) -> None:
         super().__init__(interface := image.interface)
-        self._device = device
-        with device._context:
-            module = check(api.cuModuleLoadData(image.binary))
-            weakref.finalize(self, _unload, device._context, module).atexit = False
-            self._function = check(api.cuModuleGetFunction(module, image.entry_point.encode()))
-            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(api.cuFuncSetAttribute(self._function, limit, interface.shared_bytes))
+        self._device, self._context = device, device._context
+        self._function = self._load(image)
         self._arrays = {*interface.buffers, *(each.argument for each in interface.maps)}
 
         # A launch's block of memory holds a pointer to each parameter, and then the parameters.
@@ -42,14 +37,23 @@ class CudaProgram(Program):
         self._offsets = [*itertools.accumulate(map(struct.calcsize, formats), initial=8 * len(formats))][:-1]
         self._block_type = ctypes.c_uint64 * (self._layout.size // 8 + 1)
 
+    @in_context
+    def _load(self, image: Image) -> Any:
+        module = check(api.cuModuleLoadData(image.binary))
+        weakref.finalize(self, _unload, self._context, module).atexit = False
+        function = check(api.cuModuleGetFunction(module, image.entry_point.encode()))
+        limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(api.cuFuncSetAttribute(function, limit, self.interface.shared_bytes))
+        return function
+
+    @in_context
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
-        with self._device._context:
-            launch = self.binder(arguments, scalars, grid)(addresses_of(arguments), stream)
-            self._device._claim(stream, [self.tensor(arguments, number).memory for number in self._arrays], self)
-            launch()
+        launch = self.binder(arguments, scalars, grid)(addresses_of(arguments), stream)
+        self._device._claim(stream, [self.tensor(arguments, number).memory for number in self._arrays], self)
+        launch()
 
     def binder(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Binder:
-        interface, context = self.interface, self._device._context
+        interface, context = self.interface, self._context
         maps = [(each.argument, *self._map_of(each, arguments)) for each in interface.maps]
 
         def bind(addresses: Sequence[int], stream: int) -> Bound:
@@ -70,8 +74,7 @@ class CudaProgram(Program):
     def _launch(self, config: Any, parameters: int, _owner: object) -> None:
         # The context is nearly always current already. If it is not, the driver refuses, and nothing has happened.
         if api.cuLaunchKernelEx(config, self._function, parameters, 0)[0]:
-            with self._device._context:
-                check(api.cuLaunchKernelEx(config, self._function, parameters, 0))
+            check(self._context.run(api.cuLaunchKernelEx, config, self._function, parameters, 0))
 
     def _map_of(self, description: Map, arguments: Sequence[Argument]) -> tuple[int, _MapLayout]:
         """Where the array starts in its memory, and the rest of its tensor map."""
@@ -85,8 +88,7 @@ class CudaProgram(Program):
 
 def _unload(context: Context, module: Any) -> None:
     if context.usable:
-        with context:
-            despite_captures(api.cuModuleUnload, module)
+        context.run(despite_captures, api.cuModuleUnload, module)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -130,6 +132,5 @@ _map_layout = functools.lru_cache(maxsize=1024)(_MapLayout)
 
 @functools.lru_cache(maxsize=4096)
 def _encode(context: Context, layout: _MapLayout, address: int) -> bytes:
-    with context:
-        encoded = check(api.cuTensorMapEncodeTiled(*layout.before, address, *layout.after))
+    encoded = check(context.run(api.cuTensorMapEncodeTiled, *layout.before, address, *layout.after))
     return ctypes.string_at(encoded.getPtr(), _TENSOR_MAP_BYTES)

@@ -7,7 +7,7 @@ from coopmat.runtime.device import Device
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.adapter import Adapter
 from coopmat.runtime.vulkan.device import VulkanDevice
-from coopmat.runtime.vulkan.loader import DRIVER_HINT, Instance, enumerate_all
+from coopmat.runtime.vulkan.loader import Instance, enumerate_all, system
 
 
 def devices() -> list[Device]:
@@ -20,8 +20,8 @@ def devices() -> list[Device]:
         supported = sorted((each for each in adapters if each.supported), key=lambda each: each.rank)
         found: list[Device] = [VulkanDevice(number, each) for number, each in enumerate(supported)]
     except DeviceError as error:
-        raise UnavailableError(f"Vulkan found no device ({error}); {DRIVER_HINT}") from error
+        raise UnavailableError(f"Vulkan found no device ({error}); {system().driver_cure}") from error
     if not found:
         seen = f" (it has {', '.join(each.description for each in adapters)})" if adapters else ""
-        raise UnavailableError(f"this machine has no device with Vulkan 1.3{seen}; {DRIVER_HINT}")
+        raise UnavailableError(f"this machine has no device with Vulkan 1.3{seen}; {system().driver_cure}")
     return found

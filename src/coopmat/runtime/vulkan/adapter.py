@@ -40,7 +40,7 @@ class Adapter:
         commands = instance.commands
         self.extensions = extension_names(commands.EnumerateDeviceExtensionProperties, handle)
         self.properties = self._query(commands.GetPhysicalDeviceProperties2, vk.PROPERTIES[:1])
-        self.description = self.properties["deviceName"].split(b"\0")[0].decode(errors="replace")
+        self.description = _text(self.properties["deviceName"])
         families = enumerate_all(commands.GetPhysicalDeviceQueueFamilyProperties, vk.QueueFamilyProperties, handle)
         computing = [(number, each) for number, each in enumerate(families) if each.queueFlags & vk.QUEUE_COMPUTE]
         self.supported = bool(computing) and self.properties["apiVersion"] >= API_VERSION
@@ -63,6 +63,11 @@ class Adapter:
         return chain.read()
 
     @property
+    def driver(self) -> str:
+        name, information, version = (self.properties[each] for each in ("driverName", "driverInfo", "apiVersion"))
+        return f"{_text(name)} {_text(information)}, Vulkan {version >> 22}.{version >> 12 & 1023}.{version & 4095}"
+
+    @property
     def rank(self) -> int:
         return _DEVICE_TYPES_BY_SPEED.index(self.properties["deviceType"])
 
@@ -78,6 +83,10 @@ class Adapter:
             command = self.instance.commands.GetPhysicalDeviceCooperativeMatrixPropertiesKHR
             matrices = enumerate_all(command, vk.CooperativeMatrixProperties, self.handle)
         return describe(name, self.properties, self.features, matrices)
+
+
+def _text(characters: bytes) -> str:
+    return characters.split(b"\0")[0].decode(errors="replace")
 
 
 def describe(name: str, properties: Mapping[str, Any], features: set[str], matrices: Iterable[Any]) -> Target:

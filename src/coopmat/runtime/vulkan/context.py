@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from ctypes import c_float, pointer
+from ctypes import byref, c_float, pointer
 from typing import Any
 
+from coopmat.errors import DeviceError
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.adapter import Adapter
 from coopmat.runtime.vulkan.loader import create, names
@@ -29,14 +30,19 @@ class Context:
 
     def create(self, owner: object, kind: str, information: Any) -> int:
         """An object of a kind such as "Fence", which lasts as long as `owner`."""
-        handle = create(getattr(self.commands, f"Create{kind}"), self.handle, information)
-        return self.adopt(owner, f"Destroy{kind}", handle)
+        return self.own(owner, f"Create{kind}", f"Destroy{kind}", byref(information))
 
-    def adopt(self, owner: object, destructor: str, handle: int) -> int:
-        """Work in flight must hold on to `owner`."""
+    def own(self, owner: object, constructor: str, destructor: str, *arguments: Any) -> int:
+        """Work in flight must hold on to `owner`. The finalizer comes first, so that an interrupt leaks nothing."""
+        handle = vk.Handle()
         weakref.finalize(owner, self._destroy, destructor, handle).atexit = False
-        return handle
+        try:
+            getattr(self.commands, constructor)(self.handle, *arguments, None, byref(handle))
+        except DeviceError:
+            handle.value = 0  # a failure leaves it undefined
+            raise
+        return handle.value
 
-    def _destroy(self, destructor: str, handle: int) -> None:
-        if self.adapter.instance.usable:
+    def _destroy(self, destructor: str, handle: vk.Handle) -> None:
+        if handle.value and self.adapter.instance.usable:
             getattr(self.commands, destructor)(self.handle, handle, None)

@@ -6,7 +6,8 @@ import atexit
 import contextlib
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,15 +19,24 @@ from coopmat.runtime.tensor import Memory
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.adapter import Adapter
 from coopmat.runtime.vulkan.context import Context
-from coopmat.runtime.vulkan.loader import OutOfMemoryError
-from coopmat.runtime.vulkan.pool import Block, Pool
+from coopmat.runtime.vulkan.loader import DeviceLostError, OutOfMemoryError
+from coopmat.runtime.vulkan.pool import Block, Pool, Slab
 from coopmat.runtime.vulkan.program import VulkanProgram
-from coopmat.runtime.vulkan.queue import Batch, Queue
+from coopmat.runtime.vulkan.queue import Batch, Command, Queue
+
+T = TypeVar("T")
 
 # This much can travel within a command buffer. More goes through staging memory, a piece at a time.
 INLINE_BYTES, PIECE_BYTES = 65536, 16 << 20
 # How much freed memory is kept for the next call, at most.
 _KEEPS_BYTES = 1 << 30
+_TO_HOST = vk.MemoryBarrier(srcAccessMask=vk.ACCESS_TRANSFER_WRITE, dstAccessMask=vk.ACCESS_HOST_READ)
+_AFTER_A_LOSS = (
+    "The system resets a GPU when a workgroup runs for seconds or a kernel strays outside its arrays; "
+    'run your kernel on "sim:vulkan" to find a stray access, or give each workgroup less to do. '
+    "The device reopens at the next call, and arrays that were on it must be made again. "
+    "If it does not, restart the process and update the driver"
+)
 
 
 class Engine:
@@ -49,34 +59,53 @@ class Engine:
         self.pool.trim(0)
         return self.pool.take(nbytes)
 
+    def block(self, memory: Memory) -> Block:
+        block: Block = memory.owner
+        if block.slab.context is not self.context:
+            raise DeviceError(f"this array's contents were lost when {memory.device} was reset; make it again")
+        return block
+
     def write_inline(self, block: Block, data: bytes) -> None:
+        update, slab, offset = self.context.commands.CmdUpdateBuffer, block.slab, block.offset
         data = data.ljust(-(-len(data) // 4) * 4, b"\0")
-        batch = self.queue.record(block.slab)
-        self.context.commands.CmdUpdateBuffer(batch.buffer, block.slab.buffer, block.offset, len(data), data)
+        self.queue.add(Command(lambda batch: update(batch.buffer, slab.buffer, offset, len(data), data)))
 
     def write(self, block: Block, data: Bytes) -> None:
+        if data.size <= INLINE_BYTES:
+            return self.write_inline(block, data.tobytes())
+        data = np.ascontiguousarray(data)
         for start in range(0, data.size, PIECE_BYTES):
             piece = data[start : start + PIECE_BYTES]
             staged = self.staging.take(piece.size)
             ctypes.memmove(staged.slab.address + staged.offset, piece.ctypes.data, piece.size)
-            self._copy(staged, 0, block, start, piece.size).retained.append(staged)
+            self._copy(block.slab, block.offset + start, staged, piece.size, to_host=False)
             self.queue.submit()
 
     def read(self, block: Block, first: int, data: Bytes) -> None:
         for start in range(0, data.size, PIECE_BYTES):
             piece = data[start : start + PIECE_BYTES]
             staged = self.staging.take(piece.size)
-            batch = self._copy(block, first + start, staged, 0, piece.size)
-            batch.retained.append(staged)
-            self.queue.show_to_host(batch)
+            self._copy(block.slab, block.offset + first + start, staged, piece.size, to_host=True)
             self.queue.finish()
             ctypes.memmove(piece.ctypes.data, staged.slab.address + staged.offset, piece.size)
 
-    def _copy(self, source: Block, source_start: int, destination: Block, start: int, nbytes: int) -> Batch:
-        batch = self.queue.record(source.slab, destination.slab)
-        region = ctypes.byref(vk.BufferCopy(source.offset + source_start, destination.offset + start, nbytes))
-        self.context.commands.CmdCopyBuffer(batch.buffer, source.slab.buffer, destination.slab.buffer, 1, region)
-        return batch
+    def _copy(self, slab: Slab, offset: int, staged: Block, nbytes: int, *, to_host: bool) -> None:
+        """The command holds the staged block itself, since the host writes to one as soon as it is free."""
+        commands = self.context.commands
+
+        def write(batch: Batch) -> None:
+            ends = (slab.buffer, offset), (staged.slab.buffer, staged.offset)
+            buffers, offsets = zip(*(ends if to_host else reversed(ends)), strict=True)
+            commands.CmdCopyBuffer(batch.buffer, *buffers, 1, ctypes.byref(vk.BufferCopy(*offsets, nbytes)))
+            if to_host:
+                stages = vk.STAGE_TRANSFER, vk.STAGE_HOST
+                commands.CmdPipelineBarrier(batch.buffer, *stages, 0, 1, ctypes.byref(_TO_HOST), 0, None, 0, None)
+
+        self.queue.add(Command(write))
+
+    def finish(self) -> None:
+        self.queue.finish()
+        self.pool.trim()
 
 
 class VulkanDevice(Device):
@@ -87,51 +116,53 @@ class VulkanDevice(Device):
         self._adapter = adapter
         self._lock = threading.RLock()
         self._engine: Engine | None = None
+        atexit.register(self._settle)
 
-    @contextlib.contextmanager
-    def _locked_engine(self) -> Iterator[Engine]:
+    @property
+    def _driver(self) -> str:
+        return self._adapter.driver
+
+    def _with_engine(self, work: Callable[[Engine], T]) -> T:
+        """Not a context manager, since an interrupt could leave one written in Python holding the lock."""
         self._adapter.instance.check_process()  # first, since a child may have inherited the lock held
         with self._lock:
-            if self._engine is None:
-                self._engine = Engine(self._adapter)
-                atexit.register(self._settle)
-            yield self._engine
+            engine = self._engine = self._engine or Engine(self._adapter)
+            try:
+                return work(engine)
+            except DeviceLostError as error:
+                with contextlib.suppress(DeviceError):  # nothing may be destroyed until the driver has given it up
+                    engine.context.commands.DeviceWaitIdle(engine.context.handle)
+                self._engine = None
+                raise DeviceError(f"{self} was lost ({error}). {_AFTER_A_LOSS}") from None
 
     def _settle(self) -> None:
         """A driver's threads must not be running kernels while the process unloads it."""
-        with contextlib.suppress(DeviceError):
-            self.synchronize()
+        if self._engine:
+            with contextlib.suppress(DeviceError):
+                self.synchronize()
 
     def synchronize(self) -> None:
-        with self._locked_engine() as engine:
-            engine.queue.finish()
-            engine.pool.trim()
+        self._with_engine(Engine.finish)
 
     def _load(self, origin: Origin) -> Program:
         return VulkanProgram(self, origin)
 
     def _allocate(self, nbytes: int, stream: int) -> Memory:
-        with self._locked_engine() as engine:
-            try:
-                return Memory(self, 0, nbytes, engine.allocate(nbytes))
-            except OutOfMemoryError as error:
-                raise DeviceError(f"{self} cannot allocate {nbytes:,} bytes: {error}") from None
+        try:
+            return Memory(self, 0, nbytes, self._with_engine(lambda engine: engine.allocate(nbytes)))
+        except OutOfMemoryError as error:
+            raise DeviceError(f"{self} cannot allocate {nbytes:,} bytes: {error}") from None
 
     def _upload(self, memory: Memory, data: Bytes, stream: int) -> None:
-        with self._locked_engine() as engine:
-            if data.size > INLINE_BYTES:
-                engine.write(memory.owner, np.ascontiguousarray(data))
-            elif data.size:
-                engine.write_inline(memory.owner, data.tobytes())
+        if data.size:
+            self._with_engine(lambda engine: engine.write(engine.block(memory), data))
 
     def _download(self, memory: Memory, start: int, stop: int, stream: int) -> Bytes:
         data = np.empty(stop - start, np.uint8)
-        with self._locked_engine() as engine:
-            engine.read(memory.owner, start, data)
+        self._with_engine(lambda engine: engine.read(engine.block(memory), start, data))
         return data
 
     def _time(self, work: Callable[[int], object]) -> float:
         if not self._adapter.timestamp_bits:
             return super()._time(work)
-        with self._locked_engine() as engine:
-            return engine.queue.time(lambda: work(0))
+        return self._with_engine(lambda engine: engine.queue.time(lambda: work(0)))

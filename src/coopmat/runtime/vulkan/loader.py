@@ -2,24 +2,51 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import sys
 from collections import deque
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int32, c_uint32, c_uint64, c_void_p, pointer
-from typing import Any
+from typing import Any, NamedTuple
 
 from coopmat.errors import DeviceError, UnavailableError
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.targets import vulkan
 
 VALIDATION_SWITCH = "COOPMAT_VULKAN_VALIDATE"
-DRIVER_HINT = "install your GPU's driver, or Mesa (`apt install mesa-vulkan-drivers`)"
 API_VERSION = vulkan.VERSION[0] << 22 | vulkan.VERSION[1] << 12
 
-_LIBRARY = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
+
+class _System(NamedTuple):
+    # The loader's names, and then those of a driver that can stand in for it.
+    libraries: tuple[str, ...]
+    # Where they are sought when the system's own search fails.
+    folders: tuple[str, ...]
+    loader_cure: str
+    driver_cure: str
+
+
+_FROM_THE_MAKER = "install the current driver from your GPU's maker"
+_FROM_HOMEBREW = "run `brew install vulkan-loader molten-vk`, or install LunarG's Vulkan SDK"
+_SYSTEMS = {
+    "win32": _System(("vulkan-1.dll",), (), _FROM_THE_MAKER, _FROM_THE_MAKER),
+    "darwin": _System(
+        ("libvulkan.1.dylib", "libvulkan.dylib", "libMoltenVK.dylib"),
+        ("$VULKAN_SDK/lib", "/opt/homebrew/lib", "/usr/local/lib", "/opt/local/lib"),
+        _FROM_HOMEBREW,
+        _FROM_HOMEBREW,
+    ),
+    "linux": _System(
+        ("libvulkan.so.1", "libvulkan.so"),
+        ("$VULKAN_SDK/lib",),
+        "run `apt install libvulkan1` or `dnf install vulkan-loader`",
+        "install your GPU's driver, or Mesa (`apt install mesa-vulkan-drivers`, or the same with `dnf`)",
+    ),
+}
 _PORTABILITY = "VK_KHR_portability_enumeration"
 _ENUMERATE_PORTABILITY, _SYNCHRONIZATION_VALIDATION = 0x1, 4
 _WARNINGS_AND_ERRORS, _EVERY_MESSAGE_TYPE = 0x1100, 0x7
@@ -37,8 +64,8 @@ _SIGNATURES = {
     "EnumeratePhysicalDevices": "qpp?", "EnumerateDeviceExtensionProperties": "qppp?",
     "GetPhysicalDeviceProperties2": "qp", "GetPhysicalDeviceFeatures2": "qp", "GetPhysicalDeviceMemoryProperties": "qp",
     "GetPhysicalDeviceQueueFamilyProperties": "qpp", "GetPhysicalDeviceCooperativeMatrixPropertiesKHR": "qpp?",
-    "CreateDevice": "qppp?", "GetDeviceQueue": "qiip", "QueueSubmit": "qipq?",
-    "CreateFence": "qppp?", "ResetFences": "qip?", "GetFenceStatus": "qq?", "WaitForFences": "qipiq?",
+    "CreateDevice": "qppp?", "GetDeviceQueue": "qiip", "QueueSubmit": "qipq?", "QueueWaitIdle": "q?",
+    "DeviceWaitIdle": "q?", "CreateFence": "qppp?", "ResetFences": "qip?", "WaitForFences": "qipiq?",
     "CreateBuffer": "qppp?", "DestroyBuffer": "qqp", "GetBufferMemoryRequirements": "qqp", "BindBufferMemory": "qqqq?",
     "AllocateMemory": "qppp?", "FreeMemory": "qqp", "MapMemory": "qqqqip?",
     "CreateShaderModule": "qppp?", "DestroyShaderModule": "qqp",
@@ -49,15 +76,23 @@ _SIGNATURES = {
     "AllocateDescriptorSets": "qpp?", "UpdateDescriptorSets": "qipip",
     "CreateCommandPool": "qppp?", "ResetCommandPool": "qqi?", "DestroyCommandPool": "qqp", "DestroyFence": "qqp",
     "AllocateCommandBuffers": "qpp?", "BeginCommandBuffer": "qp?", "EndCommandBuffer": "q?",
-    "CreateQueryPool": "qppp?", "GetQueryPoolResults": "qqiiqpqi?",
+    "CreateQueryPool": "qppp?", "GetQueryPoolResults": "qqiiqpqi?", "DestroyQueryPool": "qqp",
+    "GetPipelineExecutableStatisticsKHR": "qppp?", "GetPipelineExecutableInternalRepresentationsKHR": "qppp?",
     "CmdBindPipeline": "qiq", "CmdBindDescriptorSets": "qiqiipip", "CmdPushConstants": "qqiiip", "CmdDispatch": "qiii",
     "CmdPipelineBarrier": "qiiiipipip", "CmdCopyBuffer": "qqqip", "CmdUpdateBuffer": "qqqqp",
-    "CmdResetQueryPool": "qqii", "CmdWriteTimestamp": "qiqi",
+    "CmdResetQueryPool": "qqii", "CmdWriteTimestamp": "qiqi", "CmdDispatchBase": "qiiiiii",
 }  # fmt: skip
 
 
 class OutOfMemoryError(DeviceError):
     pass
+
+
+class DeviceLostError(DeviceError):
+    pass
+
+
+_ERROR_KINDS = {-1: OutOfMemoryError, -2: OutOfMemoryError, -10: OutOfMemoryError, -4: DeviceLostError}
 
 
 class Commands:
@@ -83,7 +118,7 @@ class Commands:
             if messages:
                 raise DeviceError("\n".join([f"vk{name} failed validation:", *_drain(messages)]))
             if result < 0:
-                kind = OutOfMemoryError if result in (-1, -2, -10) else DeviceError
+                kind = _ERROR_KINDS.get(result, DeviceError)
                 raise kind(f"vk{name} failed with VK_ERROR_{_ERRORS.get(result, result)}")
             return result
 
@@ -127,6 +162,19 @@ def names(layers: list[str], extensions: list[str]) -> dict[str, Any]:
     }
 
 
+def system() -> _System:
+    return _SYSTEMS.get(sys.platform, _SYSTEMS["linux"])
+
+
+def _open_library() -> ctypes.CDLL:
+    libraries, folders, cure, _ = system()
+    for name, folder in itertools.product(libraries, ("", *map(os.path.expandvars, folders))):
+        if "$" not in folder:
+            with contextlib.suppress(OSError):
+                return ctypes.CDLL(os.path.join(folder, name))
+    raise UnavailableError(f"Vulkan needs its loader, {libraries[0]}; {cure}")
+
+
 class Instance:
     @staticmethod
     @functools.cache
@@ -136,12 +184,7 @@ class Instance:
     def __init__(self) -> None:
         if ctypes.sizeof(c_void_p) != 8:
             raise UnavailableError("Vulkan needs a 64-bit Python")
-        try:
-            library = ctypes.CDLL(_LIBRARY)
-        except OSError as error:
-            raise UnavailableError(
-                f"Vulkan needs its loader, {_LIBRARY} (`apt install libvulkan1`), and a driver: {DRIVER_HINT}"
-            ) from error
+        library = _open_library()
         self._process = os.getpid()
         self._messages: deque[str] = deque()
         self.validates = os.environ.get(VALIDATION_SWITCH, "0") not in ("", "0")
@@ -150,9 +193,9 @@ class Instance:
         except DeviceError as error:
             if "LAYER_NOT_PRESENT" in str(error):
                 raise UnavailableError(
-                    f"{VALIDATION_SWITCH} needs Vulkan's validation layer (`apt install vulkan-validationlayers`)"
+                    f"{VALIDATION_SWITCH} needs Vulkan's validation layer, from the Vulkan SDK or the system"
                 ) from error
-            raise UnavailableError(f"Vulkan has no working driver ({error}); {DRIVER_HINT}") from error
+            raise UnavailableError(f"Vulkan has no working driver ({error}); {system().driver_cure}") from error
         self.commands = Commands(library, self.handle, self._messages)
         if self.validates:
             self._messenger = vk.DebugUtilsMessengerCreateInfo(

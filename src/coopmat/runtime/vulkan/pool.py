@@ -8,7 +8,7 @@ from ctypes import byref, c_void_p
 
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.context import Context
-from coopmat.runtime.vulkan.loader import OutOfMemoryError, create
+from coopmat.runtime.vulkan.loader import OutOfMemoryError
 
 # No device asks more alignment of a storage buffer's offset.
 _ALIGNMENT = 256
@@ -30,6 +30,7 @@ class Slab:
 
     def __init__(self, context: Context, block_bytes: int, required: int, preferred: int) -> None:
         commands, device = context.commands, context.handle
+        self.context = context
         self.block_bytes, self.blocks = block_bytes, max(1, min(_SLAB_BYTES // block_bytes, _MAX_BLOCKS))
         self.nbytes = self.blocks * block_bytes
         self.free = list(reversed(range(0, self.nbytes, block_bytes)))
@@ -47,7 +48,7 @@ class Slab:
         if not types:
             raise OutOfMemoryError("it has no memory heap that large")
         wanted = vk.MemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=min(types)[1])
-        memory = context.adopt(self, "FreeMemory", create(commands.AllocateMemory, device, wanted))
+        memory = context.own(self, "AllocateMemory", "FreeMemory", byref(wanted))
         commands.BindBufferMemory(device, self.buffer, memory, 0)
         address = c_void_p()
         if required & vk.MEMORY_HOST_VISIBLE:
@@ -68,15 +69,30 @@ class Pool:
     def __init__(self, context: Context, required: int, preferred: int, keeps_bytes: int) -> None:
         self._context, self._properties = context, (required, preferred)
         self._keeps_bytes = keeps_bytes
-        # Finalizers run at any time on any thread, so all that they do is append here.
-        self._returned: deque[tuple[Slab, int]] = deque()
+        # Where each block that has been taken lies. All the rest can be worked out from this.
+        self._taken: dict[weakref.ref[Block], tuple[Slab, int]] = {}
+        # Blocks die at any time on any thread, so all that they do is append here.
+        self._returned: deque[weakref.ref[Block]] = deque()
+        self._recount()
+
+    def _recount(self) -> None:
+        """Lets go of every idle slab, and works out which blocks of the others are free."""
         self._with_room: dict[int, dict[Slab, None]] = defaultdict(dict)
         # Slabs that are wholly free, oldest first.
         self._idle: dict[Slab, None] = {}
         self.idle_bytes = 0
+        offsets = defaultdict(set)
+        for slab, offset in self._taken.values():
+            offsets[slab].add(offset)
+        for slab, taken in offsets.items():
+            slab.free = [each for each in reversed(range(0, slab.nbytes, slab.block_bytes)) if each not in taken]
+            if slab.free:
+                self._with_room[slab.block_bytes][slab] = None
+        # True while the counts are being changed, and so after an exception has cut that short.
+        self._is_changing = False
 
     def take(self, nbytes: int) -> Block:
-        self._collect()
+        self._begin_change()
         size = min(
             size_class(nbytes), self._context.adapter.properties["maxMemoryAllocationSize"] // _ALIGNMENT * _ALIGNMENT
         )
@@ -84,31 +100,39 @@ class Pool:
         slab = next(reversed(slabs)) if slabs else Slab(self._context, size, *self._properties)
         self._mark_busy(slab)
         block = Block(slab, slab.free.pop())
-        weakref.finalize(block, self._returned.append, (slab, block.offset)).atexit = False
+        self._taken[weakref.ref(block, self._returned.append)] = slab, block.offset
         slabs[slab] = None
         if not slab.free:
             del slabs[slab]
+        self._is_changing = False
         self.trim()
         return block
 
     def trim(self, keeps_bytes: int | None = None) -> None:
         """Lets go of idle slabs. The driver gets each back when the last work that uses it has finished."""
-        self._collect()
+        self._begin_change()
         while self.idle_bytes > (self._keeps_bytes if keeps_bytes is None else keeps_bytes):
             slab = next(iter(self._idle))
             self._mark_busy(slab)
             del self._with_room[slab.block_bytes][slab]
+        self._is_changing = False
 
     def _mark_busy(self, slab: Slab) -> None:
         if slab in self._idle:
             del self._idle[slab]
             self.idle_bytes -= slab.nbytes
 
-    def _collect(self) -> None:
+    def _begin_change(self) -> None:
+        """Takes back the blocks that have died."""
+        if self._is_changing:
+            self._recount()
+        self._is_changing = True
         while self._returned:
-            slab, offset = self._returned.popleft()
-            slab.free.append(offset)
-            self._with_room[slab.block_bytes][slab] = None
-            if len(slab.free) == slab.blocks:
-                self._idle[slab] = None
-                self.idle_bytes += slab.nbytes
+            if place := self._taken.pop(self._returned[0], None):
+                slab, offset = place
+                slab.free.append(offset)
+                self._with_room[slab.block_bytes][slab] = None
+                if len(slab.free) == slab.blocks:
+                    self._idle[slab] = None
+                    self.idle_bytes += slab.nbytes
+            self._returned.popleft()

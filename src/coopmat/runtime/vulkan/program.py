@@ -2,35 +2,54 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import struct
 from collections.abc import Sequence
 from ctypes import byref, pointer
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
-from coopmat.cache import Recent
-from coopmat.codegen import spirv
+from coopmat import ir
+from coopmat.cache import Bounded, Recent
+from coopmat.codegen import Code, spirv
 from coopmat.dtypes import Number
-from coopmat.errors import TargetLimitError
+from coopmat.errors import DeviceError, TargetLimitError
 from coopmat.ir.passes import without_checks
 from coopmat.runtime.origin import Image, Origin
-from coopmat.runtime.program import Argument, Grid, Program
-from coopmat.runtime.tensor import Memory
+from coopmat.runtime.program import Argument, Grid, Program, cut_grid
+from coopmat.runtime.tensor import Memory, Tensor
+from coopmat.runtime.vulkan import statistics
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.context import Context
+from coopmat.runtime.vulkan.estimates import count_operations, estimate
 from coopmat.runtime.vulkan.loader import create
-from coopmat.runtime.vulkan.queue import BATCH_DESCRIPTORS, Batch
+from coopmat.runtime.vulkan.pool import Slab
+from coopmat.runtime.vulkan.queue import BATCH_DESCRIPTORS, BATCH_SECONDS, Batch, Command
 
 if TYPE_CHECKING:
-    from coopmat.runtime.vulkan.device import VulkanDevice
+    from coopmat.runtime.vulkan.device import Engine, VulkanDevice
 
 _STORAGE_BUFFER, _COMPUTE = vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.SHADER_STAGE_COMPUTE
+# No GPU holds more workgroups than this on one processor.
+_MOST_RESIDENT = 64
+
+# A slab, and the offset and size of a part of it.
+_Range = tuple[Slab, int, int]
+
+
+class _Schedule(NamedTuple):
+    """A launch goes in pieces of this size, each of which may take this long."""
+
+    piece: Grid
+    seconds: float
 
 
 class Pipeline:
     """A compiled module, and how its arguments are bound."""
 
-    def __init__(self, context: Context, image: Image) -> None:
-        self._context = context
+    def __init__(self, context: Context, image: Image, flags: int) -> None:
+        self.context = context
         self.pushes = image.details["push_constants"]
         count = len(image.interface.buffers) + (not self.pushes)
         scalar_bytes = sum(each.dtype.itemsize for each in image.interface.scalars)
@@ -48,7 +67,7 @@ class Pipeline:
             pPushConstantRanges=pointer(vk.PushConstantRange(_COMPUTE, 0, scalar_bytes)),
         )
         self._layout = context.create(self, "PipelineLayout", layout)
-        self._handle = context.adopt(self, "DestroyPipeline", self._compile(image))
+        self.handle = self._compile(image, flags)
 
         # Refilled for each launch. One write runs on through consecutive bindings.
         self._set = vk.Handle()
@@ -58,8 +77,8 @@ class Pipeline:
             descriptorCount=count, descriptorType=_STORAGE_BUFFER, pBufferInfo=self._buffers
         )
 
-    def _compile(self, image: Image) -> int:
-        context, commands = self._context, self._context.commands
+    def _compile(self, image: Image, flags: int) -> int:
+        context, commands = self.context, self.context.commands
         source = vk.ShaderModuleCreateInfo(codeSize=len(image.binary), pCode=image.binary)
         module = create(commands.CreateShaderModule, context.handle, source)
         stage = vk.PipelineShaderStageCreateInfo(stage=_COMPUTE, module=module, pName=image.entry_point.encode())
@@ -67,18 +86,18 @@ class Pipeline:
             stage.flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS
             if context.adapter.can_fix_subgroups(image.interface.threads):
                 stage.pNext = vk.link(vk.PipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=size))
-        information = vk.ComputePipelineCreateInfo(stage=stage, layout=self._layout, basePipelineIndex=-1)
+        wanted = vk.ComputePipelineCreateInfo(flags=flags, stage=stage, layout=self._layout, basePipelineIndex=-1)
         try:
-            return create(commands.CreateComputePipelines, context.handle, 0, 1, information)
+            return context.own(self, "CreateComputePipelines", "DestroyPipeline", 0, 1, byref(wanted))
         finally:
             commands.DestroyShaderModule(context.handle, module, None)
 
-    def record(self, batch: Batch, memories: Sequence[Memory], scalars: bytes, grid: Grid) -> None:
-        commands, device, buffer = self._context.commands, self._context.handle, batch.buffer
-        commands.CmdBindPipeline(buffer, vk.PIPELINE_BIND_POINT_COMPUTE, self._handle)
-        if memories:
-            for entry, memory in zip(self._buffers, memories, strict=True):
-                entry.buffer, entry.offset, entry.range = memory.owner.slab.buffer, memory.owner.offset, memory.nbytes
+    def write(self, ranges: Sequence[_Range], scalars: bytes, first: Grid, grid: Grid, batch: Batch) -> None:
+        commands, device, buffer = self.context.commands, self.context.handle, batch.buffer
+        commands.CmdBindPipeline(buffer, vk.PIPELINE_BIND_POINT_COMPUTE, self.handle)
+        if ranges:
+            for entry, (slab, offset, nbytes) in zip(self._buffers, ranges, strict=True):
+                entry.buffer, entry.offset, entry.range = slab.buffer, offset, nbytes
             self._allocation.descriptorPool = batch.descriptor_pool
             commands.AllocateDescriptorSets(device, byref(self._allocation), byref(self._set))
             self._write.dstSet = self._set
@@ -88,49 +107,94 @@ class Pipeline:
             )
         if self.pushes and scalars:
             commands.CmdPushConstants(buffer, self._layout, _COMPUTE, 0, len(scalars), scalars)
-        commands.CmdDispatch(buffer, *grid)
+        if any(first):
+            commands.CmdDispatchBase(buffer, *first, *grid)
+        else:
+            commands.CmdDispatch(buffer, *grid)
+
+
+def _generate(kernel: ir.Kernel, overlapping: frozenset[int]) -> Code:
+    code = spirv.generate(without_checks(kernel), overlapping)
+    has_atomics = any(isinstance(each, ir.ops.Atomic) for each in code.kernel.operations)
+    return replace(code, details=code.details | {"operations": count_operations(code.kernel), "atomics": has_atomics})
 
 
 class VulkanProgram(Program):
-    """It is compiled for arguments that share no memory, and again if a launch brings some that do."""
+    """It is compiled for arguments that share no memory, and again if a launch brings some that do, or is cut up."""
 
     def __init__(self, device: VulkanDevice, origin: Origin) -> None:
         self._device, self._origin = device, origin
-        image = self._image(frozenset())
-        super().__init__(image.interface)
+        self._disjoint = self._image(frozenset())
+        super().__init__(self._disjoint.interface)
         self._scalars = struct.Struct("@" + "".join(each.dtype.numpy.char for each in self.interface.scalars))
-        self._disjoint = self._compile(image)
-        self._overlapping: Recent[Pipeline] = Recent(8)
+        self._pipelines: Recent[Pipeline] = Recent(8)
+        self._schedules: Bounded[_Schedule] = Bounded(64)
+        self._pipeline(frozenset())
 
     def _image(self, overlapping: frozenset[int]) -> Image:
-        return self._origin.image(
-            lambda kernel: spirv.generate(without_checks(kernel), overlapping), sorted(overlapping)
-        )
+        return self._origin.image(lambda kernel: _generate(kernel, overlapping), sorted(overlapping))
 
-    def _compile(self, image: Image) -> Pipeline:
-        with self._device._locked_engine() as engine:
-            context = engine.context
-        return Pipeline(context, image)
+    def _pipeline(self, overlapping: frozenset[int], flags: int = 0) -> Pipeline:
+        context = (self._device._engine or self._device._with_engine(lambda engine: engine)).context
 
-    def _pipeline(self, memories: Sequence[Memory]) -> Pipeline:
+        def compile_it() -> Pipeline:
+            context.adapter.instance.check_process()
+            return Pipeline(context, self._image(overlapping) if overlapping else self._disjoint, flags)
+
+        return self._pipelines.get((context, overlapping, flags), compile_it)
+
+    def _overlapping(self, memories: Sequence[Memory]) -> frozenset[int]:
+        """The arguments that share their memory with one that is written."""
         if len(set(memories)) == len(memories):
-            return self._disjoint
+            return frozenset()
         pairs = list(zip(self.interface.buffers, memories, strict=True))
         written = {
             memory for number, memory in pairs if number in self.interface.written and memories.count(memory) > 1
         }
-        overlapping = frozenset(number for number, memory in pairs if memory in written)
-        if not overlapping:
-            return self._disjoint
-        return self._overlapping.get(overlapping, lambda: self._compile(self._image(overlapping)))
+        return frozenset(number for number, memory in pairs if memory in written)
+
+    def _schedule(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> _Schedule:
+        details, processors = self._disjoint.details, self._device.target.processors
+        longest = max((size for each in arguments if isinstance(each, Tensor) for size in each.shape), default=0)
+        least, most = estimate(details["operations"], scalars, grid, self.interface.threads, processors, longest)
+        workgroups = math.prod(grid)
+        if least <= BATCH_SECONDS:
+            return _Schedule(grid, most)
+        # Through atomics, workgroups may wait for one another. So any grid that could be resident stays whole.
+        fewest = processors * (_MOST_RESIDENT if details["atomics"] else 2)
+        room, piece = max(fewest, int(workgroups * BATCH_SECONDS / least)), []
+        for size in grid:
+            piece.append(min(size, room))
+            room = max(1, room // size)
+        x, y, z = piece
+        return _Schedule((x, y, z), most * x * y * z / workgroups)
 
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
         memories = [self.tensor(arguments, number).memory for number in self.interface.buffers]
-        pipeline, packed = self._pipeline(memories), self._scalars.pack(*scalars)
-        with self._device._locked_engine() as engine:
+        packed = self._scalars.pack(*scalars)
+        if (schedule := self._schedules.get((packed, grid))) is None:
+            self._schedules.put((packed, grid), schedule := self._schedule(arguments, scalars, grid))
+        is_whole = schedule.piece == grid
+        pipeline = self._pipeline(self._overlapping(memories), 0 if is_whole else vk.PIPELINE_CREATE_DISPATCH_BASE)
+
+        def record(engine: Engine) -> None:
+            if pipeline.context is not engine.context:
+                raise DeviceError(f"{self._device} was reset during this launch")
             if not pipeline.pushes:
                 memories.append(self._device._reserve(len(packed)))
                 engine.write_inline(memories[-1].owner, packed)
-            batch = engine.queue.record(pipeline, *[each.owner.slab for each in memories], descriptors=len(memories))
-            pipeline.record(batch, memories, packed, grid)
+            ranges = [(engine.block(each).slab, each.owner.offset, each.nbytes) for each in memories]
+            for first, piece in [((0, 0, 0), grid)] if is_whole else cut_grid(grid, schedule.piece):
+                write = functools.partial(pipeline.write, ranges, packed, first, piece)
+                engine.queue.add(Command(write, len(ranges), schedule.seconds))
             engine.queue.submit_if_idle()
+
+        self._device._with_engine(record)
+
+    def inspect(self) -> tuple[dict[str, float], dict[str, str]]:
+        """The driver's statistics and listings. Both are empty if it gives none."""
+        if statistics.FEATURE not in self._device._adapter.features:
+            return {}, {}
+        pipeline = self._pipeline(frozenset(), vk.PIPELINE_CREATE_CAPTURE_STATISTICS_AND_REPRESENTATIONS)
+        context, handle = pipeline.context, pipeline.handle
+        return statistics.statistics(context, handle), statistics.listings(context, handle)

@@ -1,16 +1,25 @@
-"""Records commands in batches, and keeps what they use alive until they have run."""
+"""Records commands in batches, and keeps what they use alive until they have run.
+
+An interrupt may stop any method here between any two steps. So a batch is in `Queue._batches` from before its first
+command until after its last has run, and keeps its commands, from which a half-written buffer is written again.
+"""
 
 from __future__ import annotations
 
+import enum
 from collections import deque
 from collections.abc import Callable
 from ctypes import byref, c_uint64, pointer, sizeof
+from typing import NamedTuple
 
+from coopmat.errors import DeviceError
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.context import Context
 
 # A batch holds this many commands, and this many descriptors, which also bounds a kernel's arrays.
 BATCH_COMMANDS, BATCH_DESCRIPTORS = 64, 512
+# Windows and amdgpu reset a GPU whose submission takes two seconds. The rest is room for a poor estimate.
+BATCH_SECONDS = 0.1
 _MAX_IN_FLIGHT = 4
 # Short enough that Ctrl-C is noticed.
 _WAIT_NANOSECONDS = 100_000_000
@@ -19,14 +28,29 @@ _WRITES = vk.ACCESS_SHADER_WRITE | vk.ACCESS_TRANSFER_WRITE
 _AFTER_EARLIER = vk.MemoryBarrier(
     srcAccessMask=_WRITES, dstAccessMask=_WRITES | vk.ACCESS_SHADER_READ | vk.ACCESS_TRANSFER_READ
 )
-_TO_HOST = vk.MemoryBarrier(srcAccessMask=vk.ACCESS_TRANSFER_WRITE, dstAccessMask=vk.ACCESS_HOST_READ)
+_BEGIN = vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT)
+
+
+class Command(NamedTuple):
+    """`write` puts it in a batch's buffer, perhaps more than once. It holds whatever the command uses."""
+
+    write: Callable[[Batch], object]
+    descriptors: int = 0
+    seconds: float = 0
+
+
+class _Stage(enum.Enum):
+    OPEN = enum.auto()
+    # An interrupt came so near the submission that only the driver knows whether it took place.
+    IN_DOUBT = enum.auto()
+    SUBMITTED = enum.auto()
 
 
 class Batch:
     """A command buffer, with its descriptor sets and its fence."""
 
     def __init__(self, context: Context) -> None:
-        family = context.adapter.queue_family
+        self._context, family = context, context.adapter.queue_family
         self.command_pool = context.create(self, "CommandPool", vk.CommandPoolCreateInfo(queueFamilyIndex=family))
         self.buffer = vk.Handle()
         wanted = vk.CommandBufferAllocateInfo(commandPool=self.command_pool, commandBufferCount=1)
@@ -35,8 +59,63 @@ class Batch:
         sets = vk.DescriptorPoolCreateInfo(maxSets=BATCH_COMMANDS, poolSizeCount=1, pPoolSizes=pointer(size))
         self.descriptor_pool = context.create(self, "DescriptorPool", sets)
         self.fence = vk.Handle(context.create(self, "Fence", vk.FenceCreateInfo()))
-        self.commands = self.descriptors = 0
-        self.retained: list[object] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self.stage = _Stage.OPEN
+        self._commands: list[Command] = []
+        # How many of them the buffer holds. At 0 its state is unknown, and it is reset before use.
+        self._written = 0
+        self._descriptors, self._seconds = 0, 0.0
+
+    def has_room(self, command: Command) -> bool:
+        return (
+            self.stage is _Stage.OPEN
+            and len(self._commands) < BATCH_COMMANDS
+            and self._descriptors + command.descriptors <= BATCH_DESCRIPTORS
+            and self._seconds + command.seconds <= BATCH_SECONDS
+        )
+
+    def add(self, command: Command) -> None:
+        self._descriptors += command.descriptors
+        self._seconds += command.seconds
+        self._commands.append(command)
+        try:
+            self._write()
+        except DeviceError:
+            self._commands.pop()  # or it would fail every later call too
+            raise
+
+    def _write(self) -> None:
+        commands, device = self._context.commands, self._context.handle
+        start, self._written = self._written, 0
+        if not start:
+            commands.ResetCommandPool(device, self.command_pool, 0)
+            commands.ResetDescriptorPool(device, self.descriptor_pool, 0)
+            commands.BeginCommandBuffer(self.buffer, byref(_BEGIN))
+        for command in self._commands[start:]:
+            commands.CmdPipelineBarrier(self.buffer, _STAGES, _STAGES, 0, 1, byref(_AFTER_EARLIER), 0, None, 0, None)
+            command.write(self)
+        self._written = len(self._commands)
+
+    def submit(self, queue: vk.Handle) -> None:
+        commands, device = self._context.commands, self._context.handle
+        if self.stage is _Stage.IN_DOUBT:
+            commands.QueueWaitIdle(queue)
+            self.stage = _Stage.SUBMITTED if self.has_finished() else _Stage.OPEN
+        if self.stage is _Stage.OPEN:
+            self._write()
+            self._written = 0
+            commands.EndCommandBuffer(self.buffer)
+            commands.ResetFences(device, 1, byref(self.fence))
+            submission = vk.SubmitInfo(commandBufferCount=1, pCommandBuffers=pointer(self.buffer))
+            self.stage = _Stage.IN_DOUBT
+            commands.QueueSubmit(queue, 1, byref(submission), self.fence)
+            self.stage = _Stage.SUBMITTED
+
+    def has_finished(self, wait_nanoseconds: int = 0) -> bool:
+        context = self._context
+        return not context.commands.WaitForFences(context.handle, 1, byref(self.fence), True, wait_nanoseconds)
 
 
 class Queue:
@@ -49,80 +128,64 @@ class Queue:
         self._timestamps = context.create(
             self, "QueryPool", vk.QueryPoolCreateInfo(queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=2)
         )
-        self._recorded: deque[Batch] = deque()
-        self._in_flight: deque[Batch] = deque()
+        # Oldest first.
+        self._batches: deque[Batch] = deque()
         self._spare: deque[Batch] = deque(maxlen=_MAX_IN_FLIGHT + 1)
         self._timing = False
 
-    def record(self, *retained: object, descriptors: int = 0) -> Batch:
-        """A batch with room for one more command, which will see all that earlier ones wrote."""
-        batch = self._recorded[-1] if self._recorded else None
-        if not batch or batch.commands == BATCH_COMMANDS or batch.descriptors + descriptors > BATCH_DESCRIPTORS:
+    def add(self, command: Command) -> None:
+        """It will see all that earlier commands wrote."""
+        if not self._batches or not self._batches[-1].has_room(command):
             if not self._timing:
                 self.submit()
-            batch = self._spare.pop() if self._spare else Batch(self._context)
-            begin = vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT)
-            self._commands.BeginCommandBuffer(batch.buffer, byref(begin))
-            self._recorded.append(batch)
-        batch.commands += 1
-        batch.descriptors += descriptors
-        batch.retained += retained
-        self._commands.CmdPipelineBarrier(batch.buffer, _STAGES, _STAGES, 0, 1, byref(_AFTER_EARLIER), 0, None, 0, None)
-        return batch
-
-    def show_to_host(self, batch: Batch) -> None:
-        stages = vk.STAGE_TRANSFER, vk.STAGE_HOST
-        self._commands.CmdPipelineBarrier(batch.buffer, *stages, 0, 1, byref(_TO_HOST), 0, None, 0, None)
+            self._batches.append(self._spare.pop() if self._spare else Batch(self._context))
+        self._batches[-1].add(command)
 
     def submit_if_idle(self) -> None:
         """Commands gather while the device has work, since a submission costs far more than a command."""
-        while self._in_flight and not self._commands.GetFenceStatus(self._context.handle, self._in_flight[0].fence):
+        while self._batches and self._batches[0].stage is _Stage.SUBMITTED:
+            if not self._batches[0].has_finished():
+                return
             self._retire()
-        if not self._in_flight and not self._timing:
+        if not self._timing:
             self.submit()
 
-    def submit(self) -> None:
-        while self._recorded:
-            batch = self._recorded.popleft()
-            self._commands.EndCommandBuffer(batch.buffer)
-            submission = vk.SubmitInfo(commandBufferCount=1, pCommandBuffers=pointer(batch.buffer))
-            self._commands.QueueSubmit(self._handle, 1, byref(submission), batch.fence)
-            self._in_flight.append(batch)
-        self._wait_until(_MAX_IN_FLIGHT)
-
-    def finish(self) -> None:
-        self.submit()
-        self._wait_until(0)
-
-    def _wait_until(self, in_flight: int) -> None:
-        while len(self._in_flight) > in_flight:
-            fence = byref(self._in_flight[0].fence)
-            if not self._commands.WaitForFences(self._context.handle, 1, fence, True, _WAIT_NANOSECONDS):
+    def submit(self, leaving: int = _MAX_IN_FLIGHT) -> None:
+        """Submits every batch, and waits until at most `leaving` are unfinished."""
+        for batch in self._batches:
+            batch.submit(self._handle)
+        while len(self._batches) > leaving:
+            if self._batches[0].has_finished(_WAIT_NANOSECONDS):
                 self._retire()
 
+    def finish(self) -> None:
+        self.submit(leaving=0)
+
     def _retire(self) -> None:
-        batch, device = self._in_flight.popleft(), self._context.handle
-        self._commands.ResetFences(device, 1, byref(batch.fence))
-        self._commands.ResetCommandPool(device, batch.command_pool, 0)
-        self._commands.ResetDescriptorPool(device, batch.descriptor_pool, 0)
-        batch.commands = batch.descriptors = 0
-        batch.retained.clear()
+        batch = self._batches.popleft()
+        batch.clear()
         self._spare.append(batch)
 
     def time(self, work: Callable[[], object]) -> float:
         """The device's seconds. Nothing is submitted until all is recorded, so the host's speed does not count."""
-        commands, adapter = self._commands, self._context.adapter
+        commands, adapter, timestamps = self._commands, self._context.adapter, self._timestamps
+
+        def stamp(number: int) -> Command:
+            def write(batch: Batch) -> None:
+                commands.CmdResetQueryPool(batch.buffer, timestamps, number, 1)
+                commands.CmdWriteTimestamp(batch.buffer, vk.STAGE_BOTTOM_OF_PIPE, timestamps, number)
+
+            return Command(write)
+
         self.finish()
-        self._timing = True
         try:
-            buffer = self.record().buffer
-            commands.CmdResetQueryPool(buffer, self._timestamps, 0, 2)
-            commands.CmdWriteTimestamp(buffer, vk.STAGE_BOTTOM_OF_PIPE, self._timestamps, 0)
+            self._timing = True
+            self.add(stamp(0))
             work()
-            commands.CmdWriteTimestamp(self.record().buffer, vk.STAGE_BOTTOM_OF_PIPE, self._timestamps, 1)
+            self.add(stamp(1))
         finally:
             self._timing = False
         self.finish()
         ticks, flags = (c_uint64 * 2)(), vk.QUERY_RESULT_64 | vk.QUERY_RESULT_WAIT
-        commands.GetQueryPoolResults(self._context.handle, self._timestamps, 0, 2, sizeof(ticks), ticks, 8, flags)
+        commands.GetQueryPoolResults(self._context.handle, timestamps, 0, 2, sizeof(ticks), ticks, 8, flags)
         return float((ticks[1] - ticks[0]) % 2**adapter.timestamp_bits * adapter.properties["timestampPeriod"] * 1e-9)

@@ -15,6 +15,7 @@ QUEUE_COMPUTE = 0x2
 SHADER_STAGE_COMPUTE = 0x20
 PIPELINE_BIND_POINT_COMPUTE = 1
 PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS = 0x2
+PIPELINE_CREATE_DISPATCH_BASE, PIPELINE_CREATE_CAPTURE_STATISTICS_AND_REPRESENTATIONS = 0x10, 0x40 | 0x80
 DESCRIPTOR_TYPE_STORAGE_BUFFER = 7
 COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT = 0x1
 QUERY_TYPE_TIMESTAMP = 2
@@ -131,6 +132,14 @@ CooperativeMatrixProperties = _tagged(
     1000506001, MSize=c_uint32, NSize=c_uint32, KSize=c_uint32, AType=c_uint32, BType=c_uint32, CType=c_uint32,
     ResultType=c_uint32, saturatingAccumulation=c_uint32, scope=c_uint32,
 )
+PipelineExecutableInfo = _tagged(1000269003, pipeline=Handle, executableIndex=c_uint32)
+PipelineExecutableStatistic = _tagged(
+    1000269004, name=ctypes.c_char * 256, description=ctypes.c_char * 256, format=c_uint32, value=c_uint64 * 1,
+)
+PipelineExecutableInternalRepresentation = _tagged(
+    1000269005, name=ctypes.c_char * 256, description=ctypes.c_char * 256, isText=c_uint32, dataSize=c_size_t,
+    pData=c_void_p,
+)
 ValidationFeatures = _tagged(
     1000247000, enabledValidationFeatureCount=c_uint32, pEnabledValidationFeatures=POINTER(c_uint32),
     disabledValidationFeatureCount=c_uint32, pDisabledValidationFeatures=c_void_p,
@@ -201,6 +210,7 @@ FEATURES = (
         "shaderBufferFloat32AtomicAdd": 20, "shaderSharedFloat32AtomicAdd": 36,
     }, "VK_EXT_shader_atomic_float"),
     Sparse(1000323000, 24, {"shaderSubgroupUniformControlFlow": 16}, "VK_KHR_shader_subgroup_uniform_control_flow"),
+    Sparse(1000269000, 24, {"pipelineExecutableInfo": 16}, "VK_KHR_pipeline_executable_properties"),
     Sparse(1000336000, 32, {
         "workgroupMemoryExplicitLayout": 16, "workgroupMemoryExplicitLayout8BitAccess": 24,
         "workgroupMemoryExplicitLayout16BitAccess": 28,
@@ -208,7 +218,8 @@ FEATURES = (
 )
 PROPERTIES = (
     Sparse(1000059001, 840, {
-        "apiVersion": 16, "deviceType": 32, "deviceName": (36, "256s"), "maxStorageBufferRange": 340,
+        "apiVersion": 16, "vendorID": 24, "deviceID": 28, "deviceType": 32, "deviceName": (36, "256s"),
+        "maxStorageBufferRange": 340,
         "maxPushConstantsSize": 344, "maxPerStageDescriptorStorageBuffers": 388, "maxComputeSharedMemorySize": 528,
         "maxComputeWorkGroupCount": (532, "3I"), "maxComputeWorkGroupInvocations": 544,
         "maxComputeWorkGroupSize": (548, "3I"), "timestampPeriod": (736, "f"),
@@ -223,6 +234,9 @@ PROPERTIES = (
         "minSubgroupSize": 16, "maxSubgroupSize": 20, "maxComputeWorkgroupSubgroups": 24,
         "requiredSubgroupSizeStages": 28,
     }),
+    Sparse(1000196000, 536, {"driverID": 16, "driverName": (20, "256s"), "driverInfo": (276, "256s")}),
+    Sparse(1000280001, 136, {"integerDotProduct4x8BitPackedMixedSignednessAccelerated": 36}),
+    Sparse(1000497001, 32, {"shaderCoreCount": 24}, "VK_ARM_shader_core_builtins"),
     Sparse(1000154001, 24, {"shaderSMCount": 16}, "VK_NV_shader_sm_builtins"),
     Sparse(1000227000, 24, {"activeComputeUnitCount": 20}, "VK_AMD_shader_core_properties2"),
 )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from coopmat.errors import UnavailableError
 from coopmat.runtime.device import Device
+from coopmat.worker import wgpu_worker
 
 
+@wgpu_worker.runs
 def devices() -> list[Device]:
     try:
         from coopmat.runtime.webgpu.device import enumerate_devices

@@ -15,6 +15,7 @@ from coopmat.runtime.tensor import Memory
 from coopmat.runtime.webgpu import capabilities, native
 from coopmat.runtime.webgpu.program import WebGpuProgram
 from coopmat.runtime.webgpu.queue import Queue
+from coopmat.worker import wgpu_worker
 
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _RANKS = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
@@ -36,6 +37,7 @@ class WebGpuDevice(Device):
     def _load(self, origin: Origin) -> Program:
         return WebGpuProgram(self._handle, self._queue, origin)
 
+    @wgpu_worker.runs
     def _allocate(self, nbytes: int, stream: int) -> Memory:
         self._queue.check_process()
         with native.reporting(f"allocate {nbytes:,} bytes on {self}"):

@@ -17,6 +17,7 @@ from coopmat.runtime.origin import Image, Origin
 from coopmat.runtime.program import Argument, Grid, Program
 from coopmat.runtime.webgpu import native
 from coopmat.runtime.webgpu.queue import Pipeline, Queue
+from coopmat.worker import wgpu_worker
 
 # How many ways of overlapping its arguments a kernel keeps compiled.
 _VARIANTS = 16
@@ -43,7 +44,11 @@ class WebGpuProgram(Program):
 
     def _compile(self, bindings: tuple[int, ...]) -> Pipeline:
         self._queue.check_process()
-        image, device = self._disjoint if len(set(bindings)) == len(bindings) else self._image(bindings), self._device
+        return self._create(self._disjoint if len(set(bindings)) == len(bindings) else self._image(bindings), bindings)
+
+    @wgpu_worker.runs
+    def _create(self, image: Image, bindings: tuple[int, ...]) -> Pipeline:
+        device = self._device
         written = {bindings[self.interface.buffers.index(number)] for number in self.interface.written}
         types = ["storage" if each in written else "read-only-storage" for each in dict.fromkeys(bindings)]
         types += ["uniform"] * bool(self._uniforms.size)

@@ -17,6 +17,7 @@ from coopmat.errors import DeviceError
 from coopmat.runtime.device import Bytes
 from coopmat.runtime.program import Grid
 from coopmat.runtime.webgpu import native
+from coopmat.worker import wgpu_worker
 
 # A submission costs far more than a dispatch. So a launch goes at once only if none has gone for this long.
 _BATCH_SECONDS = 0.002
@@ -33,10 +34,12 @@ class Pipeline(NamedTuple):
 
 
 class Queue:
+    """Only the worker touches its state, so it needs no lock."""
+
     def __init__(self, device: Any) -> None:
         self._device = device
         self._process = os.getpid()
-        self._lock = threading.RLock()
+        self._timing_lock = threading.RLock()
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         self._uniforms = device.create_buffer(size=_UNIFORM_BYTES, usage=usage)
         self._alignment: int = device.limits["min-uniform-buffer-offset-alignment"]
@@ -61,9 +64,10 @@ class Queue:
     @contextlib.contextmanager
     def _turn(self, action: str) -> Iterator[None]:
         self.check_process()
-        with self._lock, native.reporting(action):
+        with native.reporting(action):
             yield
 
+    @wgpu_worker.runs
     def dispatch(self, pipeline: Pipeline, buffers: Sequence[Any], uniforms: bytes, grid: Grid) -> None:
         with self._turn("launch a kernel"):
             if len(self._uniform_data) + len(uniforms) > _UNIFORM_BYTES:
@@ -97,6 +101,7 @@ class Queue:
         self._device.queue.submit([encoder.finish()])
         self._submitted_at = time.monotonic()
 
+    @wgpu_worker.runs
     def synchronize(self) -> None:
         with self._turn("finish its work"):
             if self._dispatches or self._staged_bytes:
@@ -104,6 +109,7 @@ class Queue:
             native.wait(self._device)
             self._staged_bytes = 0
 
+    @wgpu_worker.runs
     def upload(self, buffer: Any, data: Bytes) -> None:
         """Fills a buffer that no dispatch has used, so it may overtake the batch."""
         with self._turn("copy an array to the device"):
@@ -117,6 +123,7 @@ class Queue:
             if whole < data.size:
                 self._device.queue.write_buffer(buffer, whole, data[whole:].tobytes().ljust(_WORD, b"\0"))
 
+    @wgpu_worker.runs
     def download(self, buffer: Any, start: int, stop: int) -> Bytes:
         low, high = start // _WORD * _WORD, -(-stop // _WORD) * _WORD
         data = np.empty(high - low, np.uint8)
@@ -130,25 +137,35 @@ class Queue:
 
     def time(self, work: Callable[[], object]) -> float:
         """Holds the launches back and submits them together, so that the host's speed does not count."""
+        self.check_process()  # first, since a child may have inherited the lock held
+        with self._timing_lock:
+            try:
+                self._start_timing()
+                work()
+                return self._stop_timing()
+            except BaseException:
+                wgpu_worker.post(lambda: setattr(self, "_timestamps", None))
+                raise
+
+    @wgpu_worker.runs
+    def _start_timing(self) -> None:
         with self._turn("create timestamps"):
             self.synchronize()
             queries = self._device.create_query_set(type="timestamp", count=2)
-            writes = {"query_set": queries, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
-        with self._lock:
-            self._timestamps = writes
-            try:
-                work()
-                self.synchronize()
-            finally:
-                self._timestamps = None
-        if "beginning_of_pass_write_index" in writes:  # nothing was launched
+            self._timestamps = {"query_set": queries, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
+
+    @wgpu_worker.runs
+    def _stop_timing(self) -> float:
+        self.synchronize()
+        writes, self._timestamps = self._timestamps, None
+        if writes is None or "beginning_of_pass_write_index" in writes:  # nothing was launched
             return 0.0
         with self._turn("read timestamps"):
             ticks = self._device.create_buffer(
                 size=16, usage=wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
             )
             encoder = self._device.create_command_encoder()
-            encoder.resolve_query_set(queries, 0, 2, ticks, 0)
+            encoder.resolve_query_set(writes["query_set"], 0, 2, ticks, 0)
             self._device.queue.submit([encoder.finish()])
             first, last = self.download(ticks, 0, ticks.size).view(np.uint64).tolist()
         return float(last - first) * native.seconds_per_tick(self._device)
