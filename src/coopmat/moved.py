@@ -9,6 +9,8 @@ from types import ModuleType
 
 # An old module, and the module that holds its public classes and functions now.
 MOVED = {
+    "coopmat.api.kernel": "coopmat.launch.kernel",
+    "coopmat.api.spec": "coopmat.launch.spec",
     "coopmat.lang.control": "coopmat.lang.trace.control",
     "coopmat.matmul.strategy": "coopmat.library.gemm.strategy",
 }

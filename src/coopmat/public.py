@@ -2,11 +2,9 @@
 
 from coopmat.api.array import Array
 from coopmat.api.creation import asarray, contiguous, empty, zeros
-from coopmat.api.kernel import Const, Kernel, kernel
 from coopmat.api.products import Plan, matmul, plan
 from coopmat.api.quantized import QuantArray
 from coopmat.api.quantizing import dequantize, prepare, quantize
-from coopmat.api.spec import Spec
 from coopmat.dtypes import (
     DType,
     bfloat16,
@@ -38,6 +36,8 @@ from coopmat.errors import (
 from coopmat.files.checkpoints import load, save
 from coopmat.lang import *  # noqa: F403
 from coopmat.lang import __all__ as _language
+from coopmat.launch.kernel import Const, Kernel, kernel
+from coopmat.launch.spec import Spec
 from coopmat.library.gemm.strategy import Strategy, strategies
 from coopmat.quant.scheme import QuantScheme
 from coopmat.runtime import Device, device, devices, simulator

@@ -16,7 +16,7 @@ from products import assert_product, random
 
 import coopmat as cm
 from coopmat import cache
-from coopmat.library.gemm import launches, spelling
+from coopmat.launch import specialization
 
 PRODUCT = "a = numpy.ones((3, 3), 'f4'); print(coopmat.matmul(a, a, strategy='naive').sum())"
 
@@ -32,13 +32,13 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def restart(monkeypatch):
     """Forgets what is in memory, as a new process would have. It gives a list of the kernels traced from then on."""
-    trace = launches.Specialization.trace
+    trace = specialization.Specialization.trace
 
     def forget():
         traced = []
-        monkeypatch.setattr(launches, "_programs", cache.Recent(8))
-        monkeypatch.setattr(launches.Specialization, "trace", lambda *given: traced.append(0) or trace(*given))
-        cm.api.repeats._repeats.clear()
+        monkeypatch.setattr(specialization, "_programs", cache.Recent(8))
+        monkeypatch.setattr(specialization.Specialization, "trace", lambda *given: traced.append(0) or trace(*given))
+        cm.launch.repeats._repeats.clear()
         return traced
 
     return forget
@@ -98,12 +98,12 @@ def test_every_library_kernel_has_a_key_of_its_own(target):
                     plan = cm.plan(cm.Spec((rows, 512), "f16"), b, strategy=strategy, target=target, epilogue=cm.gelu)
                 except cm.CoopmatError:
                     continue
-                keys |= {each: spelling.key_for(each, cm.target(target)) for each in plan._pipeline.specializations}
+                keys |= {each.key: each.key.on_disk(cm.target(target)) for each in plan._pipeline.specializations}
     smaller = (
         cm.target(target).replace(max_shared_bytes=1024),
         cm.target(target).replace(hardware_mma=cm.target("gfx942").mma[:1]),
     )
-    keys |= {each: spelling.key_for(next(iter(keys)), each) for each in smaller}
+    keys |= {each: next(iter(keys)).on_disk(each) for each in smaller}
     assert len(set(keys.values())) == len(keys) > 4 and not any("0x" in key for key in keys.values())
 
 

@@ -8,8 +8,9 @@ from products import assert_product, random
 from quantized import random_quantized
 
 import coopmat as cm
-from coopmat.api import kernel, products, repeats
+from coopmat.api import products
 from coopmat.lang.trace import watch
+from coopmat.launch import kernel, repeats
 
 SCALE = 2
 

@@ -8,8 +8,9 @@ from cuda_fake import Driver
 
 import coopmat as cm
 from coopmat import cache
-from coopmat.api import call, repeats
+from coopmat.api import call
 from coopmat.codegen.cuda import nvrtc
+from coopmat.launch import repeats
 from coopmat.runtime.cuda.device import CudaDevice
 
 

@@ -1,7 +1,7 @@
 """The part of the conformance suite that depends most on a dialect's spelling. `hosted` says how to run it all."""
 
 import pytest
-from conformance import test_arithmetic, test_control_flow, test_math, test_views, test_workgroups
+from conformance import test_arithmetic, test_control_flow, test_fast_math, test_math, test_views, test_workgroups
 from export import hosted
 
 
@@ -17,6 +17,7 @@ test_wide_numbers = test_arithmetic.test_wide_numbers_arrive_whole
 test_variables = test_control_flow.test_variables_hold_vectors_bools_and_narrow_floats
 test_rounding = test_math.test_rounding_to_whole_numbers_is_exact
 test_functions = test_math.test_functions_are_within_their_bounds
+test_estimates = test_fast_math.test_estimates_are_within_their_bounds_and_take_infinities
 test_private_arrays = test_views.test_private_arrays_start_as_zeros_each_time_and_take_run_time_indices
 test_places = test_workgroups.test_every_thread_knows_its_place
 test_barriers = test_workgroups.test_barriers_order_shared_and_global_memory

@@ -13,7 +13,8 @@ from products import assert_product, random
 
 import coopmat as cm
 from coopmat import cache
-from coopmat.library.gemm import launches, tuner
+from coopmat.launch import specialization
+from coopmat.library.gemm import tuner
 
 
 def hopper(m, n, k, dtype="bf16", **options):
@@ -23,7 +24,7 @@ def hopper(m, n, k, dtype="bf16", **options):
 def test_a_plan_takes_new_sizes_and_scalars_without_compiling(device, monkeypatch):
     b, c = random((32, 16), "f16"), random((16,), "f16")
     plan = cm.plan(random((24, 32), "f16"), b, c, alpha=2, device=device)
-    monkeypatch.setattr(launches.Specialization, "trace", None)
+    monkeypatch.setattr(specialization.Specialization, "trace", None)
     for m, options, scale in [(24, {}, 2), (1, {"alpha": -1}, -1), (70, {"alpha": 3.5}, 3.5)]:
         a = random((m, 32), "f16")
         assert_product(plan(a, b, c, **options), a, b, finish=lambda exact, scale=scale: scale * exact + c, gain=4)
@@ -109,7 +110,7 @@ def test_an_inline_lambda_compiles_once(monkeypatch):
     a = np.ones((2, 2), "f4")
     for scale in (2.0, 3.0):
         assert (cm.matmul(a, a, epilogue=lambda y, by: y * by, epilogue_args=(scale,)) == 2 * scale).all()
-        monkeypatch.setattr(launches.Specialization, "trace", None)
+        monkeypatch.setattr(specialization.Specialization, "trace", None)
 
 
 def test_a_printed_plan_says_what_will_run_and_why():
@@ -214,7 +215,7 @@ def test_a_wrong_winner_is_caught(cold_cache, monkeypatch):
     from coopmat.library.gemm.packed import Packed
 
     monkeypatch.setattr(Packed, "run", lambda self, a, b, output: output.select(0).store(cm.cast(1, "f32"), 0, 0))
-    monkeypatch.setattr(launches, "_programs", cache.Recent(8))
+    monkeypatch.setattr(specialization, "_programs", cache.Recent(8))
     a = np.ones((150, 151), "f4")
     with pytest.raises(cm.DeviceError, match="disagrees with the naive kernel"):
         cm.matmul(a, a.T, strategy="tuned")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from coopmat.api.creation import as_array_dtype, check_writable
-from coopmat.api.frameworks import as_array, framework_of
-from coopmat.api.numbers import as_number, is_number
-from coopmat.api.spec import Spec
+from coopmat.api.creation import check_writable
 from coopmat.dtypes import DType, Number, as_dtype, float32
 from coopmat.errors import OperandTypeError, OperandValueError
+from coopmat.launch.frameworks import as_array, framework_of
+from coopmat.launch.numbers import as_number, is_number
+from coopmat.launch.spec import Spec, as_array_dtype
 from coopmat.library.gemm import precision as precisions
 from coopmat.library.gemm.precision import Precision
 from coopmat.library.gemm.problem import result_shape

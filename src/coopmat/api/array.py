@@ -5,46 +5,25 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coopmat.api import dlpack
-from coopmat.cache import token_of
 from coopmat.dtypes import DType
 from coopmat.errors import OperandIndexError, OperandTypeError, OperandValueError
-from coopmat.quant.tensor import planes_of
-from coopmat.runtime import Device, Memory, Tensor, transfer
-
-# A quick summary of an array: its layout, which keys a repeated call, and its address. See `Framework.sketch`.
-Sketch = tuple[object, object]
+from coopmat.launch import dlpack
+from coopmat.launch.arrays import DeviceArray
+from coopmat.runtime import Device, Tensor, transfer
 
 
-class BaseArray(ABC):
+class BaseArray(DeviceArray, ABC):
     """What all of our arrays have."""
 
     __array_ufunc__ = None
 
     # `api.products` sets this, since it imports this module.
     _multiply: Callable[..., Any]
-
-    def __init__(self, tensor: Any, device: Device) -> None:
-        self._tensor = tensor
-        self._device = device
-
-    @cached_property
-    def _memories(self) -> list[Memory]:
-        return [plane.memory for plane in planes_of(self._tensor)]
-
-    @cached_property
-    def _sketch(self) -> Sketch:
-        tensor, devices = self._tensor, (self._device, self._tensor.memory.device)
-        if isinstance(tensor, Tensor):
-            return (devices, tensor[1:]), tensor.memory.address
-        layout = devices, tensor.encoding, tensor.shape, *(plane[1:] for plane in tensor.planes)
-        return token_of(layout), tuple(memory.address for memory in self._memories)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -95,16 +74,6 @@ class BaseArray(ABC):
         if copy is False:
             raise OperandValueError("this makes a copy; `numpy.from_dlpack` shares an array that is on the CPU")
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
-
-
-def as_shape(shape: Any) -> tuple[int, ...]:
-    try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
-    except TypeError:
-        raise OperandTypeError(f"a shape is a sequence of integers, not {shape!r}") from None
-    if any(size < 0 for size in sizes):
-        raise OperandValueError(f"shape {sizes} has a negative size")
-    return sizes
 
 
 def resolve_key(key: Any, shape: tuple[int, ...]) -> list[int | range | None]:

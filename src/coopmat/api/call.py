@@ -9,15 +9,15 @@ from coopmat import runtime
 from coopmat.api.arguments import Arguments, check_shapes
 from coopmat.api.array import Array, BaseArray
 from coopmat.api.creation import contiguous
-from coopmat.api.frameworks import NUMPY, OURS, Framework, framework_of
-from coopmat.api.numbers import as_number, is_number, number_type
-from coopmat.api.placement import Placement
 from coopmat.api.quantized import QuantArray
-from coopmat.api.repeats import Repeat, Result
-from coopmat.api.spec import Spec
 from coopmat.dtypes import DType, float32, float64
 from coopmat.errors import OperandTypeError
 from coopmat.lang.trace.fingerprint import fingerprint
+from coopmat.launch.frameworks import NUMPY, OURS, Framework, framework_of
+from coopmat.launch.numbers import as_number, is_number, number_type
+from coopmat.launch.placement import Placement
+from coopmat.launch.repeats import Repeat, Result
+from coopmat.launch.spec import Spec
 from coopmat.library.copy import copy
 from coopmat.library.gemm.epilogue import Epilogue
 from coopmat.library.gemm.problem import Problem, normalize
@@ -105,7 +105,7 @@ class Call:
             self._framework, self._like = framework_of(foreign[0]) or NUMPY, foreign[0]
             self._result = self._framework.empty(self.shape, self.precision.result, self._like)
         else:
-            self._result = Array(device._empty(self.shape, self.precision.result, self.stream), device)
+            self._result = self._like = Array(device._empty(self.shape, self.precision.result, self.stream), device)
         self._destination = self._framework.adopt(self._result)
 
     def _place(self, arrays: dict[str, Any], arguments: Arguments, target: Target | None) -> dict[str, Tensor]:

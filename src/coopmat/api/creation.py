@@ -9,23 +9,18 @@ from typing import Any
 import numpy as np
 
 from coopmat import runtime
-from coopmat.api.array import Array, as_shape
-from coopmat.api.frameworks import as_array
-from coopmat.api.placement import Placement
+from coopmat.api.array import Array
 from coopmat.api.quantized import EncodedArray, QuantArray
-from coopmat.dtypes import DType, as_dtype, float32, tfloat32
+from coopmat.dtypes import DType, float32
 from coopmat.errors import OperandTypeError, OperandValueError
+from coopmat.launch.frameworks import as_array
+from coopmat.launch.placement import Placement
+from coopmat.launch.spec import as_array_dtype, as_shape
 from coopmat.library import repack as repacking
 from coopmat.library.copy import copy
 from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Device, Tensor, transfer
 from coopmat.runtime.tensor import dense_strides
-
-
-def as_array_dtype(dtype: object) -> DType:
-    if (found := as_dtype(dtype)) is tfloat32:
-        raise OperandTypeError('arrays do not hold tf32; use f32, with precision="fast"')
-    return found
 
 
 def empty(shape: int | Sequence[int], dtype: object = float32, *, device: str | Device | None = None) -> Array:

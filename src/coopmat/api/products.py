@@ -8,15 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from coopmat.api import export, repeats
+from coopmat.api import export
 from coopmat.api.arguments import Arguments
 from coopmat.api.array import BaseArray
 from coopmat.api.call import Call
-from coopmat.api.frameworks import Recognizer
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
 from coopmat.lang.trace.watch import key_of
+from coopmat.launch import repeats
+from coopmat.launch.frameworks import Recognizer
 from coopmat.library.gemm import planner, tuner
 from coopmat.library.gemm.pipeline import Pipeline
 from coopmat.library.gemm.problem import Operands, Problem

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coopmat import runtime
-from coopmat.api.array import Array, BaseArray, as_shape, resolve_key
-from coopmat.api.frameworks import as_array
-from coopmat.api.placement import Placement
+from coopmat.api.array import Array, BaseArray, resolve_key
 from coopmat.errors import OperandTypeError, OperandValueError
+from coopmat.launch.frameworks import as_array
+from coopmat.launch.placement import Placement
+from coopmat.launch.spec import as_shape
 from coopmat.library import repack as repacking
 from coopmat.library.copy import copy
 from coopmat.quant import packing, parts

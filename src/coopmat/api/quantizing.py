@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from coopmat import runtime
 from coopmat.api.array import Array, BaseArray
-from coopmat.api.creation import as_array_dtype, asarray
+from coopmat.api.creation import asarray
 from coopmat.api.quantized import BlockedArray, QuantArray, detached, on_host
 from coopmat.dtypes import float32
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
 from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.launch.spec import as_array_dtype
 from coopmat.library import repack as repacking
 from coopmat.library.copy import copy
 from coopmat.quant import orders, packing, rounding

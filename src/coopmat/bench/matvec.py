@@ -13,7 +13,6 @@ import numpy as np
 from coopmat import lang as cm
 from coopmat.api.array import Array
 from coopmat.api.creation import asarray, contiguous, empty
-from coopmat.api.kernel import Const, kernel
 from coopmat.api.products import matmul
 from coopmat.api.quantizing import prepare
 from coopmat.bench.accuracy import worst_error
@@ -22,6 +21,7 @@ from coopmat.bench.products import turn_timer
 from coopmat.bench.trials import Call, Result, Timer, Trial, device_timer, race
 from coopmat.dtypes import DType, float16, float32, uint8, uint32
 from coopmat.errors import DeviceError
+from coopmat.launch.kernel import Const, kernel
 from coopmat.library.gemm import precision as precisions
 from coopmat.library.gemm.strategy import Strategy
 from coopmat.runtime import Device

@@ -17,7 +17,6 @@ import numpy as np
 
 from coopmat import lang as cm
 from coopmat.api.creation import asarray
-from coopmat.api.kernel import kernel
 from coopmat.api.products import matmul, plan
 from coopmat.api.quantizing import prepare, quantize
 from coopmat.bench.accuracy import worst_error
@@ -26,6 +25,7 @@ from coopmat.bench.quantized import decoding_error
 from coopmat.bench.trials import Result, Timer, Trial, race
 from coopmat.dtypes import DType, bfloat16, float32
 from coopmat.errors import DeviceError
+from coopmat.launch.kernel import kernel
 from coopmat.library.gemm import precision as precisions
 from coopmat.runtime import Device
 

@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from coopmat import runtime
-from coopmat.api.creation import as_array_dtype
 from coopmat.bench.products import Product
 from coopmat.bench.suites import SUITES
 from coopmat.bench.trials import Trial
@@ -17,6 +16,7 @@ from coopmat.cli import outputs
 from coopmat.cli.options import DeviceOption, plot_format
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.files import disk
+from coopmat.launch.spec import as_array_dtype
 
 
 def _adjusted(trial: Trial, dtype: str | None, against: str | None) -> Trial:

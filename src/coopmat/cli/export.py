@@ -10,9 +10,9 @@ import typer
 
 from coopmat import targets
 from coopmat.api.products import plan
-from coopmat.api.spec import Spec
 from coopmat.cli.options import PrecisionOption, parse_shape
 from coopmat.dtypes import DType, as_dtype
+from coopmat.launch.spec import Spec
 from coopmat.library.gemm import precision as precisions
 from coopmat.quant.scheme import QuantScheme
 

@@ -12,7 +12,7 @@ import typer
 from numpy.typing import NDArray
 
 from coopmat import runtime
-from coopmat.api.creation import as_array_dtype, asarray, empty
+from coopmat.api.creation import asarray, empty
 from coopmat.api.products import plan
 from coopmat.api.quantized import QuantArray
 from coopmat.bench.accuracy import worst_error
@@ -20,6 +20,7 @@ from coopmat.cli import files
 from coopmat.cli.options import DeviceOption, PrecisionOption, parse_shape
 from coopmat.dtypes import DType, as_dtype
 from coopmat.errors import DeviceError, InvalidConfigError
+from coopmat.launch.spec import as_array_dtype
 from coopmat.library.gemm import precision as precisions
 from coopmat.library.gemm.problem import result_shape
 from coopmat.runtime import Device

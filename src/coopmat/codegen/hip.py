@@ -36,6 +36,9 @@ _PRODUCTS = {
     ("rdna4", bfloat16): ("wmma_f32_16x16x16_bf16_w32_gfx12", bfloat16),
     ("rdna4", int8): ("wmma_i32_16x16x16_iu8_w32_gfx12", int32),
 }
+_ESTIMATES = {
+    "fast_exp2": "exp2f", "fast_log2": "logf", "fast_reciprocal": "rcpf", "fast_rsqrt": "rsqf", "fast_sqrt": "sqrtf",
+}  # fmt: skip
 _HALF_NAMES = {float16: "_Float16", bfloat16: "short"}
 
 
@@ -97,6 +100,8 @@ class HipWriter(c_family.ClangWriter):
         return f"__builtin_popcount({word})" if operator == "popcount" else f"{word} ? __builtin_clz({word}) : 32"
 
     def math(self, name: str, dtype: DType, *arguments: str) -> str:
+        if name in _ESTIMATES:
+            return f"__builtin_amdgcn_{_ESTIMATES[name]}({arguments[0]})"
         if name == "rsqrt":
             return f"1 / {self.math('sqrt', dtype, *arguments)}"
         if name not in hip_math.DEFINITIONS:

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from coopmat import dtypes
 from coopmat.api.array import BaseArray
 from coopmat.api.creation import asarray
-from coopmat.api.frameworks import NUMPY, framework_of
 from coopmat.api.quantized import QuantArray, detached
 from coopmat.dtypes import DType
 from coopmat.errors import FileError, OperandTypeError, OperandValueError
+from coopmat.launch.frameworks import NUMPY, framework_of
 from coopmat.quant.encoding import count_blocks
 from coopmat.quant.parts import listed
 from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of

@@ -25,6 +25,8 @@ class Kernel:
     # The run-time arguments, by name.
     arguments: tuple[tuple[str, ViewType | DType], ...]
     body: ops.Block
+    # Choices that were made while tracing, for people to read.
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def operations(self) -> tuple[ops.Operation, ...]:

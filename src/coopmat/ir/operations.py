@@ -96,6 +96,7 @@ UnaryOperator = Literal[
     "negate", "not", "absolute", "popcount", "leading_zeros",
     "floor", "ceil", "trunc", "round", "sqrt", "rsqrt",
     "exp", "exp2", "log", "log2", "sin", "cos", "tanh", "erf",
+    "fast_exp2", "fast_log2", "fast_reciprocal", "fast_rsqrt", "fast_sqrt", "fast_tanh",
 ]  # fmt: skip
 BinaryOperator = Literal[
     "add", "subtract", "multiply", "divide", "remainder", "minimum", "maximum", "power",
@@ -108,7 +109,8 @@ Relation = Literal["equal", "not_equal", "less", "less_equal"]
 class Unary(Pure):
     """`not` takes bools and integers; `popcount` and `leading_zeros` u32; the rest floats.
 
-    `round` breaks ties to even. `erf` is f64 only, since the language spells out f32's.
+    `round` breaks ties to even. `erf` is f64 only, since the language spells out f32's. The `fast_`
+    operators are those of `Target._estimates`: single f32 instructions, which may flush subnormal operands and results.
     """
 
     operator: UnaryOperator

@@ -134,6 +134,8 @@ def _is_sound_arithmetic(value: ops.Pure, target: Target) -> bool:
             return uniform and not dtype.is_float and not dtype.is_narrow
         case ops.Unary(operator="popcount" | "leading_zeros"):
             return uniform and dtype is uint32
+        case ops.Unary() if value.operator.startswith("fast_"):
+            return uniform and dtype is float32 and value.operator in target._estimates
         case ops.Unary():
             return uniform and dtype in (float32, float64)
         case ops.Fma() | ops.Binary(operator="add" | "subtract" | "multiply") if dtype.is_narrow:

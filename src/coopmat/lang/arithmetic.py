@@ -9,6 +9,7 @@ from coopmat.errors import CompileError
 from coopmat.ir import Variable, ops
 from coopmat.ir.facts import Facts
 from coopmat.ir.types import INT32
+from coopmat.lang import estimates
 from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import convert, widen
 
@@ -23,6 +24,12 @@ def binary(operator: ops.BinaryOperator, left: ops.Value, right: ops.Value) -> o
     if dtype in current().target.narrow_arithmetic and operator in ("add", "subtract", "multiply"):
         return builder().binary(operator, left, right)
     return convert(builder().binary(operator, widen(left), widen(right)), dtype)
+
+
+def divide(left: ops.Value, right: ops.Value) -> ops.Value:
+    """Of floats."""
+    x, y = widen(left), widen(right)
+    return convert(estimates.quotient(x, y) or builder().binary("divide", x, y), left.type.dtype)
 
 
 def compare(relation: ops.Relation, left: ops.Value, right: ops.Value) -> ops.Value:
@@ -140,7 +147,8 @@ def absolute(value: ops.Value) -> ops.Value:
 
 
 def unary(operator: ops.UnaryOperator, value: ops.Value) -> ops.Value:
-    return convert(builder().unary(operator, widen(value)), value.type.dtype)
+    wide = widen(value)
+    return convert(estimates.function(operator, wide) or builder().unary(operator, wide), value.type.dtype)
 
 
 def count_bits(operator: ops.UnaryOperator, value: ops.Value) -> ops.Value:

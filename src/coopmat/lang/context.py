@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from coopmat.lang.trace.limits import Pace
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_ROOMS = ("tiles", "api", "runtime", "lang", "quant", "ir", "targets", "dtypes.py", "errors.py")
+_ROOMS = ("tiles", "api", "launch", "runtime", "lang", "quant", "ir", "targets", "dtypes.py", "errors.py")
 _MACHINERY = tuple(os.path.join(_PACKAGE, room) for room in _ROOMS)
 # The one part of the machinery that is written with the language's own `for` and `if`.
 _MICRO_KERNELS = os.path.join(_PACKAGE, "tiles", "cores")
@@ -62,12 +62,18 @@ def locate() -> Location:
 
 
 class Trace:
-    def __init__(self, target: Target, geometry: Geometry, default_float: DType = float32) -> None:
+    def __init__(
+        self, target: Target, geometry: Geometry, default_float: DType = float32, fast_math: bool = False
+    ) -> None:
         self.target = target
         self.geometry = geometry
         self.builder = Builder(locate)
         # The type of a Python float that has no neighbour to take one from.
         self.default_float = default_float
+        # Whether math functions and divisions may be the hardware's estimates.
+        self.fast_math = fast_math
+        # What the kernel's report says of the choices made while tracing.
+        self.notes: list[str] = []
         self.shared_bytes = 0
         # For `limits`: the passes unrolled so far, the loops under way, and calls within calls by the id of their code.
         self.passes = 0
@@ -82,6 +88,11 @@ class Trace:
         # The threads that hold tiles, in a kernel that has any.
         self.team: Team | None = None
         self._leaves: dict[object, ops.Value] = {}
+
+    def note(self, text: str) -> None:
+        """Adds a line to the kernel's report, once however often the code that says it is traced."""
+        if text not in self.notes:
+            self.notes.append(text)
 
     def require(self, feature: Feature) -> None:
         if not self.target.has(feature):

@@ -388,7 +388,7 @@ def _compare(left: Any, right: Any, *, relation: ops.Relation) -> Any:
 
 @elementwise
 def _divide(left: Any, right: Any) -> Any:
-    return Value(arithmetic.binary("divide", *as_floats(left, right)))
+    return Value(arithmetic.divide(*as_floats(left, right)))
 
 
 @elementwise

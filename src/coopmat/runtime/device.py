@@ -14,12 +14,23 @@ from numpy.typing import NDArray
 from coopmat.dtypes import DType
 from coopmat.errors import UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT
-from coopmat.runtime.origin import Origin
+from coopmat.runtime.origin import Interface, Origin
 from coopmat.runtime.program import Program
 from coopmat.runtime.tensor import Memory, Tensor, dense_strides
 from coopmat.targets import Target
 
 Bytes = NDArray[np.uint8]
+
+# What a GPU's processor holds at once, at most.
+_RESIDENT_THREADS, _RESIDENT_WORKGROUPS = 2048, 16
+
+
+def resident_workgroups(target: Target, interface: Interface) -> int:
+    """An estimate, for where no driver tells. It errs towards too many, which only queue, since too few leave gaps."""
+    each = 1
+    if not (target.serial or target.software):
+        each = max(1, min(_RESIDENT_THREADS // interface.threads, _RESIDENT_WORKGROUPS))
+    return max(1, target.processors * each // interface.cluster) * interface.cluster
 
 
 class UnusableHardwareError(UnavailableError):
@@ -84,6 +95,10 @@ class Device(ABC):
     def _stream(self) -> int:
         """Where work goes that no framework has a stream for."""
         return 0
+
+    def _resident(self, program: Program) -> int:
+        """How many of its workgroups fill the device once."""
+        return resident_workgroups(self.target, program.interface)
 
     def _is_capturing(self, stream: int) -> bool:
         """Whether launches on this stream are being recorded for later, rather than run."""

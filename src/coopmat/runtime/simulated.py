@@ -34,6 +34,10 @@ class SimulatedDevice(HostDevice):
     def _load(self, origin: Origin) -> Program:
         return SimulatedProgram(origin.kernel, self._seed)
 
+    def _resident(self, program: Program) -> int:
+        """Few, so that each workgroup takes several turns, and odd, so that the turns rarely come out even."""
+        return 3 * program.interface.cluster
+
 
 class SimulatedProgram(Program):
     def __init__(self, kernel: ir.Kernel, seed: int) -> None:

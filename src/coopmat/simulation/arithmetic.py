@@ -21,6 +21,15 @@ def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*(each.astype(np.float64) for each in operands)).astype(operands[0].dtype)
 
 
+def _flushed(value: Any) -> Any:
+    return np.where(np.abs(value) < np.finfo(np.float32).smallest_normal, value * 0, value)[()]
+
+
+def _estimate(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """It flushes subnormals as the hardware does, but has none of its error."""
+    return lambda operand: _flushed(_in_double(function)(_flushed(operand)))
+
+
 def _truncating_divide(left: Any, right: Any) -> Any:
     return (left - np.fmod(left, right)) // right
 
@@ -39,6 +48,9 @@ _UNARY: dict[str, Callable[[Any], Any]] = {
     "rsqrt": _in_double(lambda number: 1 / np.sqrt(number)),
     "erf": lambda number: np.vectorize(math.erf, [np.float64])(number)[()],
     **{name: _in_double(getattr(np, name)) for name in ("exp", "exp2", "log", "log2", "sin", "cos", "tanh")},
+    **{f"fast_{name}": _estimate(getattr(np, name)) for name in ("exp2", "log2", "reciprocal", "sqrt")},
+    "fast_rsqrt": _estimate(lambda number: 1 / np.sqrt(number)),
+    "fast_tanh": _in_double(np.tanh),
 }
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
@@ -163,12 +175,9 @@ def packed_dot(left: Any, right: Any, total: Any, factors: tuple[DType, DType]) 
         unpacked = np.asarray(words, np.uint32)[..., None].copy().view(dtype.numpy)
         return np.moveaxis(unpacked, -1, 0).astype(total.dtype)
 
-    def flushed(value: Any) -> Any:
-        return np.where(np.abs(value) < np.finfo(np.float32).smallest_normal, value * 0, value)
-
     for x, y in zip(elements(left, factors[0])[::-1], elements(right, factors[1])[::-1], strict=True):
         if factors[0].is_float:
-            total = flushed((flushed(x).astype(np.float64) * flushed(y) + flushed(total)).astype(np.float32))[()]
+            total = _flushed((_flushed(x).astype(np.float64) * _flushed(y) + _flushed(total)).astype(np.float32))
         else:
             total = total + x * y
     return total

@@ -12,6 +12,7 @@ from coopmat import dtypes
 from coopmat.dtypes import DType, as_dtype
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.targets.codes import as_format
+from coopmat.targets.functions import ESTIMATES
 from coopmat.targets.mma import Kind, MmaConfig, emulated_layouts
 
 Language = Literal["cuda", "hip", "metal", "spirv", "wgsl", "llvm"]
@@ -113,6 +114,11 @@ class Target:
     def _widens(self, dtype: DType) -> bool:
         """Whether an instruction converts this narrow float to f32."""
         return dtype in self.conversions or (dtype is dtypes.float16 and self.has(Feature.FLOAT16_WIDENING))
+
+    @property
+    def _estimates(self) -> frozenset[str]:
+        """The IR's `fast_` operators that it has."""
+        return ESTIMATES.get(self.language, frozenset())
 
     @cached_property
     def mma(self) -> tuple[MmaConfig, ...]:

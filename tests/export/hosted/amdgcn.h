@@ -14,6 +14,12 @@ inline unsigned __builtin_amdgcn_workgroup_id_x() { return host_workgroup[0]; }
 inline unsigned __builtin_amdgcn_workgroup_id_y() { return host_workgroup[1]; }
 inline unsigned __builtin_amdgcn_workgroup_id_z() { return host_workgroup[2]; }
 
+inline float __builtin_amdgcn_exp2f(float x) { return __builtin_exp2f(x); }
+inline float __builtin_amdgcn_logf(float x) { return __builtin_log2f(x); }
+inline float __builtin_amdgcn_rcpf(float x) { return 1 / x; }
+inline float __builtin_amdgcn_rsqf(float x) { return 1 / __builtin_sqrtf(x); }
+inline float __builtin_amdgcn_sqrtf(float x) { return __builtin_sqrtf(x); }
+
 inline void __builtin_amdgcn_fence(int, const char*) {}
 inline void __builtin_amdgcn_s_barrier() { host_barrier(true); }
 inline void __builtin_amdgcn_wave_barrier() { host_barrier(false); }

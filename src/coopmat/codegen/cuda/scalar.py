@@ -26,6 +26,10 @@ _ATOMICS = {
     "add": "Add", "minimum": "Min", "maximum": "Max", "and": "And", "or": "Or", "xor": "Xor",
     "exchange": "Exch", "compare_exchange": "CAS",
 }  # fmt: skip
+_ESTIMATES = {
+    "fast_exp2": "ex2.approx.ftz", "fast_log2": "lg2.approx.ftz", "fast_reciprocal": "rcp.approx.ftz",
+    "fast_rsqrt": "rsqrt.approx.ftz", "fast_sqrt": "sqrt.approx.ftz", "fast_tanh": "tanh.approx",
+}  # fmt: skip
 _FORMATS = {int32: "%d", uint32: "%u", int64: "%lld", uint64: "%llu", float32: "%.9g", float64: "%.17g", bool_: "%s"}
 _MAX_PRINT_ARGUMENTS = 32
 # For lop3, the truth tables of `x & y | z` and `x & y ^ z`.
@@ -145,6 +149,11 @@ class ScalarWriter(c_family.Writer):
             self.instruction(f"cvt.rn.{dtype}x2.f32 %0, %1, %2;", uint32, ("f", high), ("f", low))
             for high, low in pairs
         ]
+
+    def math(self, name: str, dtype: DType, *arguments: str) -> str:
+        if name in _ESTIMATES:
+            return self.instruction(f"{_ESTIMATES[name]}.f32 %0, %1;", float32, ("f", arguments[0]))
+        return super().math(name, dtype, *arguments)
 
     def count_bits(self, operator: str, word: str) -> str:
         return f"{'__popc' if operator == 'popcount' else '__clz'}({word})"

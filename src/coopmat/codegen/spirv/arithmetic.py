@@ -22,6 +22,10 @@ _UNARY: dict[str, Op | Glsl] = {
     "ceil": Glsl.Ceil,
     "trunc": Glsl.Trunc,
     "round": Glsl.RoundEven,
+    "fast_exp2": Glsl.Exp2,
+    "fast_log2": Glsl.Log2,
+    "fast_rsqrt": Glsl.InverseSqrt,
+    "fast_sqrt": Glsl.Sqrt,
 }
 
 
@@ -105,6 +109,8 @@ def _compute(value: ops.Pure, first: Term, *others: Term) -> Term:
     match value:
         case ops.Unary() | ops.Binary() if value.type.dtype.is_float and value.operator in elementary.FUNCTIONS:
             return elementary.call(value.operator, first, *others)
+        case ops.Unary(operator="fast_reciprocal"):
+            return 1 / first
         case ops.Unary(operator="not"):
             return ~first
         case ops.Unary(operator="leading_zeros"):

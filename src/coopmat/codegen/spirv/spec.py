@@ -140,6 +140,7 @@ class Glsl(IntEnum):
     Floor = 8
     Ceil = 9
     Exp2 = 29
+    Log2 = 30
     Sqrt = 31
     InverseSqrt = 32
     FMin = 37

@@ -64,6 +64,20 @@ class RunTime:
     type: ViewType | DType
 
 
+def run_time_arguments(name: str, argument: object) -> Iterator[tuple[str, RunTime]]:
+    """The argument, or what its tuples and lists hold, where that is a `RunTime`. Each comes with a name."""
+    if isinstance(argument, RunTime):
+        yield name, argument
+    elif isinstance(argument, tuple | list):
+        for position, each in enumerate(argument):
+            yield from run_time_arguments(f"{name}[{position}]", each)
+
+
+def rebuilt(model: Any, items: Sequence[Any]) -> Any:
+    """A tuple, named tuple or list like `model`."""
+    return getattr(model, "_make", type(model))(items)
+
+
 def passed_as(dtype: DType) -> DType:
     """The type in which a number argument reaches the kernel."""
     return working_type(uint8 if dtype is bool_ else dtype)
@@ -75,6 +89,8 @@ def trace(
     target: Target,
     geometry: Geometry,
     keywords: Mapping[str, object] | None = None,
+    *,
+    fast_math: bool = False,
 ) -> ir.Kernel:
     """The validated IR of `function(*arguments, **keywords)`. Run-time arguments are numbered in that order."""
     _check_geometry(geometry, target)
@@ -83,14 +99,14 @@ def trace(
     home = Location(code.co_filename, code.co_firstlineno)
     names = [*code.co_varnames[: code.co_argcount], *[_variadic_name(function)] * len(arguments)]
     given = [*zip(names, arguments, strict=False), *keywords.items()]
-    types = [(name, item.type) for name, item in given if isinstance(item, RunTime)]
+    types = [(name, each.type) for argument in given for name, each in run_time_arguments(*argument)]
     declared = tuple((name + suffix, part) for name, type in types for suffix, part in parts_of(type).items())
     doubles = any(isinstance(type, ViewType) and type.dtype is float64 for _, type in declared)
-    state = Trace(target, geometry, float64 if doubles else float32)
+    state = Trace(target, geometry, float64 if doubles else float32, fast_math)
     token = active.set(state)
     try:
         inputs = iter([_declare(state, number, name, type, home) for number, (name, type) in enumerate(declared)])
-        values = [_assemble(item.type, inputs) if isinstance(item, RunTime) else item for _, item in given]
+        values = [_fill_in(item, inputs) for _, item in given]
         result = traced(function)(
             *values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True))
         )
@@ -103,9 +119,17 @@ def trace(
     finally:
         active.reset(token)
     body = jumps.resolve(state.builder.region.block)
-    kernel = without_dead_code(ir.Kernel(function.__name__, target, geometry, declared, body))
+    kernel = without_dead_code(ir.Kernel(function.__name__, target, geometry, declared, body, tuple(state.notes)))
     ir.validate(kernel)
     return kernel
+
+
+def _fill_in(argument: Any, inputs: Iterator[Any]) -> object:
+    if isinstance(argument, RunTime):
+        return _assemble(argument.type, inputs)
+    if any(run_time_arguments("", argument)):
+        return rebuilt(argument, [_fill_in(each, inputs) for each in argument])
+    return argument
 
 
 def _assemble(type: ViewType | DType, inputs: Iterator[Any]) -> object:

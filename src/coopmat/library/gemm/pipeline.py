@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,18 +12,19 @@ from coopmat.dtypes import DType, int64
 from coopmat.errors import OperandValueError
 from coopmat.ir import Geometry, ViewType
 from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.launch.specialization import open_up
 from coopmat.library import copy as copying
 from coopmat.library.gemm.algorithm import Recipe, matmul, partial_sums
 from coopmat.library.gemm.costs import SPLIT_BYTES
 from coopmat.library.gemm.direct import Summation, add_splits
 from coopmat.library.gemm.epilogue import Epilogue
 from coopmat.library.gemm.formulas import Size, divide, divide_up, maximum, minimum
-from coopmat.library.gemm.launches import Specialization, open_up
+from coopmat.library.gemm.launches import Specialization
 from coopmat.library.gemm.problem import Operands, Problem, Sizes
 from coopmat.library.gemm.request import Design, Source
 from coopmat.library.gemm.stages import DEPTH
 from coopmat.library.gemm.strategy import Strategy
-from coopmat.quant.tensor import Encoded, flatten
+from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Argument, Device, Memory, Routine, Tensor
 from coopmat.runtime.tensor import NARROW_LIMIT
 from coopmat.targets import Target
@@ -118,15 +119,16 @@ class Pipeline:
         factors = [self.copies[name][0].type if name in self.copies else getattr(problem, name) for name in "ab"]
         ending = (problem.out, problem.precision.epilogue, problem.precision.epilogue, *problem.extras)
         copies = [kernel for _, kernel in self.copies.values()]
+        epilogue = replace(problem.epilogue, key=None)  # a specialization keys on the function itself
         if self.sums is None:
-            recipe = Recipe(algorithm, swapped, problem.epilogue)
+            recipe = Recipe(algorithm, swapped, epilogue)
             return *copies, Specialization(matmul, recipe, (*factors, *ending), algorithm.geometry)
         # Small workgroups reach every processor; a large result would need so many that starting them is the limit.
         many = math.prod(self.sizes[:3]) >= 1024 * self.target.processors
         sums, threads = self.sums.type, min(256 if many else 64, self.target.max_workgroup_size)
         # A few threads have registers to spare, and each round of their loads would add a trip to the L2.
         at_once = min(self.strategy.splits or 1, 12 if many or self.target.registers < 255 else 36)
-        summation = Summation(problem.epilogue, threads, sums.unit_axis != sums.rank - 1, sums.alignment, at_once)
+        summation = Summation(epilogue, threads, sums.unit_axis != sums.rank - 1, sums.alignment, at_once)
         return (
             *copies,
             Specialization(partial_sums, Recipe(algorithm, swapped, Epilogue()), (*factors, sums), algorithm.geometry),
@@ -195,5 +197,5 @@ class Pipeline:
             for type, argument in zip(specialization.types, arguments, strict=True):
                 if isinstance(type, ViewType) and isinstance(argument, Tensor) and (reason := argument.mismatch(type)):
                     raise OperandValueError(f"this plan cannot run here: its scratch {reason}; make another plan")
-            routine.add(specialization.load(device), flatten(arguments), grid)
+            specialization.add_to(routine, arguments, grid)
         return routine

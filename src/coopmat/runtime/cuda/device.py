@@ -96,6 +96,10 @@ class CudaDevice(Device):
     def _load(self, origin: Origin) -> Program:
         return CudaProgram(self, origin.image(codegen.generate, nvrtc.identity()))
 
+    def _resident(self, program: Program) -> int:
+        assert isinstance(program, CudaProgram)
+        return program.resident
+
     @cached_property
     def _pool(self) -> Any:
         properties = api.CUmemPoolProps()

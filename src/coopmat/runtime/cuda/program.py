@@ -37,6 +37,17 @@ class CudaProgram(Program):
         self._offsets = [*itertools.accumulate(map(struct.calcsize, formats), initial=8 * len(formats))][:-1]
         self._block_type = ctypes.c_uint64 * (self._layout.size // 8 + 1)
 
+    @functools.cached_property
+    @in_context
+    def resident(self) -> int:
+        """How many workgroups run at once, given the registers and shared memory that this code takes."""
+        threads, cluster, shared_bytes = self.interface.threads, self.interface.cluster, self.interface.shared_bytes
+        if cluster > 1:
+            config = _config((cluster, 1, 1), threads, shared_bytes, False, 0)
+            return max(1, int(check(api.cuOccupancyMaxActiveClusters(self._function, config)))) * cluster
+        each = check(api.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, threads, shared_bytes))
+        return max(1, int(each)) * self._device.target.processors
+
     @in_context
     def _load(self, image: Image) -> Any:
         module = check(api.cuModuleLoadData(image.binary))

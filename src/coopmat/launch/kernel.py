@@ -5,39 +5,35 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import operator
 import re
 from collections.abc import Callable, Sequence
 from types import FunctionType
-from typing import Annotated, Any, NamedTuple, TypeVar, get_args
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, overload
 
-from coopmat import dtypes, ir
-from coopmat.api import repeats
-from coopmat.api.export import CompiledKernel, compile_kernel
-from coopmat.api.frameworks import NUMPY, framework_of
-from coopmat.api.numbers import as_number, is_number, number_type
-from coopmat.api.placement import Placement
-from coopmat.api.spec import Spec
-from coopmat.cache import Recent
+from coopmat import codegen, dtypes
 from coopmat.dtypes import DType, float32, float64
-from coopmat.errors import InvalidConfigError, OperandTypeError
+from coopmat.errors import OperandTypeError
 from coopmat.lang import View, context
 from coopmat.lang.trace import source
 from coopmat.lang.trace.activation import traced
-from coopmat.lang.trace.fingerprint import fingerprint
-from coopmat.lang.trace.tracing import RunTime, trace
+from coopmat.lang.trace.tracing import RunTime
 from coopmat.lang.trace.watch import key_of
-from coopmat.library.gemm.launches import open_up
-from coopmat.quant.tensor import Matrix, flatten, planes_of
-from coopmat.runtime import Argument, Device, Grid, Origin, Program, Routine, Tensor
+from coopmat.launch import repeats
+from coopmat.launch.compiled import CompiledKernel
+from coopmat.launch.frameworks import NUMPY, framework_of
+from coopmat.launch.geometry import Options, Shape, as_grid
+from coopmat.launch.numbers import as_number, is_number, number_type
+from coopmat.launch.placement import Placement
+from coopmat.launch.spec import Spec
+from coopmat.launch.specialization import Specialization
+from coopmat.quant.tensor import Matrix, flatten
+from coopmat.runtime import Argument, Device, Tensor
 from coopmat.targets import Target, as_target
 
 T = TypeVar("T")
 
 # Marks a parameter as a compile-time constant: `size: Const[int]`.
 Const = Annotated[T, "coopmat.Const"]
-
-Shape = int | Sequence[int]
 
 
 def _role(annotation: object) -> object:
@@ -48,29 +44,6 @@ def _role(annotation: object) -> object:
     if get_args(Const)[1] in getattr(annotation, "__metadata__", ()):
         return Const
     return annotation if annotation is View or isinstance(annotation, DType) else None
-
-
-def _three(sizes: Shape, name: str) -> Grid:
-    if type(sizes) is int:
-        return sizes, 1, 1
-    if type(sizes) is tuple and len(sizes) == 2 and type(sizes[0]) is type(sizes[1]) is int:
-        return sizes[0], sizes[1], 1
-    try:
-        given = sizes if isinstance(sizes, (tuple, Sequence)) else [sizes]
-        if len(given) > 3:
-            raise ValueError
-        x, y, z = (*map(operator.index, given), 1, 1)[:3]
-    except (TypeError, ValueError):
-        raise InvalidConfigError(f"{name} must be one to three integers, not {sizes!r}") from None
-    return x, y, z
-
-
-def _geometry(target: Target, workgroup: Shape | None, subgroups: int | None, cluster: int) -> ir.Geometry:
-    if workgroup is not None and subgroups is not None:
-        raise InvalidConfigError("give `workgroup` (threads) or `subgroups`, not both")
-    if workgroup is None:
-        workgroup = _three(1 if subgroups is None else subgroups, "subgroups")[0] * target.subgroup_size
-    return ir.Geometry(_three(workgroup, "workgroup"), _three(cluster, "cluster")[0])
 
 
 class _Mark(NamedTuple):
@@ -121,10 +94,11 @@ class _Call:
             placeholders[position], values[position] = RunTime(dtype), dtype.round(as_number(self.items[position]))
         return placeholders, [values[position] for position in sorted(values)]
 
-    def trace(self, kernel: Kernel, placeholders: list[Any], target: Target, geometry: ir.Geometry) -> ir.Kernel:
-        count = len(placeholders) - len(self.keywords)
-        keywords = dict(zip(self.keywords, placeholders[count:], strict=True))
-        return trace(kernel._function, placeholders[:count], target, geometry, keywords)
+    def specialize(self, kernel: Kernel, placeholders: list[Any], options: Options, target: Target) -> Specialization:
+        geometry = options.geometry(target)
+        return Specialization(
+            kernel._function, tuple(placeholders), geometry, self.keywords, kernel._fast_math, options.is_default
+        )
 
 
 class Kernel:
@@ -135,13 +109,14 @@ class Kernel:
     """
 
     __name__: str
+    _fast_math = False
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], *, fast_math: bool = False) -> None:
         if not isinstance(function, FunctionType):
             raise OperandTypeError(f"`coopmat.kernel` decorates a Python function, not {type(function).__name__}")
         functools.update_wrapper(self, function)
         source.remember(function.__code__.co_filename)
-        self._function = function
+        self._function, self._fast_math = function, bool(fast_math)
         self._signature = inspect.signature(function, follow_wrapped=False)
         self._roles = {name: _role(each.annotation) for name, each in self._signature.parameters.items()}
 
@@ -157,38 +132,31 @@ class Kernel:
     def launch(
         self,
         *arguments: Any,
-        grid: Shape,
+        grid: Shape | Literal["resident"],
         workgroup: Shape | None = None,
         subgroups: int | None = None,
         cluster: int = 1,
         device: str | Device | None = None,
         **keywords: Any,
     ) -> None:
-        """Runs `grid` workgroups, each of `workgroup` threads or `subgroups` subgroups (by default, one)."""
+        """Runs `grid` workgroups, each of `workgroup` threads or `subgroups` subgroups (by default, one).
+
+        `grid="resident"` fills the device once. `occupancy=n` has the compiler leave room for `n` workgroups on each
+        processor, unless the kernel takes a keyword of that name itself.
+        """
+        options, counts = Options.of(workgroup, subgroups, cluster, self._pop("occupancy", keywords)), as_grid(grid)
         given = (*arguments, *keywords.values())
         items, others = repeats.split(given)
-        counts = _three(grid, "grid")
-        threads = None if workgroup is None else _three(workgroup, "workgroup")
-        groups = None if subgroups is None else _three(subgroups, "subgroups")
-        settings = self, counts, threads, groups, _three(cluster, "cluster"), device, *keywords, *map(type, given)
-        key: list[Any] = [settings, key_of(self._function, others)]
+        key: list[Any] = [(self, counts, options, device, *keywords, *map(type, given)), key_of(self._function, others)]
         repeat, places = repeats.find(key, items)
         if repeat is not None and repeat.run(items, places):
             return
         call = _Call(self, arguments, keywords)
         placement = Placement([call.items[position] for position in call.arrays], device)
         chosen = placement.device
-        geometry = _geometry(chosen.target, workgroup, subgroups, cluster)
         placeholders, values = call.bind(placement.bring(), chosen.target)
-        constants = [None if isinstance(each, RunTime) else each for each in placeholders]
-        types = tuple(each.type if isinstance(each, RunTime) else None for each in placeholders)
-        program = _programs.get(
-            (chosen, geometry, types, call.keywords, fingerprint((self._function, *constants))),
-            lambda: chosen._load(Origin(lambda: call.trace(self, placeholders, chosen.target, geometry))),
-        )
-        routine = Routine(chosen)
-        routine.add(program, flatten(open_up(routine, values)), counts)
-        routine.run([plane.memory for each in placement.tensors for plane in planes_of(each)], placement.stream)
+        specialization = call.specialize(self, placeholders, options, chosen.target)
+        routine, program = specialization.launch(values, counts, chosen, placement.stream), specialization.load(chosen)
         # An encoded array is several of the program's arguments, so their numbers are not the arrays'.
         arrays = itertools.accumulate(isinstance(value, Matrix) for value in values)
         owners = [count - 1 for count, value in zip(arrays, values, strict=True) for _ in flatten([value])]
@@ -197,6 +165,13 @@ class Kernel:
         if key and not placement.has_copies and (positions := self._positions(call, arguments, keywords)) is not None:
             repeat = repeats.Repeat(routine, placement, items, positions, [positions[number] for number in written])
             repeats.remember(key, items, repeat)
+
+    def _pop(self, option: str, keywords: dict[str, Any]) -> Any:
+        """Takes out an option of the launch, unless the kernel's own parameters would take it."""
+        if option not in keywords or option in self._signature.parameters:
+            return None
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in self._signature.parameters.values())
+        return None if takes_any else keywords.pop(option)
 
     def _positions(self, call: _Call, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[int] | None:
         """Of the call's arrays, among the items that were sketched; None if any array is a constant or a default."""
@@ -219,19 +194,27 @@ class Kernel:
         **keywords: Any,
     ) -> CompiledKernel:
         """Its code for a target that need not be present. A `Spec` may stand for any array."""
+        options = Options.of(workgroup, subgroups, cluster, self._pop("occupancy", keywords))
         call, chosen = _Call(self, arguments, keywords), as_target(target)
         arrays = [call.items[position] for position in call.arrays]
         tensors = [
             each._tensor if isinstance(each, Spec) else (framework_of(each) or NUMPY).adopt(each) for each in arrays
         ]
         placeholders, _ = call.bind(tensors, chosen)
-        geometry = _geometry(chosen, workgroup, subgroups, cluster)
-        return compile_kernel(call.trace(self, placeholders, chosen, geometry), placeholders)
+        specialization = call.specialize(self, placeholders, options, chosen)
+        return CompiledKernel(codegen.generate(specialization.trace(chosen)), specialization.types)
 
 
-_programs: Recent[Program] = Recent(512)
+@overload
+def kernel(function: Callable[..., None], *, fast_math: bool = False) -> Kernel: ...
 
 
-def kernel(function: Callable[..., None]) -> Kernel:
-    """Makes a function a `Kernel`."""
-    return Kernel(function)
+@overload
+def kernel(*, fast_math: bool = False) -> Callable[[Callable[..., None]], Kernel]: ...
+
+
+def kernel(function: Callable[..., None] | None = None, *, fast_math: bool = False) -> Any:
+    """Makes a function a `Kernel`. With `fast_math`, its math functions and divisions are the hardware's estimates."""
+    if function is None:
+        return functools.partial(Kernel, fast_math=fast_math)
+    return Kernel(function, fast_math=fast_math)

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from coopmat import runtime
-from coopmat.api.array import Array, BaseArray, Sketch
 from coopmat.dtypes import DType
 from coopmat.errors import CoopmatError, DeviceError, OperandTypeError, OperandValueError
 from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.launch import dlpack
+from coopmat.launch.arrays import DeviceArray, Sketch
 from coopmat.runtime import Device, Tensor
 from coopmat.runtime.host import as_ndarray, check_host_room, host_bytes
 from coopmat.runtime.transfer import element_type, host_tensor
@@ -79,15 +80,15 @@ class Framework(ABC):
 class _Ours(Framework):
     name = "coopmat"
 
-    def adopt(self, array: BaseArray) -> Any:
+    def adopt(self, array: DeviceArray) -> Any:
         return array._tensor
 
-    def sketch(self, array: BaseArray) -> Sketch:
+    def sketch(self, array: DeviceArray) -> Sketch:
         return array._sketch
 
-    def allocator(self, shape: tuple[int, ...], dtype: DType, like: Array) -> Callable[[], Array]:
-        device = like.device
-        return lambda: Array(device._empty(shape, dtype), device)
+    def allocator(self, shape: tuple[int, ...], dtype: DType, like: DeviceArray) -> Callable[[], DeviceArray]:
+        kind, device = type(like), like._device
+        return lambda: kind(device._empty(shape, dtype), device)
 
 
 class _NumPy(Framework):
@@ -226,6 +227,18 @@ class _CuPy(Framework):
         return find
 
 
+class _ForJax(DeviceArray):
+    """A result that JAX will take over."""
+
+    _tensor: Tensor
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self._tensor)
+
+    def __dlpack__(self, *, stream: int | None = None, max_version: tuple[int, int] | None = None, **_: object) -> Any:
+        return dlpack.export(self._tensor, stream, max_version)
+
+
 class _Jax(Framework):
     """Its arrays are immutable, so a result is made as one of ours and then handed over. Its streams are hidden."""
 
@@ -235,7 +248,7 @@ class _Jax(Framework):
         self._jax = jax
 
     def adopt(self, array: Any) -> Tensor:
-        if isinstance(array, Array):
+        if isinstance(array, _ForJax):
             return array._tensor
         if isinstance(array, self._jax.core.Tracer):
             raise OperandValueError("coopmat takes JAX arrays eagerly, not under `jit`, `grad` or `vmap`")
@@ -268,14 +281,14 @@ class _Jax(Framework):
         if self._jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
             raise OperandTypeError(f"JAX would narrow a result of {dtype}; set `jax_enable_x64`, or pass `out_dtype`")
         device = self._device(like)
-        return lambda: Array(device._empty(shape, dtype), device)
+        return lambda: _ForJax(device._empty(shape, dtype), device)
 
-    def finish(self, result: Array, like: Any) -> Any:
+    def finish(self, result: _ForJax, like: Any) -> Any:
         (device,) = like.devices()
-        if result.device._home is None:
+        if result._device._home is None:
             return self._jax.device_put(as_ndarray(result._tensor, host_bytes(result._tensor.memory)), device)
         # JAX lets go of memory once its last use is queued, on a stream that we cannot wait for. So it gets a copy.
-        result.device.synchronize()
+        result._device.synchronize()
         return self._jax.device_put(self._jax.dlpack.from_dlpack(result), device, may_alias=False).block_until_ready()
 
 
@@ -309,7 +322,7 @@ def framework_of(item: object) -> Framework | None:
     """None if it is not an array."""
     if isinstance(item, np.ndarray):
         return NUMPY
-    if isinstance(item, BaseArray):
+    if isinstance(item, DeviceArray):
         return OURS
     return next((framework for kind, framework in imported() if isinstance(item, kind)), None)
 

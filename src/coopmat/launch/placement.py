@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from coopmat import runtime
-from coopmat.api.array import BaseArray
-from coopmat.api.frameworks import NUMPY, OURS, Framework, framework_of, imported
 from coopmat.errors import OperandValueError
+from coopmat.launch.arrays import DeviceArray
+from coopmat.launch.frameworks import NUMPY, OURS, Framework, framework_of, imported
 from coopmat.quant.tensor import planes_of, with_planes
 from coopmat.runtime import Device, transfer
 from coopmat.runtime.registry import chosen_by_environment
@@ -58,7 +58,7 @@ class Placement:
         # The value of COOPMAT_DEVICE, if that had a say.
         self.environment: str | None = None
         if device is None:
-            ours = (array.device for array in arrays if isinstance(array, BaseArray))
+            ours = (array._device for array in arrays if isinstance(array, DeviceArray))
             device = next(filter(None, homes), None) or next(ours, None)
         if device is None:
             self.environment = chosen_by_environment() or ""

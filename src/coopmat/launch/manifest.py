@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import copy
 import itertools
+import json
 import math
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from coopmat import ir
+from coopmat import drafts, ir
 from coopmat.codegen import Code
 from coopmat.dtypes import DType
+from coopmat.errors import FileError, OperandTypeError
 from coopmat.ir import ViewType
 from coopmat.lang.storage import CHUNK_BYTES
 from coopmat.lang.trace.tracing import HEADROOM_BITS
@@ -36,6 +40,7 @@ _SUFFIXES = {
 }  # fmt: skip
 # JavaScript reads every number as a double.
 _LARGEST_EXACT = 2**53 - 1
+_LINE_LENGTH = 120
 
 
 def _formula(size: Size) -> Any:
@@ -50,6 +55,13 @@ def _largest(dtype: DType) -> int:
 
 def longest_axis(type: ViewType) -> int:
     return min(_largest(type.size_dtype), _largest(type.index_dtype))
+
+
+def numbered(names: Sequence[str], pattern: str) -> list[str]:
+    """The names, with a number on those that repeat."""
+    return [
+        pattern.format(name, names[:at].count(name)) if names.count(name) > 1 else name for at, name in enumerate(names)
+    ]
 
 
 class Manifest:
@@ -187,3 +199,47 @@ def _tensor_map(tensor_map: ir.TensorMap, tensor: Tensor) -> Json:
         "box": list(tensor_map.box),
         "swizzle": tensor_map.swizzle,
     }
+
+
+# ---- Files
+
+
+def _format(item: Any, indent: str = "") -> str:
+    """JSON with each short item on one line, so that people and diffs can read it."""
+    text, inner = json.dumps(item, allow_nan=False), indent + "  "
+    if len(inner + text) <= _LINE_LENGTH or not isinstance(item, dict | list):
+        return text
+    if isinstance(item, dict):
+        parts = [f"{json.dumps(key)}: {_format(value, inner)}" for key, value in item.items()]
+    else:
+        parts = [_format(each, inner) for each in item]
+    return f"{text[0]}\n{inner}" + f",\n{inner}".join(parts) + f"\n{indent}{text[-1]}"
+
+
+def write(folder: str | os.PathLike[str], manifest: Manifest) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise OperandTypeError(f"the folder must be a path, not {type(folder).__name__}")
+    files = {**manifest.files, FILE_NAME: f"{_format(manifest.document)}\n".encode()}
+    path = Path(folder)
+
+    def fill(unfinished: Path) -> None:
+        for name, content in files.items():
+            with (unfinished / name).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        # The old manifest goes first and the new one comes last, so none ever describes another's code.
+        (path / FILE_NAME).unlink(missing_ok=True)
+        for name in files:
+            (unfinished / name).replace(path / name)
+
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        for name in files:
+            drafts.check_writable(path / name)
+        drafts.in_folder(path, fill)
+    except (OSError, ValueError) as error:
+        raise FileError(
+            f"cannot export to {os.fspath(folder)!r}: {getattr(error, 'strerror', None) or error}"
+        ) from error
+    return path / FILE_NAME

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from coopmat.api.array import Array, Sketch
-from coopmat.api.frameworks import OURS, Framework, Recognizer, framework_of
-from coopmat.api.placement import Placement
 from coopmat.cache import Bounded
 from coopmat.dtypes import DType
+from coopmat.launch.arrays import Sketch
+from coopmat.launch.frameworks import OURS, Framework, Recognizer, framework_of
+from coopmat.launch.placement import Placement
 from coopmat.quant.tensor import Matrix, planes_of
 from coopmat.runtime import Device, Memory, Routine
 from coopmat.runtime.program import Bound
@@ -97,7 +97,8 @@ class Result(NamedTuple):
         """It takes a stream, which other frameworks know for themselves."""
         framework, shape, dtype, like = self
         if framework is OURS:
-            return lambda stream: Array(device._empty(shape, dtype, stream), device)
+            kind = type(like)
+            return lambda stream: kind(device._empty(shape, dtype, stream), device)
         allocate = framework.allocator(shape, dtype, like)
         return lambda stream: allocate()
 

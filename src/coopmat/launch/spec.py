@@ -4,18 +4,35 @@ from __future__ import annotations
 
 import copy
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-from coopmat.api.array import as_shape
-from coopmat.api.creation import as_array_dtype
-from coopmat.dtypes import DType
-from coopmat.errors import OperandValueError
+import numpy as np
+
+from coopmat.dtypes import DType, as_dtype, tfloat32
+from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.quant.encoding import Encoding
 from coopmat.quant.scheme import QuantScheme, as_scheme, blocks_of, format_of, names_scheme, scheme_of
 from coopmat.quant.tensor import Encoded, encoding_of
 from coopmat.runtime import Memory, Tensor
 from coopmat.runtime.tensor import dense_strides
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise OperandTypeError(f"a shape is a sequence of integers, not {shape!r}") from None
+    if any(size < 0 for size in sizes):
+        raise OperandValueError(f"shape {sizes} has a negative size")
+    return sizes
+
+
+def as_array_dtype(dtype: object) -> DType:
+    if (found := as_dtype(dtype)) is tfloat32:
+        raise OperandTypeError('arrays do not hold tf32; use f32, with precision="fast"')
+    return found
 
 
 class Spec:

@@ -1,0 +1,33 @@
+"""What a launch needs to know of coopmat's own arrays."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from coopmat.cache import token_of
+from coopmat.quant.tensor import planes_of
+from coopmat.runtime import Device, Memory, Tensor
+
+# A quick summary of an array: its layout, which keys a repeated call, and its address. See `Framework.sketch`.
+Sketch = tuple[object, object]
+
+
+class DeviceArray:
+    """A tensor, plain or encoded, and the device that works on it."""
+
+    def __init__(self, tensor: Any, device: Device) -> None:
+        self._tensor = tensor
+        self._device = device
+
+    @cached_property
+    def _memories(self) -> list[Memory]:
+        return [plane.memory for plane in planes_of(self._tensor)]
+
+    @cached_property
+    def _sketch(self) -> Sketch:
+        tensor, devices = self._tensor, (self._device, self._tensor.memory.device)
+        if isinstance(tensor, Tensor):
+            return (devices, tensor[1:]), tensor.memory.address
+        layout = devices, tensor.encoding, tensor.shape, *(plane[1:] for plane in tensor.planes)
+        return token_of(layout), tuple(memory.address for memory in self._memories)

@@ -1,0 +1,86 @@
+"""A kernel with all that its code depends on, and the one way in which it is compiled and launched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from coopmat import ir
+from coopmat.cache import Recent
+from coopmat.dtypes import DType
+from coopmat.lang.trace.tracing import run_time_arguments, trace
+from coopmat.launch.geometry import GridRequest, trace_by_default
+from coopmat.launch.keys import Key
+from coopmat.quant.tensor import Matrix, flatten, planes_of, with_planes
+from coopmat.runtime import Device, Origin, Program, Routine
+from coopmat.targets import Target
+
+_programs: Recent[Program] = Recent(1024)
+
+
+@dataclass(frozen=True, eq=False)
+class Specialization:
+    """`function(*arguments)`, in which a `RunTime` stands for each value that a launch supplies."""
+
+    function: Callable[..., None]
+    arguments: tuple[Any, ...]
+    geometry: ir.Geometry
+    # The names of the last arguments, which are passed by keyword.
+    keywords: tuple[str, ...] = ()
+    fast_math: bool = False
+    # Whether the workgroup's size is still to be picked.
+    default_workgroup: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Specialization) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    @cached_property
+    def key(self) -> Key:
+        """It is taken once, so a specialization is made anew after anything that its function reads may change."""
+        options = self.geometry, self.keywords, self.fast_math, self.default_workgroup
+        return Key.of((self.function, self.arguments, options))
+
+    @cached_property
+    def types(self) -> tuple[ir.ViewType | DType, ...]:
+        """Of the values that a launch supplies, in their order."""
+        return tuple(each.type for argument in self.arguments for _, each in run_time_arguments("", argument))
+
+    def trace(self, target: Target) -> ir.Kernel:
+        count = len(self.arguments) - len(self.keywords)
+        keywords = dict(zip(self.keywords, self.arguments[count:], strict=True))
+
+        def trace_with(geometry: ir.Geometry) -> ir.Kernel:
+            return trace(self.function, self.arguments[:count], target, geometry, keywords, fast_math=self.fast_math)
+
+        if self.default_workgroup:
+            return trace_by_default(trace_with, self.geometry, target)
+        return trace_with(self.geometry)
+
+    def load(self, device: Device) -> Program:
+        def make() -> Program:
+            return device._load(Origin(lambda: self.trace(device.target), self.key.on_disk(device.target)))
+
+        return _programs.get((self.key, device), make)
+
+    def add_to(self, routine: Routine, values: Iterable[Any], grid: GridRequest) -> Program:
+        """Appends a launch on values whose memory the routine has opened."""
+        program = self.load(device := routine.device)
+        routine.add(program, flatten(values), (device._resident(program), 1, 1) if grid == "resident" else grid)
+        return program
+
+    def launch(self, values: Sequence[Any], grid: GridRequest, device: Device, stream: int = 0) -> Routine:
+        """Runs it on tensors and numbers. The routine runs it again on other memory."""
+        self.add_to(routine := Routine(device), open_up(routine, values), grid)
+        arrays = (each for each in values if isinstance(each, Matrix))
+        routine.run([plane.memory for each in arrays for plane in planes_of(each)], stream)
+        return routine
+
+
+def open_up(routine: Routine, arguments: Iterable[Any]) -> list[Any]:
+    """With the memory of each plane of each array left open."""
+    return [with_planes(each, lambda plane: plane._replace(memory=routine.open())) for each in arguments]
