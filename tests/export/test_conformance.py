@@ -2,6 +2,7 @@
 
 import pytest
 from conformance import test_arithmetic, test_control_flow, test_fast_math, test_math, test_views, test_workgroups
+from conformance import test_atomics as atomics
 from export import hosted
 
 
@@ -22,5 +23,7 @@ test_private_arrays = test_views.test_private_arrays_start_as_zeros_each_time_an
 test_places = test_workgroups.test_every_thread_knows_its_place
 test_barriers = test_workgroups.test_barriers_order_shared_and_global_memory
 test_atomics = test_workgroups.test_atomics_lose_no_update_and_return_the_old_value
+test_16_bit_atomics = atomics.test_16_bit_adds_lose_no_update_and_leave_their_neighbours
+test_ordered_atomics = atomics.test_the_last_workgroup_sees_what_the_others_released
 test_shuffles = test_workgroups.test_subgroups_shuffle_and_reduce
 test_votes = test_workgroups.test_subgroups_vote_and_run_independently

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import pytest
+from conformance.test_atomics import histogram, last_one_adds_up
 from support import require_program
 
 import coopmat as cm
@@ -133,3 +134,12 @@ def test_a_missing_feature_is_named_with_the_line_that_needs_it():
     target = vulkan.with_features(GENERIC, GENERIC.extensions - {"subgroupArithmetic"})
     with pytest.raises(cm.UnavailableError, match=r"(?s)subgroupArithmetic.*cm\.subgroup_sum"):
         total.compile(cm.Spec((32,), cm.int32), target=target)
+
+
+@pytest.mark.parametrize("target", [GENERIC, DESKTOP], ids=["generic", "desktop"])
+def test_atomics_on_halves_and_with_an_order_are_valid(target):
+    halves, counts = cm.Spec((2, 8), "bf16"), cm.Spec((4, 64), "i32")
+    for in_shared in (False, True):
+        listing(histogram.compile(cm.Spec(8, "bf16"), halves, cm.Spec(8, "bf16"), in_shared, target=target).binary)
+    text = listing(last_one_adds_up.compile(counts, counts, *[cm.Spec(64, "i32")] * 2, target=target).binary)
+    assert text.count("OpMemoryBarrier %uint_5") == 2 and "MakePointerVisible|NonPrivatePointer %uint_5" in text

@@ -111,15 +111,16 @@ class HipWriter(c_family.ClangWriter):
 
     def write_atomic(self, operation: ops.Atomic) -> None:
         pointer, value = self.pointer(operation.buffer, operation.index), self.word(operation.value)
-        order = "__ATOMIC_RELAXED"
+        order = f"__ATOMIC_{operation.order.upper()}"
         scope = f"__HIP_MEMORY_SCOPE_{'AGENT' if operation.buffer.space == 'global' else 'WORKGROUP'}"
         if operation.expected is None:
             name = "exchange" if operation.operator == "exchange" else f"fetch_{operation.operator[:3]}"
             self.define(operation, [f"__hip_atomic_{name}({pointer}, {value}, {order}, {scope})"])
             return
-        (old,) = self.known[operation] = self.declare(operation.type)
-        self.line(f"{old} = {self.word(operation.expected)};")
-        self.line(f"__hip_atomic_compare_exchange_strong({pointer}, &{old}, {value}, {order}, {order}, {scope});")
+        old, failure = self.names.fresh(), f"__ATOMIC_{'ACQUIRE' if operation.acquires else 'RELAXED'}"
+        self.line(f"{self.element_name(operation.type.dtype)} {old} = {self.word(operation.expected)};")
+        self.line(f"__hip_atomic_compare_exchange_strong({pointer}, &{old}, {value}, {order}, {failure}, {scope});")
+        self.define(operation, [old])
 
     # ---- Subgroups and barriers
 

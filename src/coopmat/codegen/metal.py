@@ -33,6 +33,11 @@ _POSITIONS = (
 )
 _EXACT = ("fabs", "floor", "ceil", "trunc", "rint", "fma")
 _ORDER = "memory_order_relaxed"
+_ALL_MEMORY = "mem_flags::mem_device | mem_flags::mem_threadgroup"
+_NEEDS_FENCES = """\
+#if __METAL_VERSION__ < 320
+#error "atomics that acquire or release need Metal 3.2"
+#endif"""
 
 
 def generate(kernel: ir.Kernel) -> Code:
@@ -72,7 +77,9 @@ class MetalWriter(c_family.ClangWriter):
         return name.replace("_", ".")
 
     def address_space(self, buffer: Buffer) -> str:
-        return _SPACES[buffer.space]
+        # Without this, a fence does not carry an array's contents to other threadgroups.
+        coherent = self.kernel.has_ordered_atomics and buffer.space == "global"
+        return ("coherent(device) " if coherent else "") + _SPACES[buffer.space]
 
     def vector_name(self, dtype: DType, count: int) -> str:
         return f"{self.type_name(dtype)}{count}"
@@ -101,6 +108,34 @@ class MetalWriter(c_family.ClangWriter):
         return f"{'' if name in _EXACT else 'precise::'}{name}({', '.join(arguments)})"
 
     def write_atomic(self, operation: ops.Atomic) -> None:
+        """Metal's own are relaxed, so any other order takes fences."""
+        if operation.order != "relaxed":
+            self.prelude[_NEEDS_FENCES] = None
+        scope = "device" if operation.buffer.space == "global" else "threadgroup"
+        fence = f"atomic_thread_fence({_ALL_MEMORY}, memory_order_seq_cst, thread_scope_{scope});"
+        if operation.releases:
+            self.line(fence)
+        if operation.type.dtype.is_narrow:
+            self._exchange_half(operation)
+        else:
+            self._update_word(operation)
+        if operation.acquires:
+            self.line(fence)
+
+    def _exchange_half(self, operation: ops.Atomic) -> None:
+        """By way of the word that holds it, again and again while only the other half changes."""
+        assert operation.expected is not None
+        buffer, index, expected = operation.buffer, self.word(operation.index), self.word(operation.expected)
+        pointer = f"({self.address_space(buffer)}atomic_uint*){self.arrays[buffer]} + ({index} >> 1)"
+        shift = self.temporary(uint32, f"(uint)({index} & 1) * 16")
+        (word,) = self.declare(Type(uint32))
+        old, new = f"({word} >> {shift} & 0xffffu)", f"{word} ^ ({expected} ^ {self.word(operation.value)}) << {shift}"
+        stores = f"atomic_compare_exchange_weak_explicit({pointer}, &{word}, {new}, {_ORDER}, {_ORDER})"
+        self.line(f"{word} = atomic_load_explicit({pointer}, {_ORDER});")
+        self.line(f"while ({old} == {expected} && !{stores}) {{}}")
+        self.define(operation, [old])
+
+    def _update_word(self, operation: ops.Atomic) -> None:
         dtype, buffer, value = operation.type.dtype, operation.buffer, self.word(operation.value)
         # Metal 3 has atomic floats in device memory only.
         held = uint32 if dtype is float32 and buffer.space == "shared" else dtype
@@ -130,7 +165,7 @@ class MetalWriter(c_family.ClangWriter):
 
     def write_barrier(self, operation: ops.Barrier) -> None:
         group = "simdgroup" if operation.scope == "subgroup" else "threadgroup"
-        self.line(f"{group}_barrier(mem_flags::mem_device | mem_flags::mem_threadgroup);")
+        self.line(f"{group}_barrier({_ALL_MEMORY});")
 
     def write_shuffle(self, operation: ops.Shuffle) -> None:
         lane, name = self.word(operation.lane), "broadcast" if operation.mode == "broadcast" else "shuffle"

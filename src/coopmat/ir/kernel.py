@@ -104,3 +104,8 @@ class Kernel:
     def overlapped(self) -> bool:
         """Whether it may start early, because it waits for the previous kernel itself."""
         return any(isinstance(each, ops.LaunchOrder) and each.action == "await_previous" for each in self.operations)
+
+    @cached_property
+    def has_ordered_atomics(self) -> bool:
+        """Whether workgroups may pass data to each other."""
+        return any(isinstance(each, ops.Atomic) and each.order != "relaxed" for each in self.operations)

@@ -280,17 +280,32 @@ class TileProduct(Operation):
 
 
 AtomicOperator = Literal["add", "minimum", "maximum", "and", "or", "xor", "exchange", "compare_exchange"]
+MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel"]
 
 
 @dataclass(eq=False, repr=False)
 class Atomic(Value):
-    """A relaxed update of a global or shared element, giving its old value. Floats only `add`."""
+    """An update of a global or shared element, giving its old value.
+
+    f32 only has `add`. f16 and bf16 have a `compare_exchange` of their bits, and `add` if `Target._atomic_adds` says
+    so. Any `order` but "relaxed" needs `Target._orders_atomics`, and is C++'s: among all the device's threads, for both
+    global and shared memory.
+    """
 
     operator: AtomicOperator
     buffer: Buffer
     index: Value
     value: Value
     expected: Value | None = None
+    order: MemoryOrder = "relaxed"
+
+    @property
+    def acquires(self) -> bool:
+        return self.order in ("acquire", "acq_rel")
+
+    @property
+    def releases(self) -> bool:
+        return self.order in ("release", "acq_rel")
 
 
 @dataclass(eq=False, repr=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from coopmat.dtypes import DType, bool_, float32, float64, int32, int64, uint32
+from coopmat.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, int64, uint32
 from coopmat.errors import CompileError, TargetLimitError
 from coopmat.ir import operations as ops
 from coopmat.ir.kernel import Kernel
@@ -108,7 +108,13 @@ def _is_well_typed(operation: ops.Operation, target: Target) -> bool:
             )
         case ops.Atomic():
             dtype = operation.value.type.dtype
-            return _addresses(operation.buffer, operation.index, dtype) and not dtype.is_narrow
+            adds = operation.operator == "add" and dtype in target._atomic_adds
+            exchanges = operation.operator == "compare_exchange" and dtype in (float16, bfloat16)
+            return (
+                _addresses(operation.buffer, operation.index, dtype)
+                and (not dtype.is_narrow or adds or exchanges)
+                and (operation.order == "relaxed" or target._orders_atomics)
+            )
         case ops.If() | ops.Ballot():
             return operation.condition.type == BOOL
         case ops.For():

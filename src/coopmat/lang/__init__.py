@@ -53,6 +53,7 @@ from coopmat.lang.pipelines import (
     release_next_launch,
 )
 from coopmat.lang.products import Accumulator, mul_add, wgmma_commit, wgmma_fence, wgmma_wait
+from coopmat.lang.random import random_bits
 from coopmat.lang.subgroups import (
     subgroup_ballot,
     subgroup_broadcast,
@@ -92,9 +93,9 @@ __all__ = [
     "copy_async", "copy_commit", "copy_wait", "cos", "current_target", "erf", "exp", "exp2", "floor", "fma", "gelu",
     "global_id", "grid_size", "lane_id", "ldmatrix", "leading_zeros", "local_id", "log", "log2", "loop", "maximum",
     "mbarriers", "minimum", "mul_add", "named_barrier", "packed_dot", "popcount", "prefetch", "private",
-    "proxy_fence", "reallocate_registers", "release_next_launch", "relu", "rint", "rsqrt", "shared", "sigmoid",
-    "silu", "sin", "sqrt", "stmatrix", "subgroup_ballot", "subgroup_broadcast", "subgroup_id", "subgroup_max",
-    "subgroup_min", "subgroup_shuffle", "subgroup_shuffle_xor", "subgroup_size", "subgroup_sum", "tanh",
+    "proxy_fence", "random_bits", "reallocate_registers", "release_next_launch", "relu", "rint", "rsqrt", "shared",
+    "sigmoid", "silu", "sin", "sqrt", "stmatrix", "subgroup_ballot", "subgroup_broadcast", "subgroup_id",
+    "subgroup_max", "subgroup_min", "subgroup_shuffle", "subgroup_shuffle_xor", "subgroup_size", "subgroup_sum", "tanh",
     "tile_product", "tma_commit", "tma_load", "tma_store", "tma_wait", "trunc", "unroll", "vector", "wgmma_commit",
     "wgmma_fence", "wgmma_wait", "when", "where", "workgroup_id", "workgroup_size",
 ]  # fmt: skip

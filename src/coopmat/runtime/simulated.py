@@ -16,6 +16,7 @@ from coopmat.runtime.origin import Interface, Origin
 from coopmat.runtime.program import Argument, Grid, Program
 from coopmat.runtime.tensor import Tensor
 from coopmat.simulation import Operand, Simulation
+from coopmat.simulation.simulation import RESIDENT_CLUSTERS
 from coopmat.targets import Feature, Target
 
 
@@ -35,8 +36,7 @@ class SimulatedDevice(HostDevice):
         return SimulatedProgram(origin.kernel, self._seed)
 
     def _resident(self, program: Program) -> int:
-        """Few, so that each workgroup takes several turns, and odd, so that the turns rarely come out even."""
-        return 3 * program.interface.cluster
+        return RESIDENT_CLUSTERS * program.interface.cluster
 
 
 class SimulatedProgram(Program):

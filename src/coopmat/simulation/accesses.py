@@ -1,8 +1,7 @@
-"""Loads, stores and atomics."""
+"""Loads and stores."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,8 @@ from coopmat.simulation.arithmetic import packed_dot
 from coopmat.simulation.memory import check_bounds, name_of, offsets
 from coopmat.simulation.ordering import Array, Kind
 from coopmat.simulation.shadow import Access
-from coopmat.simulation.steps import Step, Waits, executes, prepares
+from coopmat.simulation.steps import Step, executes, prepares
 from coopmat.simulation.warpgroups import touch_accumulator
-
-_ATOMICS: dict[str, Callable[[Any, Any], Any]] = {
-    "add": np.add,
-    "minimum": min,
-    "maximum": max,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    "exchange": lambda _, new: new,
-    "compare_exchange": lambda _, new: new,
-}
 
 
 @executes(ops.CheckIndex)
@@ -137,19 +125,3 @@ def _tile_product(agent: Agent, operation: ops.TileProduct) -> None:
             for k in range(depth):
                 total = packed_dot(left[:, k, None], right[k], total, operation.factors)
             out.store(access, to, total)
-
-
-@executes(ops.Atomic)
-def _atomic(agent: Agent, operation: ops.Atomic) -> Waits:
-    yield None
-    lanes, memory, combine = agent.active, agent.memory[operation.buffer], _ATOMICS[operation.operator]
-    indices, given = lanes.pick(agent.values[operation.index]), lanes.pick(agent.values[operation.value])
-    expected = None if operation.expected is None else lanes.pick(agent.values[operation.expected])
-    memory.update(Access.by(agent, operation), indices.astype(np.intp))
-    before, old = memory.data[indices], np.empty_like(given)
-    for lane in agent.launch.random.sample(range(lanes.count), lanes.count):
-        old[lane] = memory.data[indices[lane]]
-        if expected is None or old[lane] == expected[lane]:
-            memory.data[indices[lane]] = combine(old[lane], given[lane])
-    agent.cluster.changes += before.tobytes() != memory.data[indices].tobytes()
-    agent.values[operation] = lanes.spread(old)

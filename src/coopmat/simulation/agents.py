@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import bisect
 import random
 from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from coopmat.simulation.memory import Memory
 
 Position = tuple[int, int, int]
+# For some clusters, by number, a clock of what has been seen of their work. Neither it nor its clocks ever change.
+Knowledge = dict[int, Array]
 PartT = TypeVar("PartT", bound="Part")
 
 
@@ -99,8 +101,12 @@ class Launch:
         self.random = random.Random(seed)
         self.memory: dict[ir.Buffer, Memory] = {}
         self.now = actors.tick
-        # Clusters run one after another, so a stamp's time tells whose it is.
+        # How many atomics have changed memory, which is what a spinning loop waits for.
+        self.changes = 0
+        # Clusters run one at a time, so a stamp's time tells whose it is. These are the start of each turn, the number
+        # of the cluster that took it, and each cluster's corner.
         self._starts: list[int] = []
+        self._turns: list[int] = []
         self._corners: list[Position] = []
 
     def advance(self) -> int:
@@ -109,13 +115,28 @@ class Launch:
         return self.now - 1
 
     def begin_cluster(self, corner: Position) -> int:
+        """Gives it a number, and its first turn."""
+        self._corners.append(corner)
+        self.begin_turn(len(self._corners) - 1)
+        return len(self._corners) - 1
+
+    def begin_turn(self, cluster: int) -> None:
         self.advance()
         self._starts.append(self.now)
-        self._corners.append(corner)
-        return self.now
+        self._turns.append(cluster)
+        vars(self).pop("_timeline", None)
+
+    @cached_property
+    def _timeline(self) -> tuple[Array, Array]:
+        return np.array(self._starts), np.array(self._turns)
+
+    def clusters_of(self, stamps: Any) -> Any:
+        """The number of the cluster that left each stamp. For a stamp of 0, that of the one now running."""
+        starts, turns = self._timeline
+        return turns[np.searchsorted(starts, stamps, "right") - 1]
 
     def position_of(self, stamp: int, rank: int) -> Position:
-        x, y, z = self._corners[bisect.bisect_right(self._starts, stamp) - 1]
+        x, y, z = self._corners[self.clusters_of(stamp)]
         return x + rank, y, z
 
     def describe_threads(self, threads: Iterable[int], position: Position) -> str:
@@ -135,11 +156,12 @@ class Launch:
 class Cluster:
     def __init__(self, launch: Launch, corner: Position) -> None:
         self.launch = launch
-        self.start = launch.begin_cluster(corner)
+        self.number = launch.begin_cluster(corner)
+        self.start = launch.now
+        # What its threads have acquired of other clusters' work, each time with the stamps of those who did.
+        self.acquired: list[tuple[Knowledge, list[int]]] = []
         # For each actor, the stamp up to which its owner knows that it has finished.
         self.finished = launch.actors.finished_at_start.copy()
-        # How many atomics have changed memory, which is what a spinning loop waits for.
-        self.changes = 0
         # A read of memory that nothing has written, and its error. That waits for the next barrier, since a write
         # before then would show it to be a race.
         self.suspect: tuple[ops.Operation, SimulationError] | None = None

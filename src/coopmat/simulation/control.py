@@ -142,16 +142,19 @@ def _loop(operation: ops.Loop) -> Step:
 
     def state(agent: Agent) -> list[object]:
         held = [agent.active.pick(agent.values[each]).tobytes() for each in variables if each in agent.values]
-        return [agent.cluster.changes, agent.active.count, *held]
+        return [agent.launch.changes, agent.active.count, *held]
 
     def spinning(agent: Agent) -> Blocked:
-        cluster, changes = agent.cluster, agent.cluster.changes
-        reason = (
-            "for a change that no thread of its cluster will make (other workgroups need not run at the same time)"
-            if polls
-            else "in a loop whose variables no longer change"
-        )
-        return Blocked(operation, lambda: cluster.changes != changes, lambda: reason)
+        launch, changes = agent.launch, agent.launch.changes
+        if not polls:
+            reason = "in a loop whose variables no longer change"
+        elif launch.kernel.has_ordered_atomics:
+            reason = 'for a change that no running workgroup will make (only a grid="resident" runs all at once)'
+        else:
+            reason = (
+                "for a change that no thread of its cluster will make (other workgroups need not run at the same time)"
+            )
+        return Blocked(operation, lambda: launch.changes != changes, lambda: reason)
 
     def step(agent: Agent, _: ops.Loop) -> Waits:
         entering = agent.active

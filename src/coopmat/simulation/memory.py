@@ -108,6 +108,9 @@ class Memory:
         self._admit(access, starts, 1)
         self._track(self.shadow.update, access, starts, 1, True)
 
+    def first_cells(self, starts: Array) -> Array:
+        return self._cells(starts, 1).reshape(-1, len(starts))[0]  # type: ignore[no-any-return]
+
     def load(self, access: Access, starts: Array, width: int = 1) -> Array:
         """The elements; above a `width` of 1, with a new first axis."""
         self.read(access, starts, width)
@@ -187,8 +190,14 @@ def _diagnose(agent: Agent, stamp: int, buffer: ir.Buffer, unfenced: bool) -> tu
             else "An arrival can overtake that thread's loads, so it must call `proxy_fence()` before it releases this."
         )
         return "missing proxy fence", f"{who} {past}", advice
-    if stamp < agent.cluster.start:
-        return "race", f"{who} {past}", "Nothing orders two workgroups; give them separate elements, or use atomics."
+    if launch.clusters_of(stamp) != agent.cluster.number:
+        advice = "Nothing orders two workgroups; give them separate elements, or use atomics."
+        if launch.kernel.has_ordered_atomics:
+            advice = (
+                'That access must precede an atomic with order="release", and this one must follow an "acquire" that '
+                "saw it; a barrier extends either to other threads."
+            )
+        return "race", f"{who} {past}", advice
     if kind in (Kind.THREAD, Kind.FRAGMENT):
         return "race", f"{who} {past}", "No barrier orders the two."
     name, wait = {

@@ -6,12 +6,13 @@ which is cheap, until a write has to be compared with them.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from coopmat.ir import ops
-from coopmat.simulation.agents import Agent
+from coopmat.simulation.agents import Agent, Knowledge
 from coopmat.simulation.ordering import Array, Kind
 
 _PAGE_BITS = 10
@@ -44,6 +45,30 @@ class Access(NamedTuple):
 
     def unseen(self, stamps: Array, lanes: Array, *, writing: bool) -> Array | None:
         """Which of the stamps do not happen before these lanes' part of this access; None if they all do."""
+        agent = self.agent
+        if not agent.launch.kernel.has_ordered_atomics:
+            return self._unseen_in_cluster(stamps, lanes, writing)
+        authors = agent.launch.clusters_of(stamps)
+        late = authors != agent.cluster.number
+        own = self._unseen_in_cluster(np.where(late, 0, stamps), lanes, writing)
+        for knowledge, informed in self.acquired(lanes) if late.any() else ():
+            for author in knowledge.keys() & set(authors[late].tolist()):
+                known = stamps <= knowledge[author][stamps & agent.launch.actors.mask]
+                late &= ~(known & informed & (authors == author))
+        late = late if own is None else late | own
+        return late if late.any() else None
+
+    def acquired(self, lanes: Array) -> Iterator[tuple[Knowledge, Array]]:
+        """What any of these lanes knows of other clusters, and which of them do: those that follow an acquire."""
+        distinct, which = np.unique(lanes, return_inverse=True)
+        for knowledge, acquires in reversed(self.agent.cluster.acquired):
+            stamps = np.repeat(np.array(acquires)[:, None], len(distinct), axis=1)
+            late = self._unseen_in_cluster(stamps, distinct, False)
+            informed = np.ones(len(distinct), bool) if late is None else ~late.all(axis=0)
+            if informed.any():
+                yield knowledge, informed[which]
+
+    def _unseen_in_cluster(self, stamps: Array, lanes: Array, writing: bool) -> Array | None:
         agent = self.agent
         table, seat = agent.launch.actors, agent.seat
         actors = stamps & table.mask
@@ -99,6 +124,8 @@ class Log:
         self._room = _LOG_LIMIT
         # For each cell, one access by a cluster that has ended.
         self._retired = _NOTHING
+        # All of those instead, in a kernel whose atomics may order them before later ones.
+        self._earlier: Log | None = None
 
     def add(self, cells: Array, stamps: Array) -> None:
         self._recent.append((cells, stamps))
@@ -113,9 +140,13 @@ class Log:
             self._cells, self._stamps = _NOTHING, _NOTHING
         self._room = _LOG_LIMIT
 
-    def retire(self) -> None:
+    def retire(self, *, ordered: bool) -> None:
         self._gather()
-        if len(self._cells):
+        if len(self._cells) and ordered:
+            self._compact()
+            self._earlier = self._earlier or Log(self._shadow)
+            self._earlier._recent.append((self._cells, self._stamps))
+        elif len(self._cells):
             self._retired = _grown(self._retired, self._shadow.size)
             self._retired[self._cells] = self._stamps
         self.clear()
@@ -141,6 +172,8 @@ class Log:
 
     def check(self, access: Access, cells: Array, *, replace: bool) -> None:
         """Raises unless all logged accesses to these cells come first. A write then `replace`s them."""
+        if self._earlier:
+            self._earlier.check(access, cells, replace=replace)
         if len(self._retired):
             self._retired = _grown(self._retired, self._shadow.size)
             _refuse(self._retired[cells] != 0, self._retired[cells])
@@ -178,6 +211,8 @@ class Shadow:
         self._scratch = np.zeros(0, np.int32)
         self._reads, self._background_reads = Log(self), Log(self)
         self._atomics: Log | None = None
+        # By cell: what an atomic that acquires there comes to know.
+        self.released: dict[int, Knowledge] = {}
 
     def scratch(self) -> Array:
         """A zero for each cell, to be left as it was found."""
@@ -217,6 +252,8 @@ class Shadow:
 
     def write(self, access: Access, cells: Array) -> Array | None:
         """Returns the stamp that each cell ends up with, if several lanes wrote to one."""
+        for cell in self.released.keys() & set(cells.ravel().tolist()) if self.released else ():
+            del self.released[cell]
         cells = self._place(cells)
         self._after_write(access, cells, writing=True)
         for log in (self._reads, self._background_reads, self._atomics):
@@ -261,10 +298,11 @@ class GlobalShadow(Shadow):
     def _after_write(self, access: Access, cells: Array, *, writing: bool) -> None:
         stamps = self._written[cells]
         if np.count_nonzero(stamps):
-            _refuse((stamps != 0) & (stamps < access.agent.cluster.start), stamps)
+            if not access.agent.launch.kernel.has_ordered_atomics:
+                _refuse((stamps != 0) & (stamps < access.agent.cluster.start), stamps)
             _refuse(access.unseen(stamps, access.lanes, writing=writing), stamps)
 
-    def end_cluster(self) -> None:
+    def end_turn(self, *, ordered: bool) -> None:
         for log in (self._reads, self._background_reads, self._atomics):
             if log:
-                log.retire()
+                log.retire(ordered=ordered)

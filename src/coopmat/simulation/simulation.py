@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any
 
@@ -24,6 +24,11 @@ _WAITS_FOR_OTHER_SUBGROUPS = (
     ops.MbarrierArrive, ops.MbarrierWait, ops.TensorLoad, ops.NamedBarrier, ops.SetRegisters, ops.WarpgroupFence,
     ops.WarpgroupMulAdd,
 )  # fmt: skip
+# How many clusters a simulated device holds at once: few, so that each workgroup of a resident grid takes several
+# turns, and odd, so that the turns rarely come out even.
+RESIDENT_CLUSTERS = 3
+# Runs a cluster. Whenever all its threads are stuck, it yields the error to raise should no other cluster free them.
+Run = Generator[SimulationError, None, None]
 # Narrower subgroups are too many to give each its own turns without need.
 _SMALLEST_OBSERVED_SUBGROUP = 8
 
@@ -83,18 +88,19 @@ class Simulation:
         with np.errstate(all="ignore"):
             given = [*zip(kernel.parameters, scalars, strict=True), *((each, each.value) for each in self._constants)]
             leaves = {width: _leaves(given, width) for width in {seat.width for seat in self._seats}}
+            scheduler = _Scheduler(launch, shadows)
             for corner in _corners(grid, kernel.geometry.cluster, launch.random):
-                self._run_cluster(Cluster(launch, corner), leaves)
-                for shadow in shadows:
-                    shadow.end_cluster()
+                cluster = Cluster(launch, corner)
+                scheduler.start(cluster, self._run_cluster(cluster, leaves))
+            scheduler.drain(0)
 
-    def _run_cluster(self, cluster: Cluster, leaves: Mapping[int, dict[Any, Any]]) -> None:
+    def _run_cluster(self, cluster: Cluster, leaves: Mapping[int, dict[Any, Any]]) -> Run:
         for workgroup, (buffer, cell_bytes) in itertools.product(cluster.workgroups, self._cell_sizes.items()):
             if buffer.space == "shared":
                 workgroup.memory[buffer] = shared_memory(buffer, cell_bytes, self._actors)
         agents = [self._agent(cluster.workgroups[seat.rank], seat, leaves[seat.width]) for seat in self._seats]
         try:
-            self._take_turns(cluster, agents)
+            yield from self._take_turns(cluster, agents)
         except SimulationError:
             cluster.raise_suspect()  # it came first, and may be the cause
             raise
@@ -123,14 +129,15 @@ class Simulation:
             agent.private[buffer] = np.zeros((buffer.size, seat.width), buffer.dtype.numpy)
         return agent
 
-    def _take_turns(self, cluster: Cluster, agents: list[Agent]) -> None:
+    def _take_turns(self, cluster: Cluster, agents: list[Agent]) -> Run:
         runs = {agent: self._body.run(agent) for agent in agents}
         blocked: dict[Agent, Blocked] = {}
         random = cluster.launch.random
         while runs:
             ready = [agent for agent in runs if agent not in blocked or blocked[agent].ready()]
             if not ready:
-                raise _deadlock(blocked)
+                yield _deadlock(blocked)
+                continue
             # Some sit a round out, so that others get ahead.
             for agent in random.sample(ready, random.randint(1, len(ready))):
                 blocked.pop(agent, None)
@@ -142,6 +149,36 @@ class Simulation:
                 else:
                     if reason is not None:
                         blocked[agent] = reason
+
+
+class _Scheduler:
+    """Runs each cluster until it ends. If atomics can pass data on, one that is stuck waits while others run."""
+
+    def __init__(self, launch: Launch, shadows: Collection[GlobalShadow]) -> None:
+        self._launch, self._shadows, self._ordered = launch, shadows, launch.kernel.has_ordered_atomics
+        # For each stuck cluster: its run, its error if it stays so, and how often memory had changed by then.
+        self._waiting: dict[Cluster, tuple[Run, SimulationError, int]] = {}
+
+    def start(self, cluster: Cluster, run: Run) -> None:
+        self._advance(cluster, run)
+        self.drain(RESIDENT_CLUSTERS - 1 if self._ordered else 0)
+
+    def drain(self, most: int) -> None:
+        """Until at most so many are waiting."""
+        while len(self._waiting) > most:
+            # One that goes back to waiting joins the end, so the first has missed the most changes.
+            cluster, (run, error, changes) = next(iter(self._waiting.items()))
+            if changes == self._launch.changes:
+                run.throw(error)
+            del self._waiting[cluster]
+            self._launch.begin_turn(cluster.number)
+            self._advance(cluster, run)
+
+    def _advance(self, cluster: Cluster, run: Run) -> None:
+        if (error := next(run, None)) is not None:
+            self._waiting[cluster] = run, error, self._launch.changes
+        for shadow in self._shadows:
+            shadow.end_turn(ordered=self._ordered)
 
 
 def _leaves(given: Sequence[tuple[ops.Value, Number]], width: int) -> dict[Any, Any]:

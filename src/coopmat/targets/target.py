@@ -120,6 +120,19 @@ class Target:
         """The IR's `fast_` operators that it has."""
         return ESTIMATES.get(self.language, frozenset())
 
+    @property
+    def _atomic_adds(self) -> frozenset[DType]:
+        """The 16-bit floats that one instruction adds atomically."""
+        if self.language != "cuda":
+            return frozenset()
+        # bf16 gained its atomic add together with its plain one, in Hopper.
+        return self.narrow_arithmetic | {dtypes.float16}
+
+    @property
+    def _orders_atomics(self) -> bool:
+        """Whether atomics may acquire and release. WGSL has no way to say so."""
+        return self.language != "wgsl"
+
     @cached_property
     def mma(self) -> tuple[MmaConfig, ...]:
         """Every matrix configuration, best first: the hardware's, then those built from plain arithmetic."""

@@ -23,8 +23,8 @@ _REINTERPRET = {
     (uint64, float64): "__longlong_as_double((long long){})",
 }
 _ATOMICS = {
-    "add": "Add", "minimum": "Min", "maximum": "Max", "and": "And", "or": "Or", "xor": "Xor",
-    "exchange": "Exch", "compare_exchange": "CAS",
+    "add": "add", "minimum": "min", "maximum": "max", "and": "and", "or": "or", "xor": "xor",
+    "exchange": "exch", "compare_exchange": "cas",
 }  # fmt: skip
 _ESTIMATES = {
     "fast_exp2": "ex2.approx.ftz", "fast_log2": "lg2.approx.ftz", "fast_reciprocal": "rcp.approx.ftz",
@@ -213,12 +213,26 @@ class ScalarWriter(c_family.Writer):
     # ---- Atomics and printing
 
     def write_atomic(self, operation: ops.Atomic) -> None:
-        dtype = operation.type.dtype
-        # Apart from their order, CUDA has 64-bit atomics only without sign.
-        kind = self.type_name(uint64 if dtype is int64 and operation.operator not in ("minimum", "maximum") else dtype)
-        values = ", ".join(f"({kind}){self.word(each)}" for each in (operation.expected, operation.value) if each)
-        pointer = f"({kind}*)({self.pointer(operation.buffer, operation.index)})"
-        self.define(operation, [f"atomic{_ATOMICS[operation.operator]}({pointer}, {values})"])
+        name, dtype, buffer = operation.operator, operation.type.dtype, operation.buffer
+        if name in ("add", "minimum", "maximum"):  # a signed sum wraps as an unsigned one does
+            kind = (
+                "u64" if (name, dtype) == ("add", int64) else f"{'noftz.' if dtype.is_narrow else ''}{ptx_type(dtype)}"
+            )
+        else:
+            kind = f"b{dtype.bits}"
+        if buffer.space == "shared":
+            where, address = "cta.shared", self.shared_address(buffer, operation.index)
+        else:
+            where, address = "gpu.global", ("l", self.pointer(buffer, operation.index))
+        values = [each for value in (operation.expected, operation.value) if value for each in self.operands(value)]
+        listed = ", ".join(f"%{number + 2}" for number in range(len(values)))
+        text = f"atom.{operation.order}.{where}.{_ATOMICS[name]}.{kind} {{}}, [%1], {listed};"
+        if dtype.is_narrow:
+            values = [("h", f"(unsigned short){word}") for _, word in values]
+            text = f"{{.reg .b16 t; {text.format('t')} cvt.u32.u16 %0, t;}}"
+        else:
+            text = text.format("%0")
+        self.asm(text, [address, *values], self.results(operation))
 
     def write_print(self, operation: ops.Print) -> None:
         parts = [*operation.parts, "\n"]

@@ -114,6 +114,9 @@ class Memory:
             size = self._size(access)
             size = size if size >= _WORD or self._module.offers(_SMALL_TYPES[size]) else _WORD
             units[access.buffer] = min(size, units.get(access.buffer, size))
+        for access, _ in accesses:
+            if isinstance(access, ops.Atomic):  # which takes at least a word, even to change half of it
+                units[access.buffer] = max(units[access.buffer], _WORD)
         # Drivers are tuned for plain arrays, so those stay unless they would split an access where time is spent.
         has_loops = any(place.in_loop for place in everywhere)
         splits = any(
@@ -213,7 +216,9 @@ class Memory:
     def _coherence(self, buffer: Buffer, direction: MemoryAccess) -> list[int]:
         """The memory operands without which a barrier would not pass a value from one thread to another."""
         if buffer.space == "shared" or buffer in self._ordering.buffers:
-            return [direction | MemoryAccess.NonPrivatePointer, self._module.constant(Scope.Workgroup)]
+            far = buffer.space == "global" and self._kernel.has_ordered_atomics
+            scope = self._module.constant(Scope.QueueFamily if far else Scope.Workgroup)
+            return [direction | MemoryAccess.NonPrivatePointer, scope]
         return []
 
     # ---- Accesses
@@ -251,8 +256,26 @@ class Memory:
             self._module.do(Op.Store, self._pointer(array, store.index, piece), data.id, *coherence)
 
     def atomic(self, atomic: ops.Atomic) -> Term:
+        """Atomics themselves are relaxed, with a fence before them to release and one after them to acquire."""
+        if atomic.releases:
+            self._fence(atomic.buffer, MemorySemantics.Release)
+        old = self._update(atomic)
+        if atomic.acquires:
+            self._fence(atomic.buffer, MemorySemantics.Acquire)
+        return old
+
+    def _fence(self, buffer: Buffer, order: MemorySemantics) -> None:
+        semantics = order | MemorySemantics.UniformMemory | MemorySemantics.WorkgroupMemory
+        self._module.do(Op.MemoryBarrier, self._scope(buffer), self._module.constant(semantics))
+
+    def _scope(self, buffer: Buffer) -> int:
+        return self._module.constant(Scope.Workgroup if buffer.space == "shared" else Scope.QueueFamily)
+
+    def _update(self, atomic: ops.Atomic) -> Term:
         buffer, value, dtype = atomic.buffer, self._scalar(atomic.value), atomic.type.dtype
-        pointer = self._pointer(self._array(buffer, dtype.itemsize), atomic.index)
+        pointer = self._pointer(self._array(buffer, max(dtype.itemsize, _WORD)), atomic.index)
+        if dtype.is_narrow:
+            return self._exchange_half(atomic, pointer)
         if buffer in self._exchanged:
             return self._add_by_exchange(buffer, pointer, value)
         if dtype is float32:
@@ -264,8 +287,7 @@ class Memory:
         return self._atomically(by_kind(dtype, _ATOMICS[atomic.operator]), buffer, pointer, value)
 
     def _atomically(self, opcode: Op, buffer: Buffer, pointer: int, *values: Term) -> Term:
-        module = self._module
-        scope = module.constant(Scope.Workgroup if buffer.space == "shared" else Scope.QueueFamily)
+        module, scope = self._module, self._scope(buffer)
         semantics = [module.constant(MemorySemantics.Relaxed)] * max(1, len(values))
         type = values[0].type if values else UINT32
         return Term.emit(module, opcode, type, pointer, scope, *semantics, *(value.id for value in values))
@@ -278,6 +300,20 @@ class Memory:
             seen.set(found := self._atomically(Op.AtomicCompareExchange, buffer, pointer, total, expected))
             self._module.leave_unless(found.compare("not_equal", expected).id, loop)
         return seen.get().bitcast(float32)
+
+    def _exchange_half(self, atomic: ops.Atomic, pointer: int) -> Term:
+        """By way of the word that holds it, again and again while only the other half changes."""
+        assert atomic.expected is not None
+        buffer, shift = atomic.buffer, self._bit_offset(atomic.type.dtype, atomic.index)
+        expected, value = (self._scalar(each) & 0xFFFF for each in (atomic.expected, atomic.value))
+        seen = Local.holding(self._atomically(Op.AtomicLoad, buffer, pointer))
+        with self._module.loop() as loop:
+            word = seen.get()
+            self._module.leave_unless((word >> shift & 0xFFFF).equals(expected).id, loop)
+            new = word ^ (expected ^ value) << shift
+            seen.set(found := self._atomically(Op.AtomicCompareExchange, buffer, pointer, new, word))
+            self._module.leave_unless(found.compare("not_equal", word).id, loop)
+        return seen.get() >> shift
 
     def matrix_operands(self, access: ops.MatrixLoad | ops.MatrixStore) -> tuple[int, list[int]]:
         """The pointer, and what follows it. The stride counts the array's elements, whatever the matrix holds."""

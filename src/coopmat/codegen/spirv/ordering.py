@@ -42,6 +42,11 @@ def places(block: ops.Block, start: int = 0) -> Iterator[Place]:
 
 def global_ordering(kernel: ir.Kernel, overlapping: Collection[int]) -> Ordering:
     """A barrier counts if the same memory may be accessed on both sides of it, and written on either."""
+    if kernel.has_ordered_atomics:  # any of them may be a link in a chain that reaches another workgroup
+        aliased = any(buffer.argument in overlapping for buffer in kernel.written)
+        aliases = (buffer for buffer in kernel.buffers("global") if aliased and buffer.argument in overlapping)
+        every = frozenset(each for each in kernel.operations if isinstance(each, ops.Barrier))
+        return Ordering(every, kernel.written.union(aliases))
     barriers: list[Place] = []
     regions: dict[Buffer | None, list[tuple[Buffer, bool, Place]]] = defaultdict(list)
     for place in places(kernel.body):

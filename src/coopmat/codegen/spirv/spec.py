@@ -201,6 +201,8 @@ class LoopControl(IntFlag):
 
 class MemorySemantics(IntFlag):
     Relaxed = 0
+    Acquire = 0x2
+    Release = 0x4
     AcquireRelease = 0x8
     UniformMemory = 0x40
     WorkgroupMemory = 0x100

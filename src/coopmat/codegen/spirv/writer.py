@@ -42,7 +42,7 @@ _LONG_LOOP = 64
 class Writer:
     def __init__(self, kernel: ir.Kernel, overlapping: Collection[int]) -> None:
         self.kernel, self.module = kernel, Module(kernel.target)
-        self.memory = Memory(self.module, kernel, overlapping, self.scalar)
+        self.memory = Memory(self.module, kernel, overlapping, self._register)
         self.uses_subgroups = any(map(_is_collective, kernel.operations))
         *self.offsets, self.parameter_bytes = itertools.accumulate(
             (each.type.nbytes for each in kernel.parameters), initial=0
@@ -92,6 +92,10 @@ class Writer:
 
     def scalar(self, value: ops.Value) -> Term:
         return self.lanes(value)[0].term
+
+    def _register(self, value: ops.Value) -> Term:
+        """Like `scalar`, but a narrow one is the low bits of a u32."""
+        return lanes.registers(self.lanes(value), value.type)[0]
 
     def _read_parameters(self) -> None:
         module, parameters = self.module, self.kernel.parameters

@@ -236,7 +236,24 @@ class Memory(Arithmetic):
             data = scalars[at] if width == 1 else f"{cell}({', '.join(scalars[at * width : (at + 1) * width])})"
             self.line(f"atomicStore(&{place}, {data});" if cell.atomic else f"{place} = {data};")
 
+    def _exchange_half(self, operation: ops.Atomic) -> None:
+        """By way of the word that holds it, again and again while only the other half changes."""
+        assert operation.expected is not None
+        pointer, shift, expected = f"&{self._cell(operation)}", self.let(self._shift(operation)), operation.expected
+        seen = self.var(f"atomicLoad({pointer})", "seen")
+        old = f"(({seen} >> {shift}) & {mask(16)})"
+        with self.braces("loop"):
+            self.line(f"if {old} != {self.literal(expected)} {{ break; }}")
+            new = f"{seen} ^ (({old} ^ {self.literal(operation.value)}) << {shift})"
+            attempt = self.let(f"atomicCompareExchangeWeak({pointer}, {seen}, {new})")
+            self.line(f"if {attempt}.exchanged {{ break; }}")
+            self.line(f"{seen} = {attempt}.old_value;")
+        self.define(operation, [old])
+
     def write_atomic(self, operation: ops.Atomic) -> None:
+        if operation.type.dtype.is_narrow:
+            self._exchange_half(operation)
+            return
         name, dtype, scalar = operation.operator, operation.type.dtype, self.arrays[operation.buffer].cell.scalar
         pointer, value = f"&{self._cell(operation)}", self.word(operation.value)
         # A signed array that shares its binding with an unsigned one has unsigned cells.
