@@ -11,7 +11,9 @@ Kind = gguf.GGMLQuantizationType
 # Where in a block each f16 lies.
 HALVES = {
     "Q8_0": [0], "Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2],
-    "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": [],
+    "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": [], "NVFP4": [], "Q2_K": [80, 82], "Q3_K": [108],
+    "TQ1_0": [52], "TQ2_0": [64], "IQ4_NL": [0], "IQ4_XS": [0], "IQ3_S": [0], "IQ3_XXS": [0],
+    "IQ2_S": [0], "IQ2_XS": [0], "IQ2_XXS": [0], "IQ1_S": [0], "IQ1_M": [],
 }  # fmt: skip
 
 
@@ -42,6 +44,10 @@ def random_blocks(name, shape, *, tame=False):
     for start in HALVES.get(name, ()):
         high = blocks[..., start + 1]
         high[...] = high & 0x87 | 0x18 if tame else np.where(high & 0x7C == 0x7C, high & 0x83, high)
+    if name == "IQ1_M":  # whose f16 is spread over the top bits of its last four words
+        blocks[..., 55] = blocks[..., 55] & 0x8F | 0x10 if tame else blocks[..., 55] & 0xBF
+    if name == "NVFP4":
+        blocks[..., :4] &= 0x7F
     if name == "MXFP4":
         blocks[..., 0] = 124 + blocks[..., 0] % 4 if tame else blocks[..., 0] % 253
     return blocks.reshape(*shape[:-1], blocks.shape[-2] * length), Kind[name]

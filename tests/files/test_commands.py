@@ -105,12 +105,12 @@ def test_memory_does_not_grow_with_the_checkpoint():
         ("in.safetensors missing/out --scheme q4_0", "folder does not exist"),
         ("missing out --scheme q4_0", "missing: No such file"),
         ("nan.safetensors out --scheme q4_0", r"nan.safetensors: tensor 'b': the weight at \[0, 1\] is nan.*--skip"),
-        ("odd.gguf out --scheme q4_0", "odd.gguf: tensor 'w': its type Q2_K"),
+        ("odd.gguf out --scheme q4_0", "odd.gguf: tensor 'w': its type Q8_K"),
     ],
 )
 def test_a_failure_is_named_and_loses_nothing(arguments, message):
     cm.save("nan.safetensors", {"a": np.ones((2, 2)), "b": np.array([[1, np.nan], [2, 3]])})
-    write_gguf("odd.gguf", {"w": random_blocks("Q2_K", (1, 256))})
+    write_gguf("odd.gguf", {"w": random_blocks("Q8_K", (1, 256))})
     Path("out").write_text("precious")
     before = contents()
     error = run(f"quantize {arguments}").exception

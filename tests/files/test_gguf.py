@@ -26,7 +26,7 @@ def test_every_type_decodes_bit_for_bit_and_survives_saving(path, name):
     cm.save(path.with_suffix(".safetensors"), loaded)
     for key, (blocks, kind) in tensors.items():
         expected = gguf.dequantize(blocks, kind)
-        assert loaded[key].scheme == cm.QuantScheme(name)
+        assert loaded[key].scheme == cm.QuantScheme(name, tensor_scale=False)
         assert_same(loaded[key], expected)
         assert_same(cm.load(path.with_suffix(".safetensors"))[key], expected)
 
@@ -42,6 +42,26 @@ def test_every_type_multiplies_as_it_is(path, name):
     assert_product(result, x, expected.T)
     if name in ("Q4_K", "MXFP4"):  # tests/quant runs the planner's own choice on every scheme
         assert_product(cm.matmul(x[-1], weights.mT), x[-1], expected.T)
+
+
+def test_every_type_that_the_package_decodes_loads_and_stays_small(path):
+    assert {kind.name for kind in gguf.quants._type_traits} == {*HALVES, "BF16"}
+    tensors = {name: random_blocks(name, (64, 4096)) for name in HALVES}
+    for name, weights in cm.load(write_gguf(path, tensors)).items():
+        assert weights.nbytes <= 1.3 * tensors[name][0].nbytes, name
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.slow] * (each != "IQ2_XS")) for each in ("IQ2_XS", "IQ1_M", "IQ3_S")]
+)
+def test_a_codebook_is_read_on_every_device(path, name, device):
+    blocks, x = random_blocks(name, (7, 512), tame=True), random((2, 256), "f16")
+    weights = cm.prepare(cm.load(write_gguf(path, {"w": blocks}))["w"], device=device)[1:, 256:]
+    expected = gguf.dequantize(*blocks)[1:, 256:]
+    np.testing.assert_array_equal(cm.dequantize(weights).numpy(), expected)
+    assert_product(cm.matmul(x, weights.mT, device=device), x, expected.T, factor_epsilon=cm.float16.epsilon)
+    with pytest.raises(cm.CoopmatError, match="packed only along its blocks"):
+        cm.contiguous(weights.mT)
 
 
 def test_a_file_loads_onto_any_device(path, device):
@@ -77,7 +97,7 @@ def test_plain_tensors_and_metadata_by_content_not_by_name(tmp_path):
 
 @pytest.fixture
 def written(path):
-    tensors = {"first": random_blocks("Q4_0", (2, 256)), "odd": random_blocks("Q2_K", (2, 256))}
+    tensors = {"first": random_blocks("Q4_0", (2, 256)), "odd": random_blocks("Q8_K", (2, 256))}
     return write_gguf(
         path, tensors | {"last": np.ones(8, np.float32)}, lambda writer: writer.add_token_list(["a", "b"])
     )
@@ -90,7 +110,7 @@ def patch(path, after, skip, format, value):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize(("code", "name"), [(Kind.Q2_K, "Q2_K"), (9999, "number 9999")])
+@pytest.mark.parametrize(("code", "name"), [(Kind.Q8_K, "Q8_K"), (9999, "number 9999")])
 def test_an_unsupported_type_is_refused_only_when_read(written, code, name):
     patch(written, b"odd", 20, "<I", code)
     loaded = cm.load(written)

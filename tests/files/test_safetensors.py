@@ -273,7 +273,7 @@ def describing(**changes):
         (describing(scheme="q4f,block=16,scale=f16"), r"'w': .* scales must be F16\[3, 4\]"),
         (describing(scheme="q4f,block=2x1x32,scale=f16"), "'w': .* too few axes"),
         (describing(scheme="q4f,block=32,scale=f16,zero_point"), "'w': .* has the parts codes, scales, zero_points"),
-        (describing(scheme="q3f"), "'w': 'q3f' is not a kind"),
+        (describing(scheme="q7f"), "'w': 'q7f' is not a kind"),
         (describing(parts={"codes": "w.codes", "scales": "v.scales"}), "'v': its part 'v.scales' also belongs to 'w'"),
     ],
 )

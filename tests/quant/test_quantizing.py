@@ -156,7 +156,7 @@ def test_presets_are_the_published_formats():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"value": "q3s"}, "choose from q8f"),
+        ({"value": "q7s"}, "choose from q8f"),
         ({"value": "q4s", "block": 0}, "block must be"),
         ({"value": "q4s", "block": 2.5}, "block must be"),
         ({"value": "q4s", "scale": "f64"}, "scale must be one of"),

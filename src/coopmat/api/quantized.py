@@ -19,7 +19,6 @@ from coopmat.launch.spec import as_shape
 from coopmat.library import repack as repacking
 from coopmat.library.copy import copy
 from coopmat.quant import packing, parts
-from coopmat.quant.formats import FIXED
 from coopmat.quant.parts import Parts
 from coopmat.quant.scheme import QuantScheme, as_scheme, scheme_of
 from coopmat.quant.tensor import Encoded
@@ -164,8 +163,12 @@ class QuantArray(EncodedArray):
         extent = math.lcm(*(factor.extents(encoding.blocks)[axis] or 1 for factor in encoding.quantized.factors))
         if len(span) > 1 and span.step != 1 and (extent > 1 or axis == encoding.axis or span.step < 0):
             raise OperandValueError(f"axis {axis} of a quantized array cannot be sliced with a step of {span.step}")
+        if encoding.quantized.has_groups and extent > 1 and pick != range(size):
+            raise OperandValueError(
+                f"axis {axis} cannot be cut, since with act_order its blocks are spread all along it"
+            )
         # A last block may be partial, but GGUF's types cannot do without the axis that their blocks run along.
-        may_end = isinstance(pick, range) or encoding.quantized.name not in FIXED
+        may_end = isinstance(pick, range) or not encoding.quantized.block
         if span and (span[0] % extent or ((span[-1] + 1) % extent and not (may_end and span[-1] + 1 == size))):
             raise OperandValueError(
                 f"taking {span[0]}:{span[-1] + 1} of axis {axis} would cut through a block of {extent} weights"

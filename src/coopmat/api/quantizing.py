@@ -14,33 +14,66 @@ from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.launch.spec import as_array_dtype
 from coopmat.library import repack as repacking
 from coopmat.library.copy import copy
-from coopmat.quant import orders, packing, rounding
+from coopmat.quant import orders, packing, rounding, search
 from coopmat.quant.encoding import Encoding
-from coopmat.quant.formats import FIXED
+from coopmat.quant.packing import Numbers
 from coopmat.quant.scheme import QuantScheme, as_scheme, blocks_of, format_of
 from coopmat.quant.tensor import Matrix
 from coopmat.runtime import Device
 
 
-def quantize(weights: Any, scheme: QuantScheme | str, *, device: str | Device | None = None) -> QuantArray:
+def check_method(scheme: QuantScheme, method: str) -> None:
+    """Refuses a scheme that the method cannot make."""
+    format = format_of(scheme)
+    if method not in ("nearest", "search"):
+        raise InvalidConfigError(f'method must be "nearest" or "search", not {method!r}')
+    if format.having("index"):
+        raise InvalidConfigError(f"{scheme} is read from files or `from_parts`, and not made by `quantize`")
+    if format.block and method == "nearest":
+        raise InvalidConfigError(
+            f'{scheme} is not made by plain rounding; `quantize` cannot make it but with method="search"'
+        )
+
+
+def choose_factors(
+    weights: Numbers, scheme: QuantScheme, method: str, importance: Numbers | None = None
+) -> dict[str, Numbers]:
+    format, blocks = format_of(scheme), blocks_of(scheme, weights.shape)
+    if method == "search":
+        return search.choose_factors(weights, format, blocks, importance)
+    return rounding.choose_factors(weights, format, blocks)
+
+
+def encode(weights: Numbers, factors: dict[str, Numbers], scheme: QuantScheme, device: Device) -> QuantArray:
+    """Each weight as the nearest that these factors allow."""
+    format, blocks = format_of(scheme), blocks_of(scheme, weights.shape)
+    numbers = rounding.round_weights(weights, factors, format, blocks)
+    contents = [*packing.pack_values(numbers, format.values), *(factors[each.name] for each in format.factors)]
+    encoded = packing.to_planes(Encoding(format, blocks, weights.ndim - 1), weights.shape, contents)
+    return QuantArray(repacking.moved(encoded, device), device)
+
+
+def quantize(
+    weights: Any,
+    scheme: QuantScheme | str,
+    *,
+    device: str | Device | None = None,
+    method: Literal["nearest", "search"] = "nearest",
+) -> QuantArray:
     """Rounds each weight to the nearest that its block's scale allows, on the host.
 
-    The result is on `device`, or else where the weights are.
+    The scale is the least that clips no weight, or with `method="search"` the one that leaves the least squared
+    error. The result is on `device`, or else where the weights are.
     """
     scheme = as_scheme(scheme)
-    if scheme.value in FIXED:
-        raise InvalidConfigError(f"{scheme.value} is read from GGUF files or `from_parts`; `quantize` cannot make it")
+    check_method(scheme, method)
     if isinstance(weights, QuantArray):
         raise OperandTypeError("these weights are quantized already; to round them again, `dequantize` them first")
     elements, home = on_host(weights, "weights")
     if as_array_dtype(elements.dtype).kind == "bool":
         raise OperandTypeError("weights must be numbers, not bools")
     chosen = runtime.device(device or home or "cpu")
-    format, blocks = format_of(scheme), blocks_of(scheme, elements.shape)
-    numbers, factors = rounding.quantize(elements, format, blocks)
-    contents = [*packing.pack_values(numbers, format.values), *(factors[each.name] for each in format.factors)]
-    encoded = packing.to_planes(Encoding(format, blocks, elements.ndim - 1), elements.shape, contents)
-    return QuantArray(repacking.moved(encoded, chosen), chosen)
+    return encode(elements, choose_factors(elements, scheme, method), scheme, chosen)
 
 
 def dequantize(weights: QuantArray, dtype: object = float32) -> Array:

@@ -21,7 +21,6 @@ from coopmat.files import safetensors_files
 from coopmat.files.checkpoints import load
 from coopmat.files.disk import blame, check_destination
 from coopmat.files.entries import Contents, Entry, Packing, Part
-from coopmat.quant.formats import FIXED
 from coopmat.quant.scheme import QuantScheme, blocks_of
 
 _WIDE_FLOATS = ("F16", "BF16", "F32", "F64")
@@ -91,8 +90,7 @@ def quantize(
     from rich.progress import DownloadColumn, Progress
 
     chosen, skip = QuantScheme(scheme), skip or []
-    if chosen.value in FIXED:
-        raise InvalidConfigError(f"{chosen.value} can be read from GGUF files but not made; try q4_0, q8_0 or mxfp4")
+    quantizing.check_method(chosen, "nearest")
     checkpoint = load(source)
     check_destination(destination)
     if destination.exists() and destination.samefile(source):

@@ -16,7 +16,6 @@ from coopmat.api.quantized import QuantArray, detached
 from coopmat.dtypes import DType
 from coopmat.errors import FileError, OperandTypeError, OperandValueError
 from coopmat.launch.frameworks import NUMPY, framework_of
-from coopmat.quant.encoding import count_blocks
 from coopmat.quant.parts import listed
 from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of
 from coopmat.runtime import Device
@@ -85,7 +84,7 @@ class Packing(NamedTuple):
         }
         for factor in format.factors:
             dtype = _SCALE_TYPES.get(factor.format, factor.format)
-            parts[factor.name] = Part.of(dtype, count_blocks(shape, factor.extents(self._blocks)))
+            parts[factor.name] = Part.of(dtype, factor.shape(self._blocks, shape))
         return parts
 
     def take_apart(self, weights: QuantArray) -> Contents:

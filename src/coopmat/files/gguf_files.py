@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from coopmat.errors import FileError
 from coopmat.files.disk import Source, blame
 from coopmat.files.entries import TYPES, Contents, Entry, Packing, Part
-from coopmat.files.gguf_blocks import LAYOUTS
+from coopmat.quant.gguf_types import LAYOUTS
+from coopmat.quant.packing import pack_bits
 from coopmat.quant.scheme import QuantScheme
 
 _SPLIT = gguf.Keys.Split
@@ -137,6 +138,14 @@ def _read_file(source: Source) -> tuple[dict[str, Entry | FileError], dict[str, 
     return {field.name: entries[field.name] for field in header.tensor_fields}, header.metadata()
 
 
+def _codebook(kind: str) -> NDArray[np.uint8]:
+    """The package has each weight's magnitude, whose digit is its place among the type's few."""
+    decoder = getattr(gguf.quants, kind)
+    decoder.init_grid()
+    digits = np.searchsorted(decoder.grid_map, decoder.grid.reshape(decoder.grid_shape)).astype(np.uint8)
+    return pack_bits(digits, 16 // digits.shape[1])
+
+
 def _entry(source: Source, name: str, code: int, shape: tuple[int, ...], start: int) -> tuple[Entry | FileError, int]:
     """With its size in the file, if that is known."""
     kind = _KINDS[code].name if code in _KINDS else f"number {code}"
@@ -148,18 +157,24 @@ def _entry(source: Source, name: str, code: int, shape: tuple[int, ...], start: 
     source.require(start + nbytes)
     if kind not in LAYOUTS and kind not in TYPES:
         return FileError(f"its type {kind} is not supported; the quantized types are {', '.join(LAYOUTS)}"), nbytes
-    form = Packing(QuantScheme(kind), shape, len(shape) - 1) if kind in LAYOUTS else Part.of(TYPES[kind], shape)
+    form = (
+        Packing(QuantScheme(LAYOUTS[kind][0]), shape, len(shape) - 1)
+        if kind in LAYOUTS
+        else Part.of(TYPES[kind], shape)
+    )
 
     def fetch() -> Contents:
         with blame(source.path, name):
             if isinstance(form, Part):
                 return [source.read(start, nbytes)]
-            parts = [np.empty((count, part.nbytes // max(count, 1)), np.uint8) for part in form.parts().values()]
+            sizes = {name: part.nbytes for name, part in form.parts().items()}
+            codebook = [_codebook(kind)] if sizes.pop("codebook", None) else []
+            parts = [np.empty((count, size // max(count, 1)), np.uint8) for size in sizes.values()]
             for first in range(0, count, step := _PIECE_BYTES // block_bytes):
                 length = min(step, count - first)
                 blocks = source.read(start + first * block_bytes, length * block_bytes).reshape(length, -1)
-                for part, piece in zip(parts, LAYOUTS[kind](blocks), strict=True):
+                for part, piece in zip(parts, LAYOUTS[kind][1](blocks), strict=True):
                     part[first : first + length] = piece.reshape(length, -1)
-            return parts
+            return parts + codebook
 
     return Entry(form, fetch), nbytes

@@ -15,7 +15,7 @@ from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang import Value, View
 from coopmat.library.gemm.launches import Specialization
 from coopmat.quant import packing
-from coopmat.quant.encoding import SIDE, Encoding, Order, count_blocks, place_in
+from coopmat.quant.encoding import SIDE, Encoding, Order, place_in
 from coopmat.quant.tensor import Encoded, Matrix, with_planes
 from coopmat.runtime import Device, Tensor, transfer
 
@@ -82,7 +82,7 @@ def repack(source: Encoded, encoding: Encoding, device: Device, span: range | No
     for factor, entries in zip(format.factors, packing.factors_of(source).values(), strict=True):
         extents = factor.extents(old.blocks)
         first = span.start // extents[old.axis] if extents[old.axis] else 0
-        contents.append(entries.take(np.arange(count_blocks(shape, extents)[old.axis]) + first, old.axis))
+        contents.append(entries.take(np.arange(factor.shape(old.blocks, shape)[old.axis]) + first, old.axis))
     factors = Encoded.allocate(encoding, shape, runtime.device("cpu")._reserve).planes[count:]
     for plane, content in zip(factors, contents, strict=True):
         packing.fill(plane, content)

@@ -42,6 +42,8 @@ def _joined(fields: Sequence[Field], start: int = 0, copies: int = 1) -> Value:
 
 def single(values: Values, fields: Sequence[Field], zero_point: Value | None) -> Value:
     """A code's value less its zero point, in f32."""
+    if values.listed:
+        return _look_up(values.listed, _joined(fields))
     if values.float is e2m1:
         return _e2m1(fields[0])
     if values.float is not None:
@@ -59,6 +61,26 @@ def single(values: Values, fields: Sequence[Field], zero_point: Value | None) ->
     return value if zero_point is None else value - zero_point
 
 
+def _select(options: Sequence[Value], index: Value, bit: int = 0) -> Value:
+    """By the bits of `index` from `bit` up. Constants cannot be indexed at run time, and would not be in registers."""
+    if len(options) == 1:
+        return options[0]
+    pairs = zip(options[::2], options[1::2], strict=True)
+    return _select([cm.where(index & 1 << bit != 0, odd, even) for even, odd in pairs], index, bit + 1)
+
+
+def _look_up(table: Sequence[float], code: Value) -> Value:
+    """Where the values are bytes times a power of two, one constant holds four of them."""
+    scale = max(each.as_integer_ratio()[1] for each in table)
+    if max(map(abs, table)) * scale > 127:
+        return _select([cm.cast(each, float32) for each in table], code)
+    biased = bytes(int(each * scale) + 128 for each in table)
+    words = [cm.cast(int.from_bytes(biased[at : at + 4], "little"), uint32) for at in range(0, len(biased), 4)]
+    base = math.ldexp(1, float32.mantissa_bits) / scale
+    planted = _select(words, code, 2) >> (code & 3) * 8 & 255 | float32.encode(base)
+    return cm.bitcast(planted, float32) - (base + 128 / scale)
+
+
 def _e2m1(field: Field) -> Value:
     """Read as a normal number, 0 and 0.5 come out as 0.5 and 0.75. Subnormals would be slow, or flushed."""
     normal = cm.bitcast(field._replace(bits=3).at(float32.mantissa_bits - 1) + float32.encode(0.5), float32)
@@ -74,7 +96,7 @@ def pair(
     if direct and values.float is e2m1:
         planted = cm.bitcast(_e2m1_halves(_side_by_side(first[0], second[0]), dtype), dtype)
         return planted * 2.0 ** (dtype.bias - e2m1.bias)
-    if direct and values.float is None and values.bits < dtype.mantissa_bits:
+    if direct and values.float is None and not values.listed and values.bits < dtype.mantissa_bits:
         base = 1 << dtype.mantissa_bits
         codes = _joined([_side_by_side(*each) for each in zip(first, second, strict=True)], 0, _BOTH_HALVES)
         planted = cm.bitcast(codes ^ (dtype.encode(base) | values.sign_bit) * _BOTH_HALVES, dtype)
@@ -114,15 +136,16 @@ def factor(factor: Factor, stored: Value) -> Value:
 
 def scale_terms(format: Format, scale: Value | None, dtype: DType) -> list[Value]:
     """Pairs in `dtype` that add up to the scale, and by which values can be scaled with one rounding; or none."""
-    scales = [each.format for each in format.factors if each.role != "zero_point"]
-    if scale is None or len(scales) > 1 or dtype not in cm.current_target().narrow_arithmetic:
+    scales = [each.format for each in format.factors if each.role in ("scale", "offset")]
+    direct = dtype in cm.current_target().narrow_arithmetic and format.holds_values(dtype)
+    if scale is None or len(scales) > 1 or not direct:
         return []
     both = cm.vector([scale] * 2)
     if scales[0].exponent_bits <= dtype.exponent_bits and scales[0].mantissa_bits <= dtype.mantissa_bits:
         return [both.astype(dtype)]
     # The second term has so few bits that its product with a value is exact.
     spare = float16.mantissa_bits - bfloat16.mantissa_bits
-    if (scales[0], dtype) == (float16, bfloat16) and format.values.bits + spare <= dtype.mantissa_bits + 1:
+    if (scales[0], dtype) == (float16, bfloat16) and format.values.significant_bits + spare <= dtype.mantissa_bits + 1:
         first = both.astype(dtype)
         return [first, cm.vector([scale - first[0].astype(float32)] * 2).astype(dtype)]
     return []

@@ -74,7 +74,7 @@ class Encoding:
             planes.append(Plane(name, uint8 if planes else values.stored_dtype, extents, step * bits // 8))
         for factor in self.format.factors:
             extents = factor.extents(self.blocks)
-            items = BUFFER_ALIGNMENT // factor.stored_dtype.itemsize if extents[self.axis] else 1
+            items = BUFFER_ALIGNMENT // factor.stored_dtype.itemsize if extents[self.axis] else factor.length
             planes.append(Plane(factor.name, factor.stored_dtype, self._along(extents, items), items))
         return tuple(planes)
 

@@ -24,7 +24,7 @@ def shares_rows(config: MmaConfig) -> bool:
 
 def grain(encoding: Encoding) -> int:
     """The greatest power of two, up to a step, that divides a block's length: no aligned run of it spans two."""
-    extent = encoding.blocks[encoding.axis]
+    extent = 1 if encoding.quantized.has_groups else encoding.blocks[encoding.axis]
     return min(extent & -extent or STEP, STEP)
 
 
@@ -58,6 +58,7 @@ def prepared(encoding: Encoding, target: Target) -> Encoding:
     scaled = any(
         (each.a_dtype, each.scale_dtype) == (format.values.float, format.factors[0].format) for each in target.mma
     )
-    if format.values.bits == 8 or scaled or lane_run(plain) < 4 or not any(map(shares_rows, target.hardware_mma)):
+    read_in_order = format.values.bits == 8 or scaled or format.values.codebook
+    if read_in_order or lane_run(plain) < 4 or not any(map(shares_rows, target.hardware_mma)):
         return plain
     return replace(plain, order=lane_order(plain, for_wgmma=target.has(Feature.WGMMA)))

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from coopmat import runtime
 from coopmat.dtypes import DType
-from coopmat.quant.encoding import Encoding, count_blocks
-from coopmat.quant.formats import Format, Role, Values
+from coopmat.quant.encoding import Encoding
+from coopmat.quant.formats import Codebook, Format, Role, Values
 from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Tensor, transfer
 from coopmat.targets.codes import e2m1, ue4m3, ue8m0
@@ -64,7 +64,7 @@ def pack_values(numbers: Numbers, values: Values) -> list[Bytes]:
 
 def unpack_values(planes: Sequence[Bytes], values: Values, length: int) -> Numbers:
     parts = [unpack_bits(plane, bits, length) for plane, bits in zip(planes, values.widths, strict=True)]
-    codes = parts[0] | parts[1] << 4 if len(parts) > 1 else parts[0]
+    codes = parts[0] | parts[1] << values.widths[0] if len(parts) > 1 else parts[0]
     if values.float is None:
         codes ^= values.sign_bit
         codes -= values.sign_bit
@@ -96,7 +96,7 @@ def download(plane: Tensor, shape: Sequence[int], dtype: np.dtype[Any]) -> Numbe
 def factors_of(encoded: Encoded) -> dict[str, Numbers]:
     format, blocks = encoded.encoding.quantized, encoded.encoding.blocks
     return {
-        factor.name: download(plane, count_blocks(encoded.shape, factor.extents(blocks)), numpy_type(factor.format))
+        factor.name: download(plane, factor.shape(blocks, encoded.shape), numpy_type(factor.format))
         for factor, plane in zip(format.factors, encoded.planes[len(format.values.widths) :], strict=True)
     }
 
@@ -109,15 +109,45 @@ def spread(entries: Numbers, extents: Sequence[int], shape: Sequence[int]) -> Nu
     return entries
 
 
+def per_weight(
+    role: Role, factors: Mapping[str, Numbers], format: Format, blocks: tuple[int, ...], shape: Sequence[int]
+) -> Numbers | None:
+    """The product of the factors that have this role, in f32, to broadcast against the weights."""
+    terms = []
+    for factor in format.having(role):
+        entries, extents = factors[factor.name].astype(np.float32), factor.extents(blocks)
+        if format.has_groups and max(extents) > 1:
+            terms.append(entries.take(factors["groups"].reshape(-1), int(np.argmax(extents))))
+        else:
+            terms.append(spread(entries, extents, shape))
+    return functools.reduce(operator.mul, terms) if terms else None
+
+
+def _look_up(codes: Numbers, factors: Mapping[str, Numbers], codebook: Codebook) -> Numbers:
+    """Along the last axis, each weight's place in the codebook's table."""
+    indices = pack_bits(codes.view(np.uint8), 8 // codebook.run).astype(np.uint16)
+    if codebook.high_bits:
+        words = np.ascontiguousarray(factors["high_indices"]).view(np.uint8)
+        indices |= unpack_bits(words, codebook.high_bits, indices.shape[-1]).astype(np.uint16) << 8
+    entries = factors["codebook"].reshape(-1)
+    digits = unpack_bits(entries[indices % len(entries)].view(np.uint8), 16 // codebook.run, codes.shape[-1])
+    if "signs" in factors:
+        flags = unpack_bits(factors["signs"], 1, codes.shape[-1])
+    else:
+        flags = np.repeat(indices >> 7 + codebook.high_bits, codebook.run, -1)[..., : codes.shape[-1]].astype(np.uint8)
+    return digits & (1 << codebook.digit_bits) - 1 | flags << codebook.digit_bits
+
+
 def decode(numbers: Numbers, factors: Mapping[str, Numbers], format: Format, blocks: tuple[int, ...]) -> Numbers:
     """What every kernel's reader must give, bit for bit."""
-    weights = numbers.astype(np.float32)
+    if codebook := format.values.codebook:
+        axis = int(np.argmax(blocks))
+        along = {name: entries.swapaxes(axis, -1) for name, entries in factors.items()}
+        numbers = _look_up(numbers.swapaxes(axis, -1), along, codebook).swapaxes(axis, -1)
+    listed = np.array(format.values.listed, np.float32)
+    weights = listed[numbers] if listed.size else numbers.astype(np.float32)
     steps: dict[Role, Callable[..., Any]] = {"zero_point": np.subtract, "scale": np.multiply, "offset": np.add}
     for role, step in steps.items():
-        terms = [
-            spread(factors[each.name].astype(np.float32), each.extents(blocks), numbers.shape)
-            for each in format.having(role)
-        ]
-        if terms:
-            step(weights, functools.reduce(operator.mul, terms), out=weights)
+        if (term := per_weight(role, factors, format, blocks, numbers.shape)) is not None:
+            step(weights, term, out=weights)
     return weights

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from coopmat.dtypes import float32
 from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.quant import packing
-from coopmat.quant.encoding import Encoding, count_blocks
-from coopmat.quant.formats import TENSOR_SCALE, Factor, Format, Values
+from coopmat.quant.encoding import Encoding
+from coopmat.quant.formats import GROUPS, TENSOR_SCALES, Factor, Format, Values
 from coopmat.quant.packing import Bytes, Numbers
 from coopmat.quant.rounding import position_of
 from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of
@@ -29,7 +30,10 @@ class Parts(NamedTuple):
 
 
 def _kinds(format: Format) -> dict[str, tuple[Factor, ...]]:
-    return {"scales": format.having("scale"), "zero_points": format.having("zero_point") + format.having("offset")}
+    return {
+        "scales": format.having("scale"),
+        "zero_points": tuple(each for each in format.factors if each.role != "scale"),
+    }
 
 
 def listed(given: Any) -> list[Any]:
@@ -110,7 +114,7 @@ def _entries(given: Numbers, factor: Factor, shape: tuple[int, ...], format: For
     _refuse(~np.isfinite(entries), entries, name, "finite")
     if factor.format is ue4m3:
         _refuse(np.signbit(entries), entries, name, "a ue4m3, which has no sign")
-    if factor.role == "zero_point":
+    if factor.role == "zero_point" and factor.format.is_integer:
         low, high = -format.values.sign_bit, format.values.high
         _refuse((entries < low) | (entries > high), entries, name, f"from {low} to {high}")
     return entries.reshape(shape)
@@ -123,7 +127,8 @@ def _check_weights(
     format = encoding.quantized
     scales = (entries[each.name] for each in format.having("scale"))
     largest = math.prod(float(np.abs(each.astype(np.float32)).max(initial=0)) for each in scales)
-    if largest * (format.values.high - format.values.low) > float(np.finfo(np.float32).max):
+    (low, high), zero_points = format.values.bounds, entries.get("zero_points", np.zeros(1))
+    if largest * (high - low + float(np.abs(zero_points.astype(np.float32)).max(initial=0))) > float32.largest:
         numbers = packing.unpack_values(planes, format.values, shape[-1])
         with np.errstate(all="ignore"):
             weights = packing.decode(numbers, entries, format, encoding.blocks)
@@ -137,12 +142,15 @@ def assemble(scheme: QuantScheme, parts: Mapping[str, list[Numbers]], shape: tup
     blocks, entries = blocks_of(scheme, shape), {}
     for kind, factors in _kinds(format).items():
         given = parts[kind]
-        if len(given) == 1 and factors[1:] == (TENSOR_SCALE,):
+        if len(given) == 1 and factors[1:] and factors[1] in TENSOR_SCALES.values():
             raise OperandValueError(f"{scheme!r} takes `scales` as a tuple: the blocks', and the tensor's")
         if len(given) != len(factors):
             raise OperandValueError(f"{scheme!r} takes {len(factors)} array(s) of {kind}, not {len(given)}")
         for factor, array in zip(factors, given, strict=True):
-            entries[factor.name] = _entries(array, factor, count_blocks(shape, factor.extents(blocks)), format)
+            entries[factor.name] = _entries(array, factor, factor.shape(blocks, shape), format)
+    if format.has_groups:
+        groups, count = entries[GROUPS.name], entries["scales"].shape[np.argmax(blocks)]
+        _refuse((groups < 0) | (groups >= count), groups, GROUPS.name, f"the number of one of {count} blocks")
     encoding = Encoding(format, blocks, len(shape) - 1)
     _check_weights(planes, entries, encoding, shape)
     return packing.to_planes(encoding, shape, planes + [entries[factor.name] for factor in format.factors])

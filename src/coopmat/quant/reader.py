@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType, float32, uint32
+from coopmat.dtypes import DType, float32, int32, uint8, uint32
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang import Value, View
 from coopmat.lang.trace.state import STATIC
 from coopmat.lang.values import Index
 from coopmat.quant import decoding
 from coopmat.quant.encoding import Encoding, place_in
-from coopmat.quant.formats import Factor, Role
+from coopmat.quant.formats import GROUPS, Codebook, Factor, Role
 
 _WORD_BITS = 32
 
@@ -46,6 +46,8 @@ class Pattern:
     def grain(self, factor: Factor) -> int:
         """The aligned runs of this many weights each share one entry of the factor."""
         extent = factor.extents(self.encoding.blocks)[self.encoding.axis]
+        if extent > 1 and self.encoding.quantized.has_groups:
+            return 1
         return extent & -extent or 1 << self.mask.bit_length()
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019
@@ -98,6 +100,32 @@ class Codes:
 
 
 @dataclass(frozen=True, eq=False)
+class LookedUp(Codes):
+    """For a format with a codebook. Its two planes have a word for each run of weights: digits, and flags."""
+
+    def fields(self, offset: int) -> list[decoding.Field]:
+        codebook = self.pattern.encoding.quantized.values.codebook
+        assert codebook is not None
+        run, within = divmod(offset, codebook.run)
+        digits, flags = (each.words[self.pattern.entries(_low_indices(codebook)).index(run)] for each in self.planes)
+        return [
+            decoding.Field(digits, within * 16 // codebook.run, codebook.digit_bits),
+            decoding.Field(flags, within, 1),
+        ]
+
+    def by_lanes(self, count: int) -> LookedUp:
+        """With each `count` weights in a lane of their own."""
+        runs = len(self.planes[0].words) * count // (self.pattern.mask + 1)
+        planes = [Words(tuple(cm.vector(words[run::runs]) for run in range(runs))) for words, _ in self.planes]
+        return LookedUp(Pattern(self.pattern.encoding, count - 1), tuple(planes))
+
+
+def _low_indices(codebook: Codebook) -> Factor:
+    """The plane of codes, read as the bytes that it is."""
+    return Factor("codes", "index", uint8, covers=codebook.run)
+
+
+@dataclass(frozen=True, eq=False)
 class Factors:
     """The entries of the blocks that some weights are in, as they were stored."""
 
@@ -122,19 +150,54 @@ class Factors:
         return functools.reduce(operator.mul, entries) if entries else None
 
 
+def _fetch_entries(
+    pattern: Pattern, factor: Factor, plane: View, start: Sequence[Index], guard: Any, groups: View | None = None
+) -> tuple[Value, ...]:
+    encoding, axis = pattern.encoding, pattern.encoding.axis
+    extents, grain, entries = factor.extents(encoding.blocks), pattern.grain(factor), pattern.entries(factor)
+    # Entries are found one by one if a block's length is no power of two, or if each column names its own.
+    runs = [(0, entries)] if extents[axis] in (0, grain) else [(entry * grain, (0,)) for entry in entries]
+    found = []
+    for distance, indices in runs:
+        weight = [index + distance * (each == axis) for each, index in enumerate(start)]
+        at = [index // extent if extent else 0 for index, extent in zip(weight, extents, strict=True)]
+        if groups is not None and max(extents) > 1:
+            column = [index if extent > 1 else 0 for index, extent in zip(weight, extents, strict=True)]
+            at[extents.index(max(extents))] = groups.load(tuple(column))
+        found += _gather(plane, at, axis, indices, 1, guard)
+    return tuple(found)
+
+
 def fetch_factors(pattern: Pattern, planes: Sequence[View], start: Sequence[Index], guard: Any = None) -> Factors:
-    encoding, axis, loads = pattern.encoding, pattern.encoding.axis, []
-    for factor, plane in zip(encoding.quantized.factors, planes, strict=True):
-        extents, grain, entries = factor.extents(encoding.blocks), pattern.grain(factor), pattern.entries(factor)
-        # A block whose length is no power of two has its entries found one by one.
-        groups = [(0, entries)] if extents[axis] in (0, grain) else [(entry * grain, (0,)) for entry in entries]
-        found = []
-        for distance, indices in groups:
-            at = [index + distance * (each == axis) for each, index in enumerate(start)]
-            at = [index // extent if extent else 0 for index, extent in zip(at, extents, strict=True)]
-            found += _gather(plane, at, axis, indices, 1, guard)
-        loads.append(tuple(found))
-    return Factors(pattern, tuple(loads))
+    named = dict(zip(pattern.encoding.quantized.factors, planes, strict=True))
+    groups = named.get(GROUPS)
+    return Factors(pattern, tuple(_fetch_entries(pattern, *each, start, guard, groups) for each in named.items()))
+
+
+def look_up(factors: Factors, planes: Sequence[View], start: Sequence[Index], guard: Any) -> LookedUp:
+    """`planes` are all of the array's."""
+    pattern, format = factors.pattern, factors.pattern.encoding.quantized
+    codebook, axis = format.values.codebook, pattern.encoding.axis
+    assert codebook is not None
+    named, low = {each.name: each for each in format.factors}, _low_indices(codebook)
+    book, length = planes[1 + format.factors.index(named["codebook"])], named["codebook"].length
+    bytes_ = [lane for load in _fetch_entries(pattern, low, planes[0], start, guard) for lane in load]
+    digits, flags = [], []
+    for run, byte in zip(pattern.entries(low), bytes_, strict=True):
+        offset, index = run * codebook.run, byte.astype(uint32)
+        column = cm.cast(start[axis] + offset, uint32)
+        if codebook.high_bits:
+            high = named["high_indices"]
+            place = column % pattern.grain(high) // codebook.run * codebook.high_bits
+            index |= factors.stored(high, offset).astype(uint32) >> place << 8
+        if "signs" in named:
+            flags.append(factors.stored(named["signs"], offset).astype(uint32) >> column % 8)
+        else:
+            flags.append((index >> 7 + codebook.high_bits & 1) * 255)
+        at = [(index & length - 1).astype(int32) if each == axis else 0 for each in range(len(start))]
+        entry = book.load(tuple(at), checked=False).astype(uint32)
+        digits.append(entry >> column % codebook.run * (16 // codebook.run))
+    return LookedUp(pattern, (Words(tuple(digits)), Words(tuple(flags))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,18 +210,22 @@ class Weights:
     def completed(self, stage: View, start: Sequence[Index]) -> Weights:
         """With its first plane of codes, which was left out, from a copy of that in shared memory."""
         pattern = self.codes.pattern
+        if isinstance(self.codes, LookedUp):  # which could not wait for the copy
+            return self
         first = fetch_words(pattern, stage, pattern.encoding.quantized.values.widths[0], start, True)
         return Weights(Codes(pattern, (first, *self.codes.planes)), self.factors)
 
     def value(self, offset: int) -> Value:
-        """Less its zero point and not yet scaled, exactly, in f32."""
+        """Less its zero point and not yet scaled, in f32."""
         values = self.codes.pattern.encoding.quantized.values
         return decoding.single(values, self.codes.fields(offset), self.factors.product("zero_point", offset))
 
     def values(self, offset: int, dtype: DType) -> Value:
-        """The same for two neighbours in one block, in a float of 16 bits, which holds them exactly too."""
-        values, zero = self.codes.pattern.encoding.quantized.values, self.factors.product("zero_point", offset)
-        return decoding.pair(values, self.codes.fields(offset), self.codes.fields(offset + 1), zero, dtype)
+        """The same for two neighbours in one block, in a float of 16 bits. See `Format.holds_values`."""
+        format, zero = self.codes.pattern.encoding.quantized, self.factors.product("zero_point", offset)
+        if not format.holds_values(dtype):
+            return cm.vector([self.value(offset), self.value(offset + 1)]).astype(dtype)
+        return decoding.pair(format.values, self.codes.fields(offset), self.codes.fields(offset + 1), zero, dtype)
 
     def weight(self, offset: int) -> Value:
         """What `dequantize` gives."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from coopmat.errors import OperandValueError
 from coopmat.quant.encoding import count_blocks
-from coopmat.quant.formats import TENSOR_SCALE, ZERO_POINTS, Format, Values
-from coopmat.quant.packing import Numbers, numpy_type, values_type
+from coopmat.quant.formats import Format, Values
+from coopmat.quant.packing import Numbers, numpy_type, spread, values_type
 
 # Weights are taken about this many at a time, which keeps the temporaries in a cache.
 _PIECE = 1 << 18
@@ -40,7 +40,7 @@ def _blocks_in(key: Key, blocks: Sequence[int]) -> list[Numbers]:
     return [np.arange(part.start, part.stop) // (extent or part.stop) for part, extent in zip(key, blocks, strict=True)]
 
 
-def _extremes(weights: Numbers, blocks: tuple[int, ...]) -> tuple[Numbers, Numbers]:
+def extremes(weights: Numbers, blocks: tuple[int, ...]) -> tuple[Numbers, Numbers]:
     """Each block's least and greatest weight, with 0 counted among them."""
     lows, highs = (np.zeros(count_blocks(weights.shape, blocks)) for _ in range(2))
     for key in _pieces(weights.shape):
@@ -62,10 +62,31 @@ def _widened(piece: Numbers) -> Numbers:
     return piece.astype(np.float64 if piece.itemsize > 4 else np.float32, copy=False)
 
 
+def levels(values: Values) -> Numbers:
+    """The distinct values, in order, in f32."""
+    if values.float is None:
+        return np.unique(np.array(values.table or range(values.low, values.high + 1), np.float32))
+    numbers = np.arange(1 << values.bits, dtype=np.uint8).view(values_type(values)).astype(np.float32)
+    return np.unique(numbers[np.isfinite(numbers)] + np.float32(0))
+
+
+def nearest_codes(numbers: Numbers, values: Values) -> Numbers:
+    """Of `values_type`."""
+    if not values.table:
+        return np.clip(numbers if values.float else np.rint(numbers), values.low, values.high).astype(
+            values_type(values)
+        )
+    ordered, codes = np.unique(np.array(values.table), return_index=True)
+    places = np.zeros(numbers.shape, np.uint8)
+    for middle in (ordered[1:] + ordered[:-1]) / 2:
+        places += numbers > numbers.dtype.type(middle)
+    return codes.astype(np.int8)[places]
+
+
 def _reach(values: Values) -> float:
     """How far past its range a number may be and still round to within half a step."""
     if values.float is None:
-        return 0.5
+        return float(np.diff(levels(values))[[0, -1]].min()) / 2
     return math.ldexp(values.float.epsilon, math.frexp(values.high)[1] - 2)
 
 
@@ -77,56 +98,76 @@ def _round_scales(ideal: Numbers, least: Numbers, dtype: np.dtype[Any]) -> Numbe
     return scales
 
 
-def _choose_factors(lows: Numbers, highs: Numbers, format: Format) -> dict[str, Numbers]:
-    values, reach, factors = format.values, _reach(format.values), {}
-    if ZERO_POINTS in format.factors:  # whose own rounding takes up the reach
-        ideal = least = (highs - lows) / (values.high - values.low)
+def choose_factors(weights: Numbers, format: Format, blocks: tuple[int, ...]) -> dict[str, Numbers]:
+    """By name. Each scale is the least that brings its block within the values' range."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return _covering(*extremes(weights, blocks), format, blocks)
+
+
+def _covering(lows: Numbers, highs: Numbers, format: Format, blocks: tuple[int, ...]) -> dict[str, Numbers]:
+    (low, high), reach, factors = format.values.bounds, _reach(format.values), {}
+    if format.having("zero_point"):  # whose own rounding takes up the reach
+        ideal = least = (highs - lows) / (high - low)
     else:
-        ideal = np.maximum(highs / values.high, lows / values.low)
-        least = np.maximum(highs / (values.high + reach), lows / (values.low - reach))
-    scale_format, outer = format.factors[0].format, 1.0
-    if TENSOR_SCALE in format.factors:
+        ideal = np.maximum(highs / high, lows / low)
+        least = np.maximum(highs / (high + reach), lows / (low - reach))
+    scale_format, outer = format.factors[0].format, np.ones(1)
+    for factor in format.having("scale")[1:]:
         # The greatest block takes the greatest scale, in a type whose range is short enough for that to matter.
         top = {"ue4m3": 448.0, "f16": 32768.0}.get(scale_format.short_name, 1.0)
-        wanted = np.full((1,) * ideal.ndim, ideal.max(initial=0) / top or 1)
-        factors[TENSOR_SCALE.name] = _round_scales(wanted, wanted, TENSOR_SCALE.format.numpy)
-        outer = factors[TENSOR_SCALE.name].item()
+        axes = tuple(axis for axis, extent in enumerate(factor.extents(blocks)) if not extent)
+        wanted = ideal.max(axes, initial=0, keepdims=True) / top
+        wanted[wanted == 0] = 1
+        outer = factors[factor.name] = _round_scales(wanted, wanted, factor.format.numpy)
     factors["scales"] = _round_scales(np.abs(ideal) / outer, least / outer, numpy_type(scale_format))
     steps = _steps(factors)
-    largest = values.high - values.low if ZERO_POINTS in format.factors else -values.low
-    if (wrong := ~np.isfinite(steps * np.float32(largest))).any():
+    if (wrong := ~np.isfinite(steps * np.float32(high - low if format.having("zero_point") else -low))).any():
         block = position_of(wrong)
         raise OperandValueError(
             f"block {block} has a weight of magnitude {max(highs[tuple(block)], -lows[tuple(block)]):.6g}, "
             f"too large for {format.name} with {scale_format} scales; use wider scales, or tensor_scale=True"
         )
-    if ZERO_POINTS in format.factors:
-        zero_points = np.clip(np.rint(values.low - lows / steps), values.low, values.high)
-        factors[ZERO_POINTS.name] = np.where(highs > lows, zero_points, 0).astype(np.int8)
+    for factor in format.having("zero_point"):
+        exact = low - lows / steps
+        zero_points = np.clip(exact if factor.format.is_float else np.rint(exact), low, high)
+        factors[factor.name] = np.where(highs > lows, zero_points, 0).astype(factor.format.numpy)
     return factors
 
 
 def _steps(factors: dict[str, Numbers]) -> Numbers:
     """What a block's weights are divided by. Only a block of zeros has no scale."""
-    steps = factors["scales"].astype(np.float32) * factors.get(TENSOR_SCALE.name, np.float32(1))
+    steps = factors["scales"].astype(np.float32) * factors.get("tensor_scale", np.float32(1))
     return np.where(steps == 0, np.float32(1), steps)
 
 
-def quantize(weights: Numbers, format: Format, blocks: tuple[int, ...]) -> tuple[Numbers, dict[str, Numbers]]:
-    """The values, and the factors by name."""
-    values = format.values
-    with np.errstate(over="ignore", invalid="ignore"):
-        factors = _choose_factors(*_extremes(weights, blocks), format)
-    numbers, steps = np.empty(weights.shape, values_type(values)), _steps(factors)
+def round_weights(weights: Numbers, factors: dict[str, Numbers], format: Format, blocks: tuple[int, ...]) -> Numbers:
+    """The code nearest to each weight, for any factors."""
+    numbers, grid = np.empty(weights.shape, values_type(format.values)), factors["scales"].shape
+    of_blocks = {
+        role: _for_each_block(role, factors, format, blocks, grid) for role in ("scale", "zero_point", "offset")
+    }
+    steps = np.where(of_blocks["scale"] == 0, np.float32(1), of_blocks["scale"])
     for key in _pieces(weights.shape):
-        own = _blocks_in(key, blocks)
-        piece = _widened(weights[key]) / _for_each_weight(steps, own)
-        if values.float is None:
-            np.rint(piece, out=piece)
-        if ZERO_POINTS in format.factors:
-            piece += _for_each_weight(factors[ZERO_POINTS.name], own)
-        numbers[key] = np.clip(piece, values.low, values.high, out=piece)
-    return numbers, factors
+        own, piece = _blocks_in(key, blocks), _widened(weights[key])
+        if format.having("offset"):
+            piece = piece - _for_each_weight(of_blocks["offset"], own)
+        piece = piece / _for_each_weight(steps, own)
+        for factor in format.having("zero_point"):
+            # A tie goes to the even distance from an integer zero point.
+            piece = piece if factor.format.is_float else np.rint(piece)
+            piece += _for_each_weight(of_blocks["zero_point"], own)
+        numbers[key] = nearest_codes(piece, format.values)
+    return numbers
+
+
+def _for_each_block(
+    role: Any, factors: dict[str, Numbers], format: Format, blocks: tuple[int, ...], grid: tuple[int, ...]
+) -> Numbers:
+    product = np.ones((), np.float32)
+    for factor in format.having(role):
+        spans = [extent // (block or 1) for extent, block in zip(factor.extents(blocks), blocks, strict=True)]
+        product = product * spread(factors[factor.name].astype(np.float32), spans, grid)
+    return product
 
 
 def _for_each_weight(entries: Numbers, blocks: Sequence[Numbers]) -> Numbers:

@@ -10,7 +10,8 @@ from typing import Any
 
 from coopmat.dtypes import as_dtype
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
-from coopmat.quant.formats import FIXED, SCALES, TENSOR_SCALE, VALUES, ZERO_POINTS, Factor, Format
+from coopmat.quant.formats import GROUPS, SCALES, TENSOR_SCALES, VALUES, ZERO_POINTS, Factor, Format
+from coopmat.quant.gguf_types import FIXED, SPELLED_OUT
 
 Block = int | tuple[int | None, ...] | None
 
@@ -18,13 +19,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mxfp4": {"value": "e2m1", "block": 32, "scale": "ue8m0", "store": "native"},
     "mxfp8": {"value": "e4m3", "block": 32, "scale": "ue8m0", "store": "native"},
     "nvfp4": {"value": "e2m1", "block": 16, "scale": "ue4m3", "store": "native", "tensor_scale": True},
-    "q8_0": {"value": "q8f", "block": 32, "scale": "f16"},
-    "q4_0": {"value": "q4f", "block": 32, "scale": "f16"},
-    **{name: {"value": name, "block": 16 if name == "q6_k" else 32, "scale": "f16"} for name in FIXED},
+    "nf4": {"block": 64},
+    "fp4": {"block": 64},
+    **SPELLED_OUT,
+    **{name: {"block": format.block, "scale": "f16"} for name, format in FIXED.items()},
 }
-_DEFAULTS: dict[str, Any] = {"block": None, "scale": "f32", "store": "u32", "zero_point": False, "tensor_scale": False}
+# For each option that adds a factor, which one by its value.
+_FLAGS: dict[str, dict[bool | str, Factor]] = {
+    "tensor_scale": TENSOR_SCALES,
+    "zero_point": ZERO_POINTS,
+    "act_order": {True: GROUPS},
+}
+_DEFAULTS: dict[str, Any] = {"block": None, "scale": "f32", "store": "u32"} | dict.fromkeys(_FLAGS, False)
 _LONGEST_BLOCK = 1 << 24
-_FLAGS = ("zero_point", "tensor_scale")
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,9 +48,12 @@ class QuantScheme:
     # Unless a preset says otherwise, these are "f32" and "u32".
     scale: Any = None
     store: str | None = None
-    zero_point: bool = False
-    # Whether one f32 multiplies all the blocks' scales, to bring them into their type's range.
-    tensor_scale: bool | None = None
+    # True for an integer, or the name of a float type.
+    zero_point: bool | str = False
+    # Whether one f32 multiplies all the blocks' scales, to bring them into their type's range; "row" for one a row.
+    tensor_scale: bool | str | None = None
+    # Whether an array says which block each column is in, as GPTQ's `g_idx` does.
+    act_order: bool = False
 
     def __post_init__(self) -> None:
         name, written = _parse(self.value)
@@ -52,7 +62,7 @@ class QuantScheme:
         if twice := written.keys() & given.keys():
             raise InvalidConfigError(f"`{min(twice)}` is given both in {self.value!r} and as an argument")
         if name not in VALUES and name not in PRESETS:
-            known = ", ".join([*VALUES, *PRESETS])
+            known = ", ".join(VALUES | PRESETS)
             raise InvalidConfigError(f"{name!r} is not a kind of quantized value or a preset; choose from {known}")
         chosen = {"value": name} | _DEFAULTS | PRESETS.get(name, {}) | written | given
         chosen |= {"block": _canonical(chosen["block"]), "scale": _scale_name(chosen["scale"])}
@@ -63,17 +73,23 @@ class QuantScheme:
     def _check(self) -> None:
         if self.store not in ("u32", "native"):
             raise InvalidConfigError(f'store must be "u32" or "native", not {self.store!r}')
-        if not all(isinstance(getattr(self, flag), bool) for flag in _FLAGS):
-            raise InvalidConfigError("zero_point and tensor_scale are True or False; `from_parts` takes the arrays")
+        for flag, factors in _FLAGS.items():
+            if not isinstance(given := getattr(self, flag), bool | str) or given not in (False, *factors):
+                others = "".join(f", or {each!r}" for each in factors if each is not True)
+                raise InvalidConfigError(f"{flag} is True or False{others}; `from_parts` takes the arrays")
+        lengths = [each for each in _as_sequence(self.block) if each != 1]
         if self.value in FIXED:
-            lengths = [each for each in (self.block if isinstance(self.block, tuple) else [self.block]) if each != 1]
-            options = (lengths, self.scale, self.store, self.zero_point, self.tensor_scale)
-            if options != ([PRESETS[self.value]["block"]], "f16", "u32", False, False):
+            options = (lengths, self.scale, self.store, any(getattr(self, flag) for flag in _FLAGS))
+            if options != ([FIXED[self.value].block], "f16", "u32", False):
                 raise InvalidConfigError(f"{self.value} has a block length, scales and offsets of its own")
-        elif VALUES[self.value].float and self.zero_point:
+            return
+        values = VALUES[self.value]
+        if (values.float or values.table) and self.zero_point:
             raise InvalidConfigError(f"zero points are for integer values, not {self.value}")
-        elif self.store == "native" and VALUES[self.value].bits < 8 and not VALUES[self.value].float:
+        if self.store == "native" and values.bits < 8 and not values.float:
             raise InvalidConfigError(f'{self.value} has no native type; use store="u32"')
+        if self.act_order and (len(lengths) != 1 or lengths[0] is None):
+            raise InvalidConfigError("act_order needs blocks of a given length, along one axis")
 
     def _options(self) -> dict[str, Any]:
         """Those that its value alone does not imply."""
@@ -106,7 +122,7 @@ def _parse(text: object) -> tuple[str, dict[str, Any]]:
         elif key == "block" and re.fullmatch(r"(\d{1,9}|all)([x×](\d{1,9}|all))*|none", item):
             lengths = () if item == "none" else re.split("[x×]", item)
             options[key] = tuple(None if each == "all" else int(each) for each in lengths) or None
-        elif key in ("scale", "store"):
+        elif key in ("scale", "store") or item in _FLAGS.get(key, ()):
             options[key] = item
         else:
             raise InvalidConfigError(
@@ -159,7 +175,7 @@ def format_of(scheme: QuantScheme) -> Format:
     if scheme.value in FIXED:
         return FIXED[scheme.value]
     scales = Factor("scales", "scale", SCALES[scheme.scale])
-    factors = (scales, *[TENSOR_SCALE] * bool(scheme.tensor_scale), *[ZERO_POINTS] * scheme.zero_point)
+    factors = (scales, *(each[given] for flag, each in _FLAGS.items() if (given := getattr(scheme, flag))))
     return Format(scheme.value, VALUES[scheme.value], factors, str(scheme.store))
 
 
@@ -173,8 +189,12 @@ def blocks_of(scheme: QuantScheme, shape: Sequence[int]) -> tuple[int, ...]:
 
 def scheme_of(format: Format, blocks: tuple[int, ...]) -> QuantScheme:
     """The inverse of `format_of` and `blocks_of`."""
-    block = tuple(each or None for each in blocks) if any(blocks) else None
-    if format.name in FIXED:
+    # With no block, a preset would have its own.
+    block = tuple(each or None for each in blocks) if any(blocks) or format.name in PRESETS else None
+    if format.block:
         return QuantScheme(format.name, block)
-    flags = {"zero_point": ZERO_POINTS in format.factors, "tensor_scale": TENSOR_SCALE in format.factors}
+    flags: dict[str, Any] = {
+        flag: next((given for given, factor in factors.items() if factor in format.factors), False)
+        for flag, factors in _FLAGS.items()
+    }
     return QuantScheme(format.name, block, scale=str(format.factors[0].format), store=format.store, **flags)

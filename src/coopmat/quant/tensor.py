@@ -52,6 +52,14 @@ class Encoded(NamedTuple):
     @staticmethod
     def allocate(encoding: Encoding, shape: tuple[int, ...], reserve: Callable[[int], Memory]) -> Encoded:
         """With undefined contents, in memory from `reserve(nbytes)`."""
+        if (
+            isinstance(encoding.format, Format)
+            and encoding.format.values.codebook
+            and encoding.blocks[encoding.axis] == 1
+        ):
+            raise OperandValueError(
+                f"{encoding.format.name} codes several weights as one, so it is packed only along its blocks"
+            )
         axes, planes = sorted(range(len(shape)), key=lambda axis: axis == encoding.axis), []
         for plane in encoding.planes:
             sizes = encoding.plane_shape(plane, shape)

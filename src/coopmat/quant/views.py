@@ -103,6 +103,9 @@ class QuantizedView(EncodedView):
         With no `guard`, those past an edge are some finite number, which the other operand's zeros must cancel.
         """
         pattern, at = reader.Pattern(self.encoding, mask), self._coordinates(self._position(start))
+        if self.encoding.quantized.values.codebook:
+            factors = self.fetch_factors(start, mask, guard)
+            return reader.Weights(reader.look_up(factors, self._storage.planes, at, guard), factors)
         planes = list(zip(self._storage.planes, self.encoding.quantized.values.widths, strict=False))[staged:]
         codes = reader.Codes(pattern, tuple(reader.fetch_words(pattern, *plane, at, guard) for plane in planes))
         return reader.Weights(codes, self.fetch_factors(start, mask, guard))
@@ -112,10 +115,13 @@ class QuantizedView(EncodedView):
         widths = self.encoding.quantized.values.widths
         count = 32 // widths[0]
         whole, planes = self.fetch(start, lanes * count - 1, guard), []
+        factors = replace(whole.factors, lanes=tuple(range(0, lanes * count, count)))
+        if isinstance(whole.codes, reader.LookedUp):
+            return reader.Weights(whole.codes.by_lanes(count), factors)
         for bits, (words, _) in zip(widths, whole.codes.planes, strict=True):
             planes.append(reader.Words((cm.bitcast(cm.vector(words), f"u{count * bits}").astype("u32"),)))
         codes = reader.Codes(reader.Pattern(self.encoding, count - 1), tuple(planes))
-        return reader.Weights(codes, replace(whole.factors, lanes=tuple(range(0, lanes * count, count))))
+        return reader.Weights(codes, factors)
 
     def fetch_factors(self, start: Position, mask: int, guard: Any) -> reader.Factors:
         planes = self._storage.planes[len(self.encoding.quantized.values.widths) :]
