@@ -87,7 +87,7 @@ def _in_order(field: Bytes, bits: int, run: int) -> Bytes:
 def _fields(words: Bytes, bits: int, count: int) -> Bytes:
     """The lowest `count` fields of each word, in a row for each block."""
     fields = words[..., None] >> np.arange(0, bits * count, bits, dtype=words.dtype) & (1 << bits) - 1
-    return fields.astype(np.uint8).reshape(len(words), -1)
+    return np.asarray(fields, np.uint8).reshape(len(words), -1)
 
 
 def _packed(fields: Bytes, bits: int) -> Bytes:
@@ -180,7 +180,7 @@ def _q6_k(blocks: Bytes) -> list[Bytes]:
 
 def _without_negative_zeros(codes: Bytes) -> Bytes:
     """GGUF reads the e2m1 code of -0 as +0. Adding 7 to a magnitude carries into the sign's place unless it is 0."""
-    return codes & ((codes & 0x77) + 0x77 | 0x77)
+    return np.asarray(codes & ((codes & 0x77) + 0x77 | 0x77))
 
 
 @_as()
@@ -246,11 +246,11 @@ def _signed(unit: float, *magnitudes: int) -> tuple[float, ...]:
 
 def _with_parity(signs: Bytes) -> Bytes:
     """Seven signs imply the eighth, since an even number are negative."""
-    return signs | np.bitwise_count(signs) << 7
+    return np.asarray(signs | np.bitwise_count(signs) << 7)
 
 
 def _odd(scales: Bytes) -> Bytes:
-    return (2 * scales + 1).astype(np.uint8)
+    return np.asarray(2 * scales + 1, np.uint8)
 
 
 _IQ2 = _signed(1 / 8, 8, 25, 43, 0)

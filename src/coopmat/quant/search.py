@@ -264,12 +264,8 @@ def choose_factors(
         importance = np.ones(1, np.float32)
     counts = None if importance is None else _as_rows(np.broadcast_to(importance, weights.shape), lengths, grid)
     searched = [each for each in format.factors if each.name != "tensor_scale"]
-    given = (
-        []
-        if format.block
-        else [start["scales"], start.get("tensor_scale", 1), *(start[each.name] for each in searched[1:])]
-    )
-    given = [np.broadcast_to(np.asarray(each, np.float32), grid).reshape(-1) for each in given]
+    plain = [start["scales"], start.get("tensor_scale", np.ones(1)), *(start[each.name] for each in searched[1:])]
+    given = [] if format.block else [np.broadcast_to(each.astype(np.float32), grid).reshape(-1) for each in plain]
 
     @np.errstate(all="ignore")
     def search(own: slice) -> list[Numbers]:
