@@ -43,6 +43,7 @@ from coopmat.quant.scheme import QuantScheme
 from coopmat.runtime import Device, device, devices, simulator
 from coopmat.targets import Feature, MmaConfig, Target
 from coopmat.targets import as_target as target
+from coopmat.tiles import Tile, blocks, dot, pipeline
 
 __all__ = [
     "Array",
@@ -64,14 +65,17 @@ __all__ = [
     "Spec",
     "Strategy",
     "Target",
+    "Tile",
     "UnavailableError",
     "asarray",
     "bfloat16",
+    "blocks",
     "bool_",
     "contiguous",
     "dequantize",
     "device",
     "devices",
+    "dot",
     "empty",
     "float8_e4m3",
     "float8_e5m2",
@@ -85,6 +89,7 @@ __all__ = [
     "kernel",
     "load",
     "matmul",
+    "pipeline",
     "plan",
     "prepare",
     "quantize",

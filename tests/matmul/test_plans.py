@@ -14,7 +14,7 @@ from products import assert_product, random
 import coopmat as cm
 from coopmat import cache
 from coopmat.launch import specialization
-from coopmat.library.gemm import tuner
+from coopmat.library.gemm.planning import tuner
 
 
 def hopper(m, n, k, dtype="bf16", **options):

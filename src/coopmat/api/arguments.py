@@ -16,6 +16,7 @@ from coopmat.library.gemm.precision import Precision
 from coopmat.library.gemm.problem import result_shape
 from coopmat.quant.tensor import Encoded, Matrix, is_quantized
 from coopmat.runtime import Device, Tensor
+from coopmat.tiles.dot.types import operand_types
 
 
 class Arguments(NamedTuple):
@@ -59,9 +60,7 @@ class Arguments(NamedTuple):
         addend = tensors["c"].dtype if "c" in tensors else None
         if is_number(c) and isinstance(number := as_number(c), float) and not number.is_integer():
             addend = float32
-        a, b = precisions.operand_types(
-            *(None if is_quantized(tensors[name]) else tensors[name].dtype for name in "ab")
-        )
+        a, b = operand_types(*(None if is_quantized(tensors[name]) else tensors[name].dtype for name in "ab"))
         return precisions.resolve(a, b, result, total, self.precision, addend, self.epilogue is not None)
 
     def factors(self, precision: Precision, c: Any) -> tuple[Number, Number]:

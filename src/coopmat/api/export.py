@@ -13,18 +13,18 @@ from coopmat.ir import ViewType
 from coopmat.launch.compiled import CompiledKernel
 from coopmat.launch.manifest import Manifest, longest_axis, numbered, write
 from coopmat.library.gemm.formulas import Size
-from coopmat.library.gemm.pipeline import Pipeline
 from coopmat.library.gemm.problem import Operands
+from coopmat.library.gemm.sequence import LaunchSequence
 from coopmat.quant.tensor import EncodedType
 
 __all__ = ["CompiledKernel", "export_plan"]  # old pickles look for the first here
 
 
-def export_plan(pipeline: Pipeline, folder: str | os.PathLike[str]) -> Path:
+def export_plan(pipeline: LaunchSequence, folder: str | os.PathLike[str]) -> Path:
     return write(folder, _describe_plan(pipeline))
 
 
-def _describe_plan(pipeline: Pipeline) -> Manifest:
+def _describe_plan(pipeline: LaunchSequence) -> Manifest:
     manifest = Manifest(pipeline.target, f"{pipeline.strategy.name} for {pipeline.sizes}")
     scratch = [*(each for each, _ in pipeline.copies.values()), pipeline.sums]
     types = {each.name: each.type for each in scratch if each is not None}
@@ -47,7 +47,7 @@ def _one_matrix(stack: ViewType) -> ViewType:
     return replace(type, encoding=type.encoding.with_axes([1, 2])) if isinstance(type, EncodedType) else type
 
 
-def _declare_operands(manifest: Manifest, pipeline: Pipeline) -> Operands:
+def _declare_operands(manifest: Manifest, pipeline: LaunchSequence) -> Operands:
     problem, adds = pipeline.problem, pipeline.problem.epilogue.adds
     names = ["c"] * adds + [f"epilogue_args[{number}]" for number in range(len(problem.extras) - adds)]
     extras = list(zip(names, problem.extras, problem.epilogue.broadcasts, strict=True))

@@ -18,21 +18,21 @@ from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueErr
 from coopmat.lang.trace.watch import key_of
 from coopmat.launch import repeats
 from coopmat.launch.frameworks import Recognizer
-from coopmat.library.gemm import planner, tuner
-from coopmat.library.gemm.pipeline import Pipeline
+from coopmat.library.gemm.planning import planner, tuner
 from coopmat.library.gemm.problem import Operands, Problem
+from coopmat.library.gemm.sequence import LaunchSequence
 from coopmat.library.gemm.strategy import Strategy
 from coopmat.quant.scheme import scheme_of
 from coopmat.quant.tensor import encoding_of
 from coopmat.runtime import Device
 from coopmat.targets import Target, as_target
 
-_pipelines: Recent[Pipeline] = Recent(1024)
+_pipelines: Recent[LaunchSequence] = Recent(1024)
 # The defaults of `alpha`, `beta` and `epilogue_args`, to test by identity. An equal object only makes a longer key.
 _ONE, _NOTHING = 1, ()
 
 
-def _choose(strategy: str | Strategy, call: Call) -> Pipeline:
+def _choose(strategy: str | Strategy, call: Call) -> LaunchSequence:
     problem, sizes, target, device = call.problem(), call.operands.sizes, call.target, call.device
     if not isinstance(strategy, str | Strategy):
         raise InvalidConfigError(f"strategy must be a name or a `coopmat.Strategy`, not {type(strategy).__name__}")
@@ -40,7 +40,7 @@ def _choose(strategy: str | Strategy, call: Call) -> Pipeline:
         raise InvalidConfigError('"tuned" times candidates, so it needs real operands on a device')
     tunes = strategy == "tuned" and all(sizes)
 
-    def design() -> Pipeline:
+    def design() -> LaunchSequence:
         if tunes and device is not None:
             return tuner.recall(problem, sizes, device) or tuner.tune(problem, call.operands, device, call.stream)
         if strategy in ("auto", "tuned"):
@@ -54,7 +54,7 @@ def _choose(strategy: str | Strategy, call: Call) -> Pipeline:
     return pipeline if problem.epilogue.function is None else replace(pipeline, problem=problem)
 
 
-def _run(pipeline: Pipeline, call: Call, key: list[Any], items: Sequence[Any], has_out: bool) -> Any:
+def _run(pipeline: LaunchSequence, call: Call, key: list[Any], items: Sequence[Any], has_out: bool) -> Any:
     operands, device = call.operands, call.device
     assert device is not None
     if operands.out.size:
@@ -117,7 +117,7 @@ def matmul(
 class Plan:
     """A product's kernels, chosen once. Call it with operands of the same types and layouts, of any size."""
 
-    def __init__(self, pipeline: Pipeline, call: Call, given: Arguments, requested: str | Strategy) -> None:
+    def __init__(self, pipeline: LaunchSequence, call: Call, given: Arguments, requested: str | Strategy) -> None:
         self._pipeline, self._requested = pipeline, requested
         self._settings = given._replace(
             a=None, b=None, c=None, epilogue_args=(), out=None, out_dtype=call.precision.result, device=call.device

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Protocol, get_args
+from typing import Any, Protocol, get_args
 
 from coopmat.dtypes import bfloat16, float16, float32, uint16
 from coopmat.errors import CompileError, TargetLimitError
 from coopmat.ir import Buffer, Type, Variable, ops
+from coopmat.lang.blocks import Block, team
 from coopmat.lang.context import builder, current
 from coopmat.lang.functions import bitcast
 from coopmat.lang.values import Scalar, Value, as_node
@@ -67,7 +68,20 @@ def _read_modify_write(name: ops.AtomicOperator) -> _Update:
     return function
 
 
-atomic_add = _read_modify_write("add")
+def atomic_add(
+    view: View | Block, index: Any, value: Scalar | None = None, *, order: ops.MemoryOrder = "relaxed"
+) -> Any:
+    """Atomically adds `value` to `view[index]`, and returns the old element.
+
+    `atomic_add(block, tile)` adds each element of a tile, relaxed, and returns nothing.
+    """
+    if not isinstance(view, Block):
+        return _atomic("add", view, index, value, order)  # type: ignore[arg-type]
+    if value is not None or order != "relaxed":
+        raise CompileError("a tile is added to a block by `atomic_add(block, tile)`, with no index and no order")
+    return team().write(view, index, adds=True)
+
+
 atomic_min = _read_modify_write("minimum")
 atomic_max = _read_modify_write("maximum")
 atomic_and = _read_modify_write("and")

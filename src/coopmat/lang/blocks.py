@@ -41,10 +41,16 @@ def team() -> Team:
     return found
 
 
-def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+def as_sizes(shape: int | Sequence[int]) -> tuple[int, ...]:
     sizes = tuple(operator.index(simplify(size)) for size in (shape if isinstance(shape, Sequence) else [shape]))
-    if len(sizes) not in (1, 2) or min(sizes) < 1:
-        raise CompileError(f"a block or tile has one or two positive sizes, not {sizes}")
+    if min(sizes, default=0) < 1:
+        raise CompileError(f"a block's or a tile's sizes must be positive, not {sizes}")
+    return sizes
+
+
+def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    if len(sizes := as_sizes(shape)) > 2:
+        raise CompileError(f"a block or a tile has one or two axes, not {len(sizes)}")
     return sizes
 
 

@@ -119,6 +119,11 @@ class Trace:
         value.facts = known
         return self._leaves.setdefault(ops.attributes(value), value)
 
+    @property
+    def leaves(self) -> list[ops.Value]:
+        """The builtins and launch parameters that have been asked for."""
+        return list(self._leaves.values())
+
     def builtin(self, name: Any, count: int) -> ops.Value:
         return self.leaf(ops.Builtin(INT32, name), Facts(0, count - 1))
 

@@ -18,7 +18,7 @@ from coopmat.lang.subgroups import REDUCTIONS, subgroup_shuffle_xor
 from coopmat.lang.trace.activation import traced
 from coopmat.lang.trace.state import STATIC
 from coopmat.lang.transfers import Registers
-from coopmat.lang.values import Collective, Index, Scalar, Value, as_index, as_node, describe, unify
+from coopmat.lang.values import Index, Scalar, TwoFormed, Value, as_index, as_node, describe, unify
 from coopmat.lang.views import View
 from coopmat.lang.workgroup import subgroup_id, subgroup_size
 from coopmat.targets import Feature, LaneLayout, MmaConfig, Role
@@ -176,7 +176,7 @@ def _corner(view: View, row: Index, column: Index) -> tuple[Index, ...]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fragment(Collective):
+class Fragment(TwoFormed):
     """A matrix held across a subgroup. Operators and math functions work on each element."""
 
     _type: FragmentType = field(metadata=STATIC)

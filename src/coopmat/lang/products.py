@@ -150,14 +150,14 @@ class Accumulator(Traced):
         config = self._type.config
         left: ops.Value | ops.SharedOperand
         if isinstance(a, View):
-            left = _shared_operand(a, config.a, depth_axis=1)
+            left = shared_operand(a, config.a, depth_axis=1)
         else:
             left = vector(_expect(a, config.a)._registers)._node
-        right = _shared_operand(b, config.b, depth_axis=0)
+        right = shared_operand(b, config.b, depth_axis=0)
         builder().emit(ops.WarpgroupMulAdd(config, self._buffer, left, right, as_condition(accumulate)))
 
 
-def _shared_operand(view: object, type: FragmentType, depth_axis: int) -> ops.SharedOperand:
+def shared_operand(view: object, type: FragmentType, depth_axis: int) -> ops.SharedOperand:
     if not isinstance(view, View) or not isinstance(storage := view._storage, Swizzled) or view.ndim != 2:
         raise CompileError(f"wgmma reads a matrix made by `shared(..., swizzle=...)`, not {describe(view)}")
     rank = len(storage.shape)

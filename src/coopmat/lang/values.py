@@ -161,7 +161,16 @@ class Elementwise(Traced):
 
 
 class Collective(Elementwise, ABC):
-    """Many values across a subgroup, to which a function of values can be applied."""
+    """Many values across several threads, to which a function of values can be applied."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any: ...
+
+
+class TwoFormed(Collective):
+    """A fragment, which the driver may hold or whose layout may be known."""
 
     __slots__ = ()
 
@@ -169,14 +178,11 @@ class Collective(Elementwise, ABC):
     _is_opaque: bool
 
     @abstractmethod
-    def _apply(self, function: Callable[..., Any], operands: Sequence[Any]) -> Any: ...
-
-    @abstractmethod
-    def _spread(self) -> Collective:
+    def _spread(self) -> TwoFormed:
         """The same values in registers of known layout."""
 
     @abstractmethod
-    def _settled(self) -> Collective:
+    def _settled(self) -> TwoFormed:
         """The same values in the form that the matrix unit takes."""
 
 

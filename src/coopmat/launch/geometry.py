@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from coopmat import ir
@@ -15,14 +14,6 @@ from coopmat.targets import Target
 Shape = int | Sequence[int]
 # A grid, or the request for one that fills the device once.
 GridRequest = Grid | Literal["resident"]
-
-
-def trace_by_default(trace: Callable[[ir.Geometry], ir.Kernel], geometry: ir.Geometry, target: Target) -> ir.Kernel:
-    """Picks the workgroup of a kernel that was launched with neither `workgroup=` nor `subgroups=`, and traces it.
-
-    `geometry` holds the launch's other options. The choice is kept with the compiled code.
-    """
-    return trace(replace(geometry, workgroup=(target.subgroup_size, 1, 1)))
 
 
 def as_three(sizes: Any, name: str) -> Grid:

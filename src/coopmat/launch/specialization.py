@@ -11,11 +11,12 @@ from coopmat import ir
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
 from coopmat.lang.trace.tracing import run_time_arguments, trace
-from coopmat.launch.geometry import GridRequest, trace_by_default
+from coopmat.launch.geometry import GridRequest
 from coopmat.launch.keys import Key
 from coopmat.quant.tensor import Matrix, flatten, planes_of, with_planes
 from coopmat.runtime import Device, Origin, Program, Routine
 from coopmat.targets import Target
+from coopmat.tiles.kernels import trace_kernel
 
 _programs: Recent[Program] = Recent(1024)
 
@@ -54,12 +55,11 @@ class Specialization:
         count = len(self.arguments) - len(self.keywords)
         keywords = dict(zip(self.keywords, self.arguments[count:], strict=True))
 
-        def trace_with(geometry: ir.Geometry) -> ir.Kernel:
-            return trace(self.function, self.arguments[:count], target, geometry, keywords, fast_math=self.fast_math)
+        def tracer(geometry: ir.Geometry, run: Any) -> ir.Kernel:
+            arguments = self.arguments[:count]
+            return trace(self.function, arguments, target, geometry, keywords, fast_math=self.fast_math, run=run)
 
-        if self.default_workgroup:
-            return trace_by_default(trace_with, self.geometry, target)
-        return trace_with(self.geometry)
+        return trace_kernel(tracer, target, self.geometry, picks_workgroup=self.default_workgroup)
 
     def load(self, device: Device) -> Program:
         def make() -> Program:

@@ -16,7 +16,7 @@ from coopmat.lang.trace.containers import cannot_change
 from coopmat.lang.trace.jumps import Exit
 from coopmat.lang.trace.slots import Slot, Slotted
 from coopmat.lang.trace.state import MismatchError, Place, State, common_type, is_number, same, seal, take_apart
-from coopmat.lang.values import Collective, Value, as_node
+from coopmat.lang.values import TwoFormed, Value, as_node
 
 # The place of a function's or an expression's result.
 RESULT = "the result"
@@ -96,7 +96,7 @@ def _merge(place: Place, items: list[Any], exits: Sequence[Exit], state: State) 
         return first
     if any(isinstance(item, Slotted) for item in items):
         return _merge_in_slot(items, exits)
-    if all(isinstance(item, Collective) for item in items):
+    if all(isinstance(item, TwoFormed) for item in items):
         items = _in_one_form(items, exits)
     pieces = [piece for item, exit in zip(items, exits, strict=True) if (piece := take_apart(item, exit.state))]
     if not pieces:
@@ -132,7 +132,7 @@ def _merge_in_slot(items: list[Any], exits: Sequence[Exit]) -> object:
     return slot.read()
 
 
-def _in_one_form(fragments: list[Collective], exits: Sequence[Exit]) -> list[Collective]:
+def _in_one_form(fragments: list[TwoFormed], exits: Sequence[Exit]) -> list[TwoFormed]:
     """An opaque fragment has two forms, and paths must agree on one."""
     if len({each._is_opaque for each in fragments}) == 1:
         return fragments
@@ -166,7 +166,7 @@ class Carried:
             if slot := item._first_slot():
                 self._slots[path] = slot
             return item
-        if isinstance(item, Collective):
+        if isinstance(item, TwoFormed):
             item = item._settled()
         if isinstance(item, Value) or (is_number(item) and len(path) == 1):
             self._variables[path] = _variable(path[0], common_type([item]))
@@ -224,7 +224,7 @@ class Carried:
                 return
             self._replaced.add(path)
             self._right = False
-        if isinstance(entry, Collective) and isinstance(item, Collective):
+        if isinstance(entry, TwoFormed) and isinstance(item, TwoFormed):
             item = item._settled() if entry._is_opaque else item._spread()
         if (before := take_apart(entry, self._entry)) is not None:
             if (after := take_apart(item, state)) is None or after.form != before.form:

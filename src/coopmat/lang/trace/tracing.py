@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import re
 import traceback
 from abc import ABC, abstractmethod
@@ -91,8 +92,12 @@ def trace(
     keywords: Mapping[str, object] | None = None,
     *,
     fast_math: bool = False,
+    run: Callable[[Callable[[], None]], None] = operator.call,
 ) -> ir.Kernel:
-    """The validated IR of `function(*arguments, **keywords)`. Run-time arguments are numbered in that order."""
+    """The validated IR of `function(*arguments, **keywords)`. Run-time arguments are numbered in that order.
+
+    `run` is handed that call, to make it as often and wherever it likes.
+    """
     _check_geometry(geometry, target)
     keywords = keywords or {}
     code = function.__code__
@@ -107,12 +112,14 @@ def trace(
     try:
         inputs = iter([_declare(state, number, name, type, home) for number, (name, type) in enumerate(declared)])
         values = [_fill_in(item, inputs) for _, item in given]
-        result = traced(function)(
-            *values[: len(arguments)], **dict(zip(keywords, values[len(arguments) :], strict=True))
-        )
+
+        def body() -> None:
+            named = dict(zip(keywords, values[len(arguments) :], strict=True))
+            if traced(function)(*values[: len(arguments)], **named) is not None:
+                raise CompileError("a kernel returns nothing; write results to an array argument")
+
+        run(body)
         check_sealed()
-        if result is not None:
-            raise CompileError("a kernel returns nothing; write results to an array argument")
     except Exception as error:
         located = _locate_error(error, state, home)
         raise located from (error.__cause__ if located is error else error)

@@ -13,7 +13,7 @@ from coopmat.library.gemm.algorithm import Algorithm
 from coopmat.library.gemm.batches import matrix_of
 from coopmat.library.gemm.epilogue import Epilogue, Output
 from coopmat.library.gemm.formulas import Size, divide_up
-from coopmat.library.gemm.schedule import Schedule, Work, workgroup_number
+from coopmat.library.gemm.schedule import Schedule, workgroup_number
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,7 @@ class Naive(Algorithm):
         return {"tile": "one dot product for each thread"}
 
     def run(self, a: View, b: View, output: Output) -> None:
-        self.schedule.each(a, b, output, self._dot, None)
-
-    def _dot(self, work: Work, state: None) -> None:
+        (work,) = self.schedule.works(a, b, output)
         row, column = work.top + cm.local_id(1), work.left + cm.local_id(0)
         if row < work.a.shape[0] and column < work.b.shape[0]:
             total = cm.cast(0, self.dtype)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from coopmat import lang as cm
 from coopmat.errors import CompileError
-from coopmat.lang import Fragment, FragmentType, Value, View
+from coopmat.lang import Value, View
+from coopmat.lang.blocks import Block
 from coopmat.lang.conversions import working_type
 from coopmat.lang.trace.activation import traced
-from coopmat.lang.values import Index, describe, elementwise
+from coopmat.lang.values import Index, describe
 from coopmat.library.gemm.batches import matrix_of
+from coopmat.tiles.tile import Tile, lazily, read_late
 
 
 @dataclass(frozen=True)
@@ -61,33 +62,35 @@ class Output:
         ]
         self.view.store((row, column), self.finish(total, inputs), axis=axis)
 
-    def store_fragment(self, total: Fragment, row: Index, column: Index, *, checked: bool) -> None:
-        self.finish(total, self.inputs(total.type, row, column)).store(self.view, row, column, checked=checked)
+    def read_ahead(self, corner: tuple[Index, Index], shape: tuple[int, int]) -> dict[int, Tile]:
+        """The extra arguments that are mere rows or columns, by their numbers. They can wait in registers."""
+        vectors = [number for number, axes in enumerate(self.epilogue.broadcasts) if any(axes)]
+        return {
+            each: self._block(each, corner, shape).read() for each in vectors if isinstance(self.extras[each], View)
+        }
 
-    def inputs(
-        self, type: FragmentType, row: Index, column: Index, early: Sequence[Any] = (), *, only_vectors: bool = False
-    ) -> list[Any]:
-        """The extra arguments for a fragment's place.
+    def _block(self, number: int, corner: tuple[Index, Index], shape: tuple[int, ...]) -> Block:
+        extra, axes = self.extras[number], self.epilogue.broadcasts[number]
+        assert isinstance(extra, View)
+        start = [0 if flat else index for flat, index in zip(axes, corner, strict=True)]
+        return extra.block(start, [1 if flat else size for flat, size in zip(axes, shape, strict=True)])
 
-        A bias is small enough to be read ahead with `only_vectors`, and handed back later as `early`.
-        """
-        inputs: list[Any] = []
-        for number, (extra, broadcast) in enumerate(zip(self.extras, self.epilogue.broadcasts, strict=True)):
-            if early and early[number] is not None:
-                inputs.append(early[number])
-            elif not isinstance(extra, View):
-                inputs.append(extra)
-            elif only_vectors and not any(broadcast):
-                inputs.append(None)
-            else:
-                axes = [axis for axis in (0, 1) if broadcast[axis]]
-                piece = functools.reduce(FragmentType.reduced, axes, type.astype(extra.dtype))
-                inputs.append(piece.load(extra, 0 if broadcast[0] else row, 0 if broadcast[1] else column))
-        return inputs
+    def write(self, total: Tile, corner: tuple[Index, Index], early: dict[int, Tile]) -> None:
+        """Finishes and writes a block of sums."""
+        inputs = [
+            early[number]
+            if number in early
+            else read_late(self._block(number, corner, total.shape))
+            if isinstance(extra, View)
+            else extra
+            for number, extra in enumerate(self.extras)
+        ]
+        result = total if self.alpha is None else lazily(self._finish_lanes, total, *inputs)
+        self.view.block(corner, total.shape).write(result)
 
-    def finish(self, total: Any, inputs: Sequence[Any]) -> Any:
-        """The result for a value or fragment of sums, not yet rounded."""
-        return total if self.alpha is None else elementwise(self._finish_lanes)(total, *inputs)
+    def finish(self, total: Value, inputs: Sequence[Value]) -> Value:
+        """The result for a sum or a vector of them, not yet rounded."""
+        return total if self.alpha is None else self._finish_lanes(total, *inputs)
 
     def _finish_lanes(self, total: Value, *inputs: Value) -> Value:
         lanes = range(len(total))

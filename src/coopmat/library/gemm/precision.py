@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from coopmat import dtypes
-from coopmat.dtypes import DType, as_dtype, bfloat16, bool_, float16, float32, float64, int32, tfloat32, uint32
+from coopmat.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, tfloat32, uint32
 from coopmat.errors import InvalidConfigError, OperandTypeError
 from coopmat.lang.conversions import working_type
+from coopmat.tiles.dot.types import are_bytes, common_type, factor_types, result_type
 
 
 @dataclass(frozen=True)
@@ -22,35 +21,6 @@ class Precision:
     promotes: bool
     # The type of `alpha * sum + beta * c`, which the epilogue sees.
     epilogue: DType
-
-
-PROMOTION_DEPTH = 128
-
-
-def _significand_bits(dtype: DType) -> int:
-    return dtype.mantissa_bits + 1 if dtype.is_float else dtype.bits
-
-
-def _holds(wide: DType, narrow: DType) -> bool:
-    return wide.exponent_bits >= narrow.exponent_bits and _significand_bits(wide) >= _significand_bits(narrow)
-
-
-def common_type(a: DType, b: DType) -> DType:
-    """The narrowest type of at least 16 bits that holds both, or NumPy's choice where none does."""
-    if a.is_integer and b.is_integer:
-        return as_dtype(np.result_type(a.numpy, b.numpy))
-    return next((each for each in (float16, bfloat16, float32) if _holds(each, a) and _holds(each, b)), float64)
-
-
-def operand_types(a: DType | None, b: DType | None) -> tuple[DType, DType]:
-    """What the operands count as, where None is a quantized one: it takes the other's type if that is a wide float."""
-    if a and b:
-        return a, b
-    other = a or b or float32
-    if other is bool_:
-        return other, other
-    common = other if other.is_float and other.bits >= 16 else float32
-    return common, common
 
 
 def resolve(
@@ -68,10 +38,7 @@ def resolve(
     if bool_ in (a, b, out):
         raise OperandTypeError("matmul does not take or give bools; convert them to an integer type")
     common, fast = common_type(a, b), precision == "fast"
-    bytewise = a.bits == b.bits == 8 and a.is_float == b.is_float
-    result = common
-    if bytewise:
-        result = float32 if a.is_float else int32 if a.is_signed or b.is_signed else uint32
+    bytewise, result = are_bytes(a, b), result_type(a, b)
     total = working_type(result)
     if out is not None and out.is_integer and total.is_integer and out.bits > total.bits:
         total = dtypes.integer(out.bits, signed=total.is_signed)
@@ -81,7 +48,7 @@ def resolve(
         total = working_type(out)
     if acc is not None:
         total = _check_sum(acc, common)
-    factors = [(a, b)] * bytewise + [(common, common)] * common.is_float
+    factors = factor_types(a, b)
     if common is float32 and fast:
         factors.insert(0, (tfloat32, tfloat32))
     promotes = bytewise and a.is_float and not fast

@@ -10,9 +10,9 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, NamedTuple, get_args
 
 from coopmat.errors import InvalidConfigError
-from coopmat.library.gemm.schedule import Order
 from coopmat.targets import Kind
 from coopmat.targets.nvidia import MAX_CLUSTER
+from coopmat.tiles.order import Order
 
 TILES: tuple[Kind, ...] = get_args(Kind)
 

@@ -16,14 +16,15 @@ from coopmat.lang.values import Index
 from coopmat.library.gemm.algorithm import Algorithm
 from coopmat.library.gemm.batches import matrix_of
 from coopmat.library.gemm.epilogue import Output
+from coopmat.library.gemm.finishing import Finisher, own_depth, share
 from coopmat.library.gemm.formulas import Size, divide_up, maximum, minimum
-from coopmat.library.gemm.panels import Finisher, at_most, fill_with_zeros, lanes_of, own_depth, pack, share, sweep
-from coopmat.library.gemm.request import Source
-from coopmat.library.gemm.sizing import MOST_STREAMED_ROWS
-from coopmat.library.gemm.stages import DEPTH
+from coopmat.library.gemm.planning.request import Source
+from coopmat.library.gemm.planning.sizing import MOST_STREAMED_ROWS
 from coopmat.quant import orders
 from coopmat.quant.views import QuantizedView
 from coopmat.targets import Target
+from coopmat.tiles.cores.panels import at_most, fill_with_zeros, lanes_of, pack, sweep
+from coopmat.tiles.slabs import DEPTH
 
 # Of the sums, and of the packed rows: each stays in the first-level cache.
 _BUFFER_BYTES = 16384

@@ -15,8 +15,8 @@ from coopmat.lang.values import Index
 from coopmat.library.gemm.algorithm import Algorithm
 from coopmat.library.gemm.epilogue import Output
 from coopmat.library.gemm.formulas import Size
-from coopmat.library.gemm.partials import add_up
-from coopmat.library.gemm.schedule import Block, Schedule, Work
+from coopmat.library.gemm.schedule import BlockShape, Schedule, Work
+from coopmat.library.gemv.partials import add_up
 
 State = TypeVar("State")
 
@@ -47,7 +47,7 @@ class Dot:
 @dataclass(frozen=True)
 class Matvec(Algorithm):
     # A workgroup's rows and vectors, and how much of K makes a step.
-    block: Block
+    block: BlockShape
     threads: int
 
     @property
@@ -66,7 +66,7 @@ class Matvec(Algorithm):
         return self._schedule.grid(batch, m, n, splits)
 
     def run(self, a: View, b: View, output: Output) -> None:
-        self._schedule.each(a, b, output, lambda work, _: self._multiply(work), None)
+        self._multiply(*self._schedule.works(a, b, output))
 
     @abstractmethod
     def _multiply(self, work: Work) -> None: ...

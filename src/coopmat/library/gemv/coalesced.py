@@ -9,10 +9,11 @@ from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
 from coopmat.lang.values import Index
-from coopmat.library.gemm.schedule import Work, within
+from coopmat.library.gemm.schedule import Work
 from coopmat.library.gemv.base import Dot, Matvec
 from coopmat.quant import orders
 from coopmat.quant.views import QuantizedView
+from coopmat.tiles.dot.runs import within
 
 # For each vector, a sum for each row.
 Sums = list[list[Value]]

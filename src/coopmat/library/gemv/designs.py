@@ -9,23 +9,29 @@ from coopmat.dtypes import float32
 from coopmat.ir.types import BUFFER_ALIGNMENT, VECTOR_LANES
 from coopmat.lang import cdiv
 from coopmat.lang.conversions import working_type
-from coopmat.library.gemm.costs import splits_with_room
-from coopmat.library.gemm.kits import require, require_shared_bytes, require_threads
-from coopmat.library.gemm.matrix_kits import config_for_runs
-from coopmat.library.gemm.partials import Partials
-from coopmat.library.gemm.request import Design, Request, Source
-from coopmat.library.gemm.runs import SPREAD_VECTORS, DenseProducts, Products, QuantizedProducts, SpreadProducts
-from coopmat.library.gemm.schedule import Block
-from coopmat.library.gemm.sizing import MOST_VECTORS
-from coopmat.library.gemm.stages import DEPTH, OUTER
+from coopmat.library.gemm.planning.costs import splits_with_room
+from coopmat.library.gemm.planning.dense import config_for_runs
+from coopmat.library.gemm.planning.request import (
+    Design,
+    Request,
+    Source,
+    require,
+    require_shared_bytes,
+    require_threads,
+)
+from coopmat.library.gemm.planning.sizing import MOST_VECTORS
+from coopmat.library.gemm.schedule import BlockShape
 from coopmat.library.gemv import simple
 from coopmat.library.gemv.base import Dot, Matvec
 from coopmat.library.gemv.coalesced import ByColumns, ByRows
 from coopmat.library.gemv.fragments import OnFragments
+from coopmat.library.gemv.partials import Partials
 from coopmat.quant import orders
 from coopmat.quant.encoding import SIDE
 from coopmat.targets import MmaConfig
 from coopmat.targets.nvidia import REGISTER_FILE
+from coopmat.tiles.dot.runs import SPREAD_VECTORS, DenseProducts, Products, QuantizedProducts, SpreadProducts
+from coopmat.tiles.slabs import DEPTH, OUTER
 
 _SIMPLE_THREADS = 64
 # So many threads on each processor hide the latency of memory.
@@ -68,10 +74,10 @@ def _simple(request: Request) -> tuple[Matvec, dict[str, object]]:
     (dot, inferred), lanes = _dot(request), request.target.subgroup_size
     threads = min(max(_SIMPLE_THREADS, lanes), request.target.max_workgroup_size)
     if request.strategy.reader == "workgroup_shared":
-        return simple.WorkgroupShared(Block(SIDE, 1, SIDE), threads, dot), inferred
+        return simple.WorkgroupShared(BlockShape(SIDE, 1, SIDE), threads, dot), inferred
     if request.strategy.reader == "subgroup":
-        return simple.Broadcasting(Block(SIDE * threads, 1, SIDE * lanes), threads, dot), inferred
-    return simple.Naive(Block(SIDE * threads, 1, SIDE), threads, dot), inferred
+        return simple.Broadcasting(BlockShape(SIDE * threads, 1, SIDE * lanes), threads, dot), inferred
+    return simple.Naive(BlockShape(SIDE * threads, 1, SIDE), threads, dot), inferred
 
 
 def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
@@ -82,7 +88,7 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
     if a.quantized:
         line = 8 if a.axis != DEPTH else min(32, 8 * BUFFER_ALIGNMENT // a.quantized.values.widths[0])
     block, share = (_column_sizes if by_columns else _row_sizes)(request, line)
-    block, share = Block(*(strategy.block or block)), strategy.register_tile or share
+    block, share = BlockShape(*(strategy.block or block)), strategy.register_tile or share
     teams, team = block.m // share[0], block.k // share[-1]
     require(
         len(share) == 2
@@ -98,7 +104,7 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
     return algorithm, inferred | {"block": tuple(block), "register_tile": share}
 
 
-def _row_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
+def _row_sizes(request: Request, line: int) -> tuple[BlockShape, tuple[int, ...]]:
     (batch, m, n, k), target = request.sizes, request.target
     vectors, small = _power_of_two(n, 1, MOST_VECTORS), target.software or target.serial
     threads = min(max(16 if small else 128, target.subgroup_size), target.max_workgroup_size)
@@ -112,10 +118,10 @@ def _row_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
         wanted = _BUSY_THREADS * target.processors // max(1, batch * cdiv(m, rows))
         team = min(_power_of_two(wanted, 64, threads), _power_of_two(k // line, 1, threads))
         lines = 1 if request.a.quantized else _power_of_two(k // (team * line), 1, 8 // rows)
-    return Block(threads // team * rows, vectors, team * lines * line), (rows, lines * line)
+    return BlockShape(threads // team * rows, vectors, team * lines * line), (rows, lines * line)
 
 
-def _column_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
+def _column_sizes(request: Request, line: int) -> tuple[BlockShape, tuple[int, ...]]:
     (_, m, n, k), target = request.sizes, request.target
     vectors, small = _power_of_two(n, 1, min(MOST_VECTORS, 64 // line)), target.software or target.serial
     room = min(target.max_shared_bytes, 32768) // (line * vectors * working_type(request.precision.sum).itemsize)
@@ -123,7 +129,7 @@ def _column_sizes(request: Request, line: int) -> tuple[Block, tuple[int, ...]]:
     teams = _power_of_two(cdiv(m, line), 1, min(8, threads))  # which read a whole cache line between them
     team = _power_of_two(k, 1, threads // teams)
     lines = 1 if small else _power_of_two(k // team, 1, 8)
-    return Block(teams * line, vectors, team * lines), (line, lines)
+    return BlockShape(teams * line, vectors, team * lines), (line, lines)
 
 
 def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
@@ -153,7 +159,7 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
         run = orders.lane_run(encoding) if encoding.order else min(16, orders.grain(encoding) // orders.ROW_LANES)
         products = (SpreadProducts if vectors == SPREAD_VECTORS else QuantizedProducts)(mma, (rows, vectors), run)
     settled = bool(encoding and encoding.settled)
-    algorithm = OnFragments(Block(rows, vectors, step), threads, products, occupancy, settled)
+    algorithm = OnFragments(BlockShape(rows, vectors, step), threads, products, occupancy, settled)
     return algorithm, {"block": block, "register_tile": (rows, step)}
 
 

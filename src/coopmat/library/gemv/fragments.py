@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from coopmat import lang as cm
 from coopmat.ir import Geometry
-from coopmat.library.gemm.partials import Partials
-from coopmat.library.gemm.runs import Products
 from coopmat.library.gemm.schedule import Work
 from coopmat.library.gemv.base import Matvec
+from coopmat.library.gemv.partials import Partials
+from coopmat.tiles.dot.runs import Products
 
 
 @dataclass(frozen=True)

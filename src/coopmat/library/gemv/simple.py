@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from coopmat import lang as cm
 from coopmat.lang import Value
 from coopmat.lang.values import Index
-from coopmat.library.gemm.schedule import Work, within
+from coopmat.library.gemm.schedule import Work
 from coopmat.library.gemv.base import Dot, Matvec
 from coopmat.quant.encoding import SIDE
+from coopmat.tiles.dot.runs import within
 
 Sums = tuple[Value, ...]
 

@@ -1,0 +1,1 @@
+"""The heuristics that choose a strategy and its sizes. No kernel imports them."""

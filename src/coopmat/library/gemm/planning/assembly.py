@@ -1,0 +1,172 @@
+"""Puts a unit and its operands together with the strategy's reader and loop, into a design that fits the target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from coopmat.errors import UnavailableError
+from coopmat.library.gemm.planning import sizing as sizes
+from coopmat.library.gemm.planning.costs import Sizing, shares_b
+from coopmat.library.gemm.planning.request import Design, Request, require, require_shared_bytes, require_threads
+from coopmat.library.gemm.planning.staging import Operand, reader_of
+from coopmat.library.gemm.schedule import BlockShape, Schedule
+from coopmat.library.gemm.tiled import Tiled
+from coopmat.targets import Feature
+from coopmat.targets.nvidia import MAX_CLUSTER, REGISTER_FILE, WARPGROUP_SIZE
+from coopmat.tiles.choices import Roles
+from coopmat.tiles.copies import ByThreads, Copy, Route, ThroughRegisters, Tma
+from coopmat.tiles.dot.fragments import Fragments
+from coopmat.tiles.dot.selection import WGMMA_SPARE_REGISTERS
+from coopmat.tiles.dot.sliced import Sliced
+from coopmat.tiles.dot.unit import Unit
+from coopmat.tiles.dot.warpgroups import Warpgroups
+from coopmat.tiles.joins import Join
+from coopmat.tiles.loops import Loop, Prefetching, Ring, Simple
+from coopmat.tiles.patterns import Crew, strided_apart
+from coopmat.tiles.specialized import Specialized, register_split
+from coopmat.tiles.stores import Writer
+
+# Each loop's class, and how many stages it has unless told.
+_LOOPS: dict[str, tuple[type[Loop], int]] = {
+    "simple": (Simple, 1),
+    "simple_unit": (Simple, 1),
+    "simple_vecmat": (Simple, 1),
+    "prefetching": (Prefetching, 1),
+    "double_buffering": (Ring, 2),
+    "double_unit": (Ring, 2),
+    "double_vecmat": (Ring, 2),
+    "ordered_double_buffering": (Ring, 2),
+    "multistage": (Ring, 3),
+    "specialized": (Specialized, 8),
+}
+# Memory serves the first stages together, so with more of them a sliced block's first product would start later.
+_SLICED_STAGES = 3
+
+
+class Parts(NamedTuple):
+    unit: Unit
+    a: Operand
+    b: Operand
+    # The options of a `Strategy` that would choose this unit again.
+    options: dict[str, object]
+    writer: Writer | None = None
+    join: Join | None = None
+    occupancy: int = 0
+
+
+class Candidate(NamedTuple):
+    sizing: Sizing
+    # The lengths along K to try for a stage, best first.
+    depths: Callable[[Sizing], list[int]]
+    parts: Callable[[Sizing, BlockShape], Parts]
+
+
+def check_reader(request: Request) -> None:
+    feature, target = reader_of(request).feature, request.target
+    if feature and not target.has(feature):
+        raise UnavailableError(f"{target.name} does not have {feature.value}")
+    if feature is Feature.TMA and not request.mappable:
+        raise UnavailableError("the arrays have too many axes, or too long ones, for TMA")
+
+
+def cluster_for(request: Request, block: BlockShape, *, decodes: bool = False) -> int:
+    """How many workgroups load B together."""
+    strategy, (_, m, n, _) = request.strategy, request.sizes
+    if decodes:  # B is then most of the traffic, so sharing it pays once there are many blocks
+        pays = strategy.loop == "specialized" and m % (2 * block.m) == 0 and n >= 4 * block.n >= 1024
+    else:
+        pays = shares_b(request, block[:2])
+    return strategy.cluster or (2 if pays else 1)
+
+
+def assemble(request: Request, sizing: Sizing, block: BlockShape, parts: Parts) -> Design:
+    strategy, target, unit = request.strategy, request.target, parts.unit
+    (kind, stages), reader = _LOOPS[strategy.loop], reader_of(request)
+    copies: tuple[Copy, Copy] = reader.a, reader.b
+    loaders, by_wgmma = (strategy.loaders or 0) * target.subgroup_size, isinstance(unit, Warpgroups)
+    roles = Roles(unit.threads, loaders, fences=by_wgmma, scratch_bytes=unit.shared_bytes)
+    schedule, loop = (
+        Schedule(block, strategy.order or ("row_major" if isinstance(unit, Sliced) else "grouped")),
+        kind((), True),
+    )
+    if kind is Specialized:
+        roles, schedule, copies = _specialized(request, sizing, parts, roles, schedule)
+        stages = _ring_length(request, sizing, parts, stages)
+        loop = Specialized((), weaves=not by_wgmma, only_wgmma=not unit.loads_itself)
+    if kind is Prefetching and isinstance(unit, Fragments):
+        waiting = (block.m + block.n) * block.k * request.a.dtype.itemsize // unit.threads // 4
+        copies = ThroughRegisters(strided_apart), ThroughRegisters(strided_apart)
+        loop = Prefetching((), True, 1 if parts.a.slab.coded or parts.b.slab.coded else unit.lookahead(target, waiting))
+    stages = strategy.stages or stages
+    slabs = (
+        replace(parts.a.slab, stages=1 if strategy.reader == "ordered" else stages),
+        replace(parts.b.slab, stages=stages),
+    )
+    loop = replace(loop, routes=tuple(map(Route, slabs, copies)))
+    settled = parts.a.slab.coded and parts.a.source.encoding is not None and parts.a.source.encoding.settled
+    algorithm = Tiled(
+        roles, schedule, loop, unit, parts.writer, parts.join, parts.occupancy, settled and unit.fetches_ahead
+    )
+    _check(request, algorithm)
+    inferred = {
+        "block": tuple(block), "order": schedule.order, "splits": sizing.splits, "stages": stages,
+        "loaders": roles.loaders // target.subgroup_size, "cluster": schedule.cluster,
+        "persistent": bool(schedule.resident), "joined": sizing.joined, **parts.options,
+    }  # fmt: skip
+    return Design(algorithm, strategy._with(inferred), parts.a.source, parts.b.source, sizing.cost)
+
+
+def _specialized(
+    request: Request, sizing: Sizing, parts: Parts, roles: Roles, schedule: Schedule
+) -> tuple[Roles, Schedule, tuple[Copy, Copy]]:
+    strategy, target, unit = request.strategy, request.target, parts.unit
+    require(strategy.loaders != 0, "specialized needs a subgroup that only loads")
+    cluster = cluster_for(request, schedule.block, decodes=isinstance(unit, Warpgroups) and unit.fetches_ahead)
+    require(
+        cluster <= MAX_CLUSTER and schedule.block.n % (8 * cluster) == 0, f"{cluster} workgroups cannot share B evenly"
+    )
+    if cluster > 1 and not target.has(Feature.CLUSTERS):
+        raise UnavailableError(f"{target.name} does not have clusters")
+    # Sliced blocks are sized for one wave, and their threads need no registers from the loaders.
+    is_sliced = isinstance(unit, Sliced)
+    loaders = roles.loaders or (target.subgroup_size if is_sliced else 0)
+    registers = register_split(target, unit.threads) if loaders in (0, WARPGROUP_SIZE) else None
+    loaders = loaders or (WARPGROUP_SIZE if registers or isinstance(unit, Warpgroups) else target.subgroup_size)
+    persistent = not is_sliced if strategy.persistent is None else strategy.persistent
+    if sizing.joined:
+        schedule = replace(schedule, joined=sizing.splits)
+    else:
+        schedule = replace(schedule, cluster=cluster, resident=max(target.processors, cluster) if persistent else 0)
+    bands = sizing.block[0] // sizing.share[0] if sizes.rests(sizing.block) and not unit.loads_itself else 1
+    copies = Tma(bands=bands), Tma(multicast=schedule.cluster)
+    return replace(roles, loaders=loaders, producers=1, registers=registers), schedule, copies
+
+
+def _ring_length(request: Request, sizing: Sizing, parts: Parts, most: int) -> int:
+    room = request.target.max_shared_bytes
+    if isinstance(parts.unit, Sliced):
+        most = _SLICED_STAGES
+    elif sizes.is_thin(sizing.block):  # its launch is short, and leaves room for the next to start beside it
+        room //= 2
+    room -= sum(each.shared_bytes for each in (parts.unit, parts.writer, parts.join) if each)
+    return max(2, min(most, room // (parts.a.slab.nbytes + parts.b.slab.nbytes + 16)))
+
+
+def _check(request: Request, algorithm: Tiled) -> None:
+    target, threads, roles = request.target, algorithm.geometry.threads, algorithm.roles
+    require_threads(target, threads)
+    require_shared_bytes(target, algorithm.shared_bytes)
+    if isinstance(algorithm.matrix_unit, Warpgroups):
+        require(threads % WARPGROUP_SIZE == 0, "with wgmma, loaders come in fours")
+        mma = algorithm.matrix_unit.mma
+        sums = mma.m * mma.n * mma.acc_dtype.bits // 32 // WARPGROUP_SIZE
+        require(
+            sums + WGMMA_SPARE_REGISTERS <= REGISTER_FILE // threads // 8 * 8,
+            f"{threads} threads have too few registers each for {mma}; choose a smaller block",
+        )
+    for slab, copy in algorithm.main_loop.routes:
+        if isinstance(copy, ByThreads) and copy.pattern:
+            # It raises if the threads cannot share this slab.
+            next(copy.pattern(slab, Crew(0, roles.loaders or roles.threads, target.subgroup_size)))

@@ -1,0 +1,170 @@
+"""The candidates that stage a quantized operand's codes rather than its weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+from coopmat.dtypes import float32
+from coopmat.lang import cdiv
+from coopmat.library.gemm.planning import dense
+from coopmat.library.gemm.planning import sizing as sizes
+from coopmat.library.gemm.planning.assembly import Candidate, Parts
+from coopmat.library.gemm.planning.costs import Sizing
+from coopmat.library.gemm.planning.request import Request, Source, require
+from coopmat.library.gemm.planning.staging import Operand, reader_of, source_for, swizzled
+from coopmat.library.gemm.schedule import BlockShape
+from coopmat.quant import orders
+from coopmat.targets import MmaConfig
+from coopmat.tiles.dot.decoding import DecodingWarpgroups
+from coopmat.tiles.dot.runs import QuantizedProducts
+from coopmat.tiles.dot.scaled import ScaledFragments, ScaledWarpgroups, configs_for_codes, grain
+from coopmat.tiles.dot.sliced import Sliced
+from coopmat.tiles.dot.unit import Factor, Unit
+from coopmat.tiles.joins import Join
+from coopmat.tiles.slabs import DEPTH
+
+# A multiprocessor has the registers for so many subgroups of a sliced block, and for so many sums in each.
+_SLICED_SUBGROUPS, _MOST_SLICED_SUMS = 16, 1024
+
+
+def staging_codes(request: Request) -> Iterator[Candidate] | None:
+    """None if the reader is to decode the operands."""
+    by_warpgroups = request.strategy.tile == "wgmma"
+    if pair := pair_config(request):
+        return (_scaled_warpgroups if by_warpgroups else _scaled_fragments)(request, pair)
+    if not request.a.quantized or reader_of(request).converts:
+        return None
+    if request.strategy.name == "specialized/tma/mma":
+        return _sliced(request)
+    return _decoding(request) if by_warpgroups else None
+
+
+def _factors(request: Request) -> list[Factor]:
+    return [Factor(each.dtype, False, each.encoding, each.axis, each.depth_extent) for each in (request.a, request.b)]
+
+
+def pair_config(request: Request) -> MmaConfig | None:
+    """An instruction of the strategy's kind that multiplies both operands' codes as they are, if there is one."""
+    if not (request.a.quantized or request.b.quantized) or request.precision.sum is not float32:
+        return None
+    configs = configs_for_codes(request.target, request.strategy.tile, _factors(request))
+    return next((each for each in configs if request.strategy.register_tile in (None, each.shape)), None)
+
+
+def _as(kind: type[Any], unit: Unit, **changes: Any) -> Unit:
+    result: Unit = kind(**{each.name: getattr(unit, each.name) for each in fields(unit)} | changes)
+    return result
+
+
+def _coded(original: Source, operand: Operand) -> Operand:
+    return Operand(original, replace(operand.slab, coded=True)) if original.encoding else operand
+
+
+def _of_codes(request: Request, parts: Parts, unit: Unit) -> Parts:
+    return parts._replace(unit=unit, a=_coded(request.a, parts.a), b=_coded(request.b, parts.b))
+
+
+def _is_forced(request: Request) -> bool:
+    return bool(request.strategy.block or request.strategy.subgroup_tile)
+
+
+def _scaled_fragments(request: Request, mma: MmaConfig) -> Iterator[Candidate]:
+    bytewise, per_byte = replace(request, a=request.a.codes, b=request.b.codes), 2 if mma._packs_pairs else 1
+    depths = [each * per_byte for each in dense.row_lengths(request) if each * 8 >= mma.k * mma.a_dtype.bits]
+    depths = [2 * mma.k, mma.k] if request.target.software else depths
+
+    def parts(sizing: Sizing, block: BlockShape) -> Parts:
+        plain = dense.fragment_parts(bytewise, mma, sizing, block)
+        shared = mma.k if mma.scale_dtype else math.gcd(block.k, *map(grain, _factors(request)))
+        return _of_codes(
+            request, plain, _as(ScaledFragments, plain.unit, promotes=False, grain=shared, leaves_constants=True)
+        )
+
+    # A block's sums need registers beside the running ones.
+    sizings = (
+        each for each in sizes.fragment_shapes(bytewise, mma) if _is_forced(request) or math.prod(each.share) <= 2048
+    )
+    return (Candidate(each, lambda _: depths, parts) for each in sizings)
+
+
+def _scaled_warpgroups(request: Request, mma: MmaConfig) -> Iterator[Candidate]:
+    bytewise, shared = replace(request, a=request.a.codes, b=request.b.codes), min(map(grain, _factors(request)))
+
+    def depths(sizing: Sizing) -> list[int]:
+        return [each for each in dense.warpgroup_depths(request, mma, sizing, promotes=True) if each <= shared]
+
+    def parts(sizing: Sizing, block: BlockShape) -> Parts:
+        require(shared % block.k == 0, "a stage must lie within one block of scales")
+        plain = dense.warpgroup_parts(bytewise, mma, sizing, block, promotes=True)
+        return _of_codes(request, plain, _as(ScaledWarpgroups, plain.unit, grain=block.k, leaves_constants=True))
+
+    sizings = (each for each in sizes.warpgroup_shapes(bytewise, mma) if _is_forced(request) or each.share[1] <= 128)
+    return (Candidate(each, depths, parts) for each in sizings)
+
+
+def _first_plane(request: Request, block: BlockShape) -> Operand:
+    """A quantized A as it is, and the slab of its first plane of codes."""
+    a = request.a
+    assert a.quantized is not None
+    block = block._replace(k=block.k * a.quantized.values.widths[0] // 8)
+    return _coded(a, swizzled(request, 0, block, a.codes, a.codes.dtype, DEPTH, 1))
+
+
+def _decoding(request: Request) -> Iterator[Candidate]:
+    """For a quantized A that is copied in the background, and a B of 16-bit floats."""
+    mma, encoding = dense.find_config(request), request.a.encoding
+    assert encoding is not None
+    require(orders.shares_rows(mma), "it decodes weights for 16-bit floats only")
+    require(request.a.axis == DEPTH, "it needs weights that are packed along K")
+    require(orders.grain(encoding) >= 8, "it needs blocks of a multiple of 8 weights along K")
+
+    def parts(sizing: Sizing, block: BlockShape) -> Parts:
+        require(block.k in (orders.STEP, 2 * orders.STEP), f"it decodes {orders.STEP} weights at a time, or twice that")
+        require(not request.strategy.register_tile or mma.n == sizing.share[1], "one instruction must span a share")
+        plain = dense.warpgroup_parts(request, mma, sizing, block, promotes=False, decodes=True)
+        return plain._replace(unit=_as(DecodingWarpgroups, plain.unit), a=_first_plane(request, block))
+
+    def depths(sizing: Sizing) -> list[int]:
+        return sizes.decoding_depths(request, sizing.block)
+
+    return (Candidate(each, depths, parts) for each in sizes.decoding_shapes(request, mma))
+
+
+def _sliced(request: Request) -> Iterator[Candidate]:
+    """For the same operands, where B is a few dozen vectors."""
+    mma, encoding, lanes = dense.config_for_runs(request), request.a.encoding, request.target.subgroup_size
+    assert encoding is not None
+    require(request.strategy.register_tile in (None, mma.shape), f"it multiplies by {mma}")
+
+    def parts(sizing: Sizing, block: BlockShape) -> Parts:
+        (rows, vectors), joined = sizing.share, sizing.splits if sizing.joined else 1
+        require(
+            block.m % rows == rows % mma.m == vectors % mma.n == 0 and rows * vectors <= _MOST_SLICED_SUMS,
+            f"its block and shares are multiples of {mma.m}×{mma.n}, with up to {_MOST_SLICED_SUMS} sums in a share",
+        )
+        require(block.k / orders.STEP in (1, 2, 4, 8), f"a stage is 1, 2, 4 or 8 times {orders.STEP} deep")
+        require(block.m % (8 * joined) == 0, f"{joined} workgroups cannot share {block.m} rows in eights")
+        room = max(1, _SLICED_SUBGROUPS // (math.prod(sizing.block) // (rows * vectors)))
+        slices = min(block.k // orders.STEP, 1 << (room.bit_length() - 1))  # a power of two, to divide the stage
+        unit = Sliced(
+            sizing.block,
+            QuantizedProducts(mma, sizing.share, orders.lane_run(encoding)),
+            slices,
+            block.k // slices,
+            lanes,
+        )
+        layout, source = unit.result_layout(), source_for(request, 1, axis=DEPTH)
+        holders = math.prod(digit.size for digit in layout.lanes if digit.step)
+        join = Join(joined, cdiv(holders, lanes), layout.length * lanes, float32) if joined > 1 else None
+        b = swizzled(request, 1, block, source, source.dtype, DEPTH, 1)
+        options: dict[str, object] = {"subgroup_tile": sizing.share, "register_tile": mma.shape}
+        # Given no budget, ptxas saves registers by working out every address afresh.
+        return Parts(unit, _first_plane(request, block), b, options, join=join, occupancy=1)
+
+    def depths(sizing: Sizing) -> list[int]:
+        return sizes.sliced_depths(request, sizing.block)
+
+    return (Candidate(each, depths, parts) for each in sizes.sliced_shapes(request, mma))

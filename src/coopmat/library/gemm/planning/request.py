@@ -1,0 +1,116 @@
+"""What a designer of algorithms is given, and what it gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from coopmat.dtypes import DType
+from coopmat.errors import InvalidConfigError, UnavailableError
+from coopmat.ir import ViewType
+from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.library.gemm.algorithm import Algorithm
+from coopmat.library.gemm.precision import Precision
+from coopmat.library.gemm.problem import Problem, Sizes
+from coopmat.library.gemm.strategy import Strategy
+from coopmat.quant.encoding import Encoding
+from coopmat.quant.formats import Format
+from coopmat.quant.tensor import encoding_of
+from coopmat.targets import Target
+from coopmat.tiles.slabs import DEPTH, OUTER
+
+
+class Source(NamedTuple):
+    """How a matrix lies in global memory. Operands are seen as [outer, depth], and the result as [M, N]."""
+
+    dtype: DType
+    # The contiguous axis, if there is one.
+    axis: int | None
+    # In bytes, of its address and its other strides.
+    alignment: int
+    # If it is quantized or in blocks. The fields above then describe what a thread gets by decoding it.
+    encoding: Encoding | None = None
+    # How many weights along K share a scale; 0 for all.
+    depth_extent: int = 0
+
+    @property
+    def quantized(self) -> Format | None:
+        return self.encoding.format if self.encoding and isinstance(self.encoding.format, Format) else None
+
+    @property
+    def codes(self) -> Source:
+        """The bytes that hold its codes; itself, if it is not quantized."""
+        return Source(self.quantized.values.stored_dtype, self.axis, BUFFER_ALIGNMENT) if self.quantized else self
+
+    @property
+    def element_bytes(self) -> float:
+        return self.quantized.values.bits / 8 if self.quantized else self.dtype.itemsize
+
+    @staticmethod
+    def of(type: ViewType, *, transposed: bool) -> Source:
+        axes = {type.rank - 2: DEPTH if transposed else OUTER, type.rank - 1: OUTER if transposed else DEPTH}
+        axis = axes.get(-1 if type.unit_axis is None else type.unit_axis)
+        encoding = encoding_of(type)
+        extent = encoding.blocks[-2 if transposed else -1] if encoding else 0
+        return Source(type.dtype, axis, type.alignment * type.dtype.itemsize, encoding, extent)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A product as the algorithm will see it: transposed already, if the strategy is swapped."""
+
+    strategy: Strategy
+    a: Source
+    b: Source
+    out: Source
+    sizes: Sizes
+    precision: Precision
+    # The pairs of `precision.factors`, in this order of the operands.
+    factors: tuple[tuple[DType, DType], ...]
+    # Whether the arrays have few enough axes, and short enough ones, for TMA.
+    mappable: bool
+    target: Target
+
+    @property
+    def sums_axis(self) -> int:
+        """The contiguous axis of partial sums, which lie as the result does."""
+        return self.out.axis if self.out.axis is not None else int(not self.strategy.swapped)
+
+    @staticmethod
+    def of(strategy: Strategy, problem: Problem, sizes: Sizes, mappable: bool, target: Target) -> Request:
+        swapped, precision = bool(strategy.swapped), problem.precision
+        a, b = Source.of(problem.a, transposed=False), Source.of(problem.b, transposed=True)
+        out = Source.of(problem.out, transposed=swapped)
+        out = out._replace(alignment=out.dtype.itemsize) if problem.ragged else out
+        if swapped:
+            factors = tuple((second, first) for first, second in precision.factors)
+            return Request(strategy, b, a, out, sizes.swapped, precision, factors, mappable, target)
+        return Request(strategy, a, b, out, sizes, precision, precision.factors, mappable, target)
+
+
+class Design(NamedTuple):
+    algorithm: Algorithm
+    # The request's strategy, with all that was inferred filled in.
+    strategy: Strategy
+    # How it needs the operands. One that lies otherwise is copied first.
+    a: Source
+    b: Source
+    # An estimate in clocks, good only for comparing designs.
+    cost: float = 0
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InvalidConfigError(message)
+
+
+def require_threads(target: Target, threads: int) -> None:
+    if threads > target.max_workgroup_size:
+        raise UnavailableError(f"it needs {threads} threads, and {target.name} allows {target.max_workgroup_size}")
+
+
+def require_shared_bytes(target: Target, nbytes: int) -> None:
+    if nbytes > target.max_shared_bytes:
+        raise UnavailableError(
+            f"it needs {nbytes:,} bytes of shared memory, and {target.name} allows {target.max_shared_bytes:,}"
+        )

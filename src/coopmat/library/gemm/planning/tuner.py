@@ -1,0 +1,160 @@
+"""Chooses a strategy by timing candidates, and remembers the winner."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from coopmat import cache
+from coopmat.errors import CoopmatError, DeviceError, InvalidConfigError, UnavailableError
+from coopmat.lang.conversions import working_type
+from coopmat.library.copy import copy
+from coopmat.library.gemm.planning import planner
+from coopmat.library.gemm.epilogue import Epilogue
+from coopmat.library.gemm.problem import Operands, Problem, Sizes
+from coopmat.library.gemm.sequence import LaunchSequence
+from coopmat.library.gemm.strategy import CPU_LOOPS, Strategy
+from coopmat.quant.tensor import planes_of, with_planes
+from coopmat.runtime import Device, Tensor, transfer
+
+# Designs to time from the best strategy, and then from each of the next.
+_CANDIDATES = (8, 2, 1)
+_ROUNDS = 3
+# One launch alone would be timed mostly by its start and end.
+_LEAST_CALLS = 4
+# Copies of the operands take turns, since a real caller's rarely sit in the L2.
+_ROTATED_BYTES, _MAX_COPIES = 128 << 20, 16
+_CHECKED_EDGE, _CHECKED_DEPTH = 48, 512
+
+
+def _key(problem: Problem, sizes: Sizes, device: Device) -> tuple[str, ...]:
+    """Values of M within a factor of two share a winner."""
+    plain = replace(
+        problem, epilogue=replace(problem.epilogue, function=None, key=problem.epilogue.function is not None)
+    )
+    return (
+        "tuned",
+        device.description,
+        device.target.name,
+        repr(plain),
+        str(sizes._replace(m=(sizes.m - 1).bit_length())),
+    )
+
+
+def recall(problem: Problem, sizes: Sizes, device: Device) -> LaunchSequence | None:
+    """The remembered winner, if there is one and it is still legal."""
+    stored = cache.read(*_key(problem, sizes, device))
+    with contextlib.suppress(CoopmatError, TypeError, ValueError):
+        pipeline = planner.named(Strategy(**json.loads(stored or b"")), problem, sizes, device.target)
+        return replace(pipeline, reason="it won an earlier race on this device")
+    return None
+
+
+def _candidates(problem: Problem, sizes: Sizes, device: Device) -> Iterator[LaunchSequence]:
+    yield planner.automatic(problem, sizes, device.target)
+    limits = iter(_CANDIDATES)
+    for strategy, _ in planner.ladder(problem, sizes, device.target):
+        if strategy.loop == "naive" or (device.target.serial and strategy.loop not in CPU_LOOPS):
+            return
+        with contextlib.suppress(UnavailableError, InvalidConfigError):
+            designs = planner.candidates(strategy, problem, sizes, device.target, _CANDIDATES[0])
+            yield from (LaunchSequence(problem, design, sizes, device.target) for design in designs[: next(limits, 0)])
+
+
+def _with_progress(pipelines: list[LaunchSequence], sizes: Sizes) -> Iterable[LaunchSequence]:
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(file=sys.stderr)
+    return track(pipelines, f"Tuning {sizes}", console=console, transient=True, disable=not console.is_terminal)
+
+
+def _twin(tensor: Tensor, device: Device, stream: int) -> Tensor:
+    """Fresh memory with the tensor's strides and alignment."""
+    low, high = tensor.span
+    skipped = low // 16 * 16
+    offset = tensor.offset - skipped // tensor.dtype.itemsize
+    return tensor._replace(memory=device._reserve(high - skipped, stream), offset=offset, writable=True)
+
+
+def _rotation(operands: Operands, device: Device, stream: int) -> list[Operands]:
+    sets = [operands._replace(out=_twin(operands.out, device, stream))]
+    nbytes = sum(plane.span[1] - plane.span[0] for each in operands[:2] for plane in planes_of(each))
+
+    def duplicate(plane: Tensor) -> Tensor:
+        twin = _twin(plane, device, stream)
+        copy(plane.stored(), twin.stored(), device, stream)
+        return twin
+
+    for _ in range(0 if device._home is None else min(_ROTATED_BYTES // nbytes, _MAX_COPIES)):
+        sets.append(sets[0]._replace(a=with_planes(operands.a, duplicate), b=with_planes(operands.b, duplicate)))
+    return sets
+
+
+def _seconds(pipeline: LaunchSequence, sets: list[Operands], device: Device) -> float:
+    def work(stream: int) -> None:
+        for operands in sets * -(-_LEAST_CALLS // len(sets)):
+            pipeline.run(operands, device, stream)
+
+    return device._time(work)
+
+
+def _corner(tensor: Any, far: bool, *shape: int) -> Any:
+    """The last rows and columns of its last matrix; or, unless `far`, the first of its first."""
+    kept = (*[1] * (len(tensor.shape) - 2), *shape)
+    if not far:
+        return tensor._replace(shape=kept)
+    skipped = sum((size - keep) * stride for size, keep, stride in zip(tensor.shape, kept, tensor.strides, strict=True))
+    return tensor._replace(offset=tensor.offset + skipped, shape=kept)
+
+
+def _check(winner: LaunchSequence, operands: Operands, device: Device, stream: int) -> None:
+    """Holds the far corner of its bare product, where the edges are, to the naive kernel's."""
+    total, (*batch, m, n), target = winner.problem.precision.sum, operands.out.shape, device.target
+    # The naive kernel's one running sum would lose too much over a long K. Its ragged end is kept.
+    k = min(operands.sizes.k, _CHECKED_DEPTH + operands.sizes.k % _CHECKED_DEPTH)
+    far = all(isinstance(each, Tensor) for each in operands[:2])  # or else a cut could go through a block
+    k = k if far else operands.sizes.k
+    a, b = operands.a._replace(shape=(*batch, m, k)), operands.b._replace(shape=(*batch, k, n))
+    whole = Operands(a, b, device._empty(operands.out.shape, total, stream), 1, 0, ())
+    rows, columns = min(m, _CHECKED_EDGE), min(n, _CHECKED_EDGE)
+    corners = _corner(a, far, rows, k), _corner(b, far, k, columns), _corner(whole.out, far, rows, columns)
+    part = Operands(*corners, 1, 0, ())
+    precision, results = replace(winner.problem.precision, result=total, epilogue=working_type(total)), []
+    # Unrounded sums take more shared memory on their way out, which may leave room for fewer stages.
+    for strategy, each in ((replace(winner.strategy, stages=None), whole), (Strategy("naive"), part)):
+        problem = Problem.of(each, (), Epilogue(), precision, target)
+        planner.named(strategy, problem, each.sizes, target).run(each, device, stream)
+        results.append(np.empty(part.out.shape, total.numpy))
+        transfer.download(part.out, transfer.host_tensor(results[-1]), stream)
+    got, wanted = (each.astype(np.float64) for each in results)
+    finite = np.isfinite(wanted) & np.isfinite(got)
+    # Far above any rounding, and far below a misplaced or missing block.
+    slack = np.abs(wanted[finite]).max(initial=0) * (max(1 / 16, k * total.epsilon) if total.is_float else 0)
+    if (np.abs(got[finite] - wanted[finite]) > slack).any():
+        raise DeviceError(f"{winner.strategy!r} disagrees with the naive kernel on {device}; please report this")
+
+
+def tune(problem: Problem, operands: Operands, device: Device, stream: int) -> LaunchSequence:
+    """Only scratch outputs are written."""
+    sizes = operands.sizes
+    pipelines = list({each.strategy: each for each in _candidates(problem, sizes, device)}.values())
+    sets, times = _rotation(operands, device, stream), {}
+    for pipeline in _with_progress(pipelines, sizes):
+        pipeline.load(device)
+        times[pipeline] = _seconds(pipeline, sets, device)
+    finalists = sorted(times, key=times.__getitem__)[:4]
+    for pipeline in finalists * _ROUNDS:
+        times[pipeline] = min(times[pipeline], _seconds(pipeline, sets, device))
+    winner = min(finalists, key=times.__getitem__)
+    del sets
+    _check(winner, operands, device, stream)
+    cache.write(json.dumps(dataclasses.asdict(winner.strategy)).encode(), *_key(problem, sizes, device))
+    return replace(winner, reason=f"it was the fastest of {len(pipelines)} that were timed")

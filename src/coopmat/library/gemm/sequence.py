@@ -1,0 +1,201 @@
+"""The launches that compute one problem: copies of operands, the product, and the sum of its splits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from coopmat.dtypes import DType, int64
+from coopmat.errors import OperandValueError
+from coopmat.ir import Geometry, ViewType
+from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.launch.specialization import open_up
+from coopmat.library import copy as copying
+from coopmat.library.gemm.algorithm import Recipe, matmul, partial_sums
+from coopmat.library.gemm.direct import Summation, add_splits
+from coopmat.library.gemm.epilogue import Epilogue
+from coopmat.library.gemm.formulas import Size, divide, divide_up, maximum, minimum
+from coopmat.library.gemm.launches import Specialization
+from coopmat.library.gemm.planning.costs import SPLIT_BYTES
+from coopmat.library.gemm.planning.request import Design, Source
+from coopmat.library.gemm.problem import Operands, Problem, Sizes
+from coopmat.library.gemm.strategy import Strategy
+from coopmat.quant.tensor import Encoded
+from coopmat.runtime import Argument, Device, Memory, Routine, Tensor
+from coopmat.runtime.tensor import NARROW_LIMIT
+from coopmat.targets import Target
+from coopmat.tiles.slabs import DEPTH
+
+# Rows of at least 16 cache lines are padded to whole lines; shorter ones only as far as alignment needs.
+_CACHE_LINE = 128
+
+# Makes scratch memory for a named array of so many elements of a type.
+Allocate = Callable[[str, Size, DType], Memory]
+
+
+class Launch(NamedTuple):
+    specialization: Specialization
+    arguments: list[Argument | Encoded]
+    grid: tuple[Size, Size, Size]
+
+
+class Scratch(NamedTuple):
+    """An array that lives for one call. Its rows (or columns) start at multiples of `pitch_multiple` elements."""
+
+    name: str
+    type: ViewType
+    pitch_multiple: int
+
+    def place(self, shape: tuple[Size, ...], allocate: Allocate) -> Tensor:
+        by_rows = self.type.unit_axis == len(shape) - 1
+        lines, length = shape[-2:] if by_rows else shape[:-3:-1]
+        pitch = divide_up(length, self.pitch_multiple) * self.pitch_multiple
+        outer = [math.prod(shape[axis + 1 : -2]) * lines * pitch for axis in range(len(shape) - 2)]
+        memory = allocate(self.name, shape[0] * outer[0], self.type.dtype)
+        return Tensor(memory, 0, shape, (*outer, *((pitch, 1) if by_rows else (1, pitch))), self.type.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class LaunchSequence:
+    problem: Problem
+    design: Design
+    # Those that it was designed for. It runs on others too.
+    sizes: Sizes
+    target: Target
+    reason: str = ""
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.design.strategy
+
+    def _scratch(
+        self, name: str, like: ViewType, dtype: DType, rank: int, by_rows: bool, shape: tuple[int, int, int]
+    ) -> Scratch:
+        long = shape[2 if by_rows else 1] * dtype.itemsize >= 16 * _CACHE_LINE
+        multiple = (_CACHE_LINE if long else BUFFER_ALIGNMENT) // dtype.itemsize
+        padded = shape[0] * (shape[1] + multiple) * (shape[2] + multiple)
+        index_dtype = int64 if padded >= NARROW_LIMIT and self.target.holds(int64) else like.index_dtype
+        type = ViewType(
+            dtype,
+            rank,
+            rank - 1 if by_rows else rank - 2,
+            BUFFER_ALIGNMENT // dtype.itemsize,
+            index_dtype,
+            like.size_dtype,
+        )
+        return Scratch(name, type, multiple)
+
+    @cached_property
+    def copies(self) -> dict[str, tuple[Scratch, Specialization]]:
+        """For "a" and "b", if it must be repacked: where to, and by which kernel."""
+        (batch, m, n, k), design, found = self.sizes, self.design, {}
+        wanted = (design.b, design.a) if self.strategy.swapped else (design.a, design.b)
+        for name, type, source, shape in zip(
+            "ab", (self.problem.a, self.problem.b), wanted, ((m, k), (k, n)), strict=True
+        ):
+            if source != Source.of(type, transposed=name == "b"):
+                by_rows = (source.axis == DEPTH) == (name == "a")
+                scratch = self._scratch(f"packed_{name}", type, source.dtype, type.rank, by_rows, (batch, *shape))
+                found[name] = scratch, copying.design(type, scratch.type, self.target)
+        return found
+
+    @cached_property
+    def sums(self) -> Scratch | None:
+        """Where partial sums go, if K is split and a second kernel adds them up."""
+        if (self.strategy.splits or 1) == 1 or self.strategy.joined:
+            return None
+        out, (batch, m, n, _) = self.problem.out, self.sizes
+        return self._scratch(
+            "sums", out, self.problem.precision.sum, out.rank + 1, out.unit_axis != out.rank - 2, (batch, m, n)
+        )
+
+    @cached_property
+    def specializations(self) -> tuple[Specialization, ...]:
+        """In the order of their launches."""
+        problem, algorithm, swapped = self.problem, self.design.algorithm, bool(self.strategy.swapped)
+        factors = [self.copies[name][0].type if name in self.copies else getattr(problem, name) for name in "ab"]
+        ending = (problem.out, problem.precision.epilogue, problem.precision.epilogue, *problem.extras)
+        copies = [kernel for _, kernel in self.copies.values()]
+        epilogue = replace(problem.epilogue, key=None)  # a specialization keys on the function itself
+        if self.sums is None:
+            recipe = Recipe(algorithm, swapped, epilogue)
+            return *copies, Specialization(matmul, recipe, (*factors, *ending), algorithm.geometry)
+        # Small workgroups reach every processor; a large result would need so many that starting them is the limit.
+        many = math.prod(self.sizes[:3]) >= 1024 * self.target.processors
+        sums, threads = self.sums.type, min(256 if many else 64, self.target.max_workgroup_size)
+        # A few threads have registers to spare, and each round of their loads would add a trip to the L2.
+        at_once = min(self.strategy.splits or 1, 12 if many or self.target.registers < 255 else 36)
+        summation = Summation(epilogue, threads, sums.unit_axis != sums.rank - 1, sums.alignment, at_once)
+        return (
+            *copies,
+            Specialization(partial_sums, Recipe(algorithm, swapped, Epilogue()), (*factors, sums), algorithm.geometry),
+            # Given no budget, ptxas saves registers by waiting for each load before it issues the next.
+            Specialization(add_splits, summation, (sums, *ending), Geometry((threads, 1, 1), occupancy=3)),
+        )
+
+    def launches(self, operands: Operands, allocate: Allocate) -> Iterator[Launch]:
+        """Sizes may be numbers or formulas. None may be zero, except K under the naive strategy."""
+        kernels, factors = iter(self.specializations), {"a": operands.a, "b": operands.b}
+        for name, (scratch, kernel) in self.copies.items():
+            tensor = factors[name]
+            assert isinstance(tensor, Tensor)
+            # What is broadcast stays so, unless the copy must be contiguous along it.
+            shape, unit = list(tensor.stored().shape), scratch.type.unit_axis or 0
+            shape[unit] = tensor.shape[unit]
+            source = tensor._replace(shape=tuple(shape))
+            copy = scratch.place(source.shape, allocate)
+            yield Launch(next(kernels), [source, copy], kernel.constant.grid(source.shape))
+            factors[name] = copy.broadcast_to(tensor.shape)
+        algorithm, (batch, m, n, k) = self.design.algorithm, operands.sizes
+        sides = (n, m) if self.strategy.swapped else (m, n)
+        ending = [operands.out, operands.alpha, operands.beta, *operands.extras]
+        if self.sums is None:
+            yield Launch(next(kernels), [*factors.values(), *ending], algorithm.grid(batch, *sides, 1))
+            return
+        padding, by_rows = self.sums.pitch_multiple - 1, self.sums.type.unit_axis == self.sums.type.rank - 1
+        rows, columns = (m, n + padding) if by_rows else (m + padding, n)
+        room = maximum(1, divide(SPLIT_BYTES // self.sums.type.dtype.itemsize, batch * rows * columns))
+        splits = minimum(minimum(self.strategy.splits, room), divide_up(k, algorithm.step))
+        sums = self.sums.place((splits, *operands.out.shape), allocate)
+        # With their padding, the rows end where a TMA store does.
+        unit = self.sums.type.unit_axis or 0
+        padded = sums._replace(shape=(*sums.shape[:unit], sums.strides[-2 if by_rows else -1], *sums.shape[unit + 1 :]))
+        yield Launch(next(kernels), [*factors.values(), padded], algorithm.grid(batch, *sides, splits))
+        adder = next(kernels)
+        yield Launch(adder, [padded, *ending], adder.constant.grid(batch, m, n))
+
+    def scratch_bytes(self, operands: Operands) -> int:
+        sizes = []
+
+        def measure(name: str, count: int, dtype: DType) -> Memory:
+            sizes.append(count * dtype.itemsize)
+            return Memory(None, 0, sizes[-1])
+
+        list(self.launches(operands, measure))
+        return sum(sizes)
+
+    def load(self, device: Device) -> None:
+        for specialization in self.specializations:
+            specialization.load(device)
+
+    def run(self, operands: Operands, device: Device, stream: int = 0) -> None:
+        self.routine(operands, device).run(operands.memories, stream)
+
+    def routine(self, operands: Operands, device: Device) -> Routine:
+        """Its launches, compiled and checked, for any operands that differ from these only in their `memories`."""
+        routine = Routine(device)
+
+        def allocate(name: str, count: int, dtype: DType) -> Memory:
+            return routine.open_scratch(count * dtype.itemsize)
+
+        a, b, *extras, out = open_up(routine, (operands.a, operands.b, *operands.extras, operands.out))
+        opened = operands._replace(a=a, b=b, out=out, extras=tuple(extras))
+        for specialization, arguments, grid in self.launches(opened, allocate):
+            for type, argument in zip(specialization.types, arguments, strict=True):
+                if isinstance(type, ViewType) and isinstance(argument, Tensor) and (reason := argument.mismatch(type)):
+                    raise OperandValueError(f"this plan cannot run here: its scratch {reason}; make another plan")
+            specialization.add_to(routine, arguments, grid)
+        return routine

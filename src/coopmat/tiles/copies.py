@@ -1,0 +1,266 @@
+"""The ways from global memory into a stage: through registers, by `cp.async`, or by TMA."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+from coopmat.lang.blocks import Block
+from coopmat.lang.functions import where
+from coopmat.lang.pipelines import Mbarrier, copy_async
+from coopmat.lang.tma import tma_load
+from coopmat.lang.trace.control import choose
+from coopmat.lang.values import Index, Value, simplify
+from coopmat.lang.views import TakenView, View, all_of
+from coopmat.lang.workgroup import cluster_rank
+from coopmat.quant.views import planes_of_matrix
+from coopmat.targets import Feature
+from coopmat.targets.nvidia import TMA_MAX_BOX
+from coopmat.tiles import patterns
+from coopmat.tiles.flow import branch, repeated
+from coopmat.tiles.layouts import Place
+from coopmat.tiles.patterns import Crew, Move, Pattern
+from coopmat.tiles.slabs import DEPTH, OUTER, Slab
+from coopmat.tiles.stages import Task
+from coopmat.tiles.steps import as_matrix
+
+# What one thread holds of a slab.
+Lines = tuple[Value, ...]
+# A copy in a loop has so many accesses of each thread in flight.
+_BATCH = 4
+
+
+class Transfer(NamedTuple):
+    """One block's way from a corner of its matrix to a stage."""
+
+    slab: Slab
+    source: View
+    corner: Place
+    stage: View
+
+    @staticmethod
+    def of(block: Block, slab: Slab, stage: View) -> Transfer:
+        block = as_matrix(block)
+        source, corner = block._view, list(block._corner)
+        if slab.coded:
+            axis = slab.source_axis
+            source, corner[axis] = planes_of_matrix(source)[0], corner[axis] // (block.shape[axis] // slab.shape[axis])
+        return Transfer(slab, source, (corner[0], corner[1]), stage)
+
+    @property
+    def is_inside(self) -> Any:
+        return self.source._contains(self.corner, self.slab.shape)
+
+    def origin_of(self, place: Place) -> Place:
+        return self.corner[OUTER] + place[OUTER], self.corner[DEPTH] + place[DEPTH]
+
+
+@dataclass(frozen=True)
+class Copy:
+    name: ClassVar[str]
+    feature: ClassVar[Feature | None] = None
+    # How many bytes the source's address and pitch must be a multiple of.
+    alignment: ClassVar[int] = 1
+
+
+@dataclass(frozen=True)
+class ByThreads(Copy):
+    """With no pattern, threads take lines in turn in a run-time loop, which takes little code and few registers."""
+
+    pattern: Pattern | None = None
+
+    def copy(self, transfer: Transfer, crew: Crew) -> None:
+        if self.pattern:
+            self._move(transfer, list(self.pattern(transfer.slab, crew)))
+            return
+        total = patterns.lines_in(transfer.slab)
+        count = min(_BATCH, -(-total // crew.size))
+        with repeated(0, total, count * crew.size) as first:
+            numbers = [first + each * crew.size + crew.thread for each in range(count)]
+            self._move(
+                transfer, [(patterns.along_slices(transfer.slab, each % total), each < total) for each in numbers]
+            )
+
+    def _move(self, transfer: Transfer, moves: Sequence[Move]) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ThroughRegisters(ByThreads):
+    """It can convert, decode and transpose on the way, and takes any strides."""
+
+    name: ClassVar[str] = "registers"
+
+    def _move(self, transfer: Transfer, moves: Sequence[Move]) -> None:
+        line, axis = transfer.slab.line, transfer.slab.source_axis
+        lines = [transfer.source.load(transfer.origin_of(place), line, axis=axis) for place, _ in moves]
+        for move, each in zip(moves, lines, strict=True):
+            _put(transfer, move, each)
+
+    # With a pattern it also works in two halves, between which the lines wait in registers.
+
+    def _moves(self, transfer: Transfer, crew: Crew) -> list[Move]:
+        assert self.pattern is not None
+        return list(self.pattern(transfer.slab, crew))
+
+    def fetch(self, transfer: Transfer, crew: Crew, *, checked: bool = True) -> Lines:
+        """One access or none for each line, so that there is no branch to wait at."""
+        source, slab = _whole_lines(transfer) if checked else transfer.source, transfer.slab
+        starts = [transfer.origin_of(place) for place, _ in self._moves(transfer, crew)]
+        return tuple(source.load(start, slab.line, axis=slab.source_axis, checked=checked) for start in starts)
+
+    def put(self, transfer: Transfer, crew: Crew, lines: Lines) -> list[Task]:
+        moves = zip(self._moves(transfer, crew), lines, strict=True)
+        return [functools.partial(_put, transfer, move, line) for move, line in moves]
+
+    def mend(self, transfer: Transfer, crew: Crew) -> list[Task]:
+        """What must follow `put` where an edge cuts a line, which `fetch` left as zeros."""
+        return [functools.partial(_mend, transfer, self._moves(transfer, crew))] if transfer.slab.line > 1 else []
+
+
+def _whole_lines(transfer: Transfer) -> View:
+    """The source without the part of a line that may end each slice."""
+    shape, axis, line = list(transfer.source.shape), transfer.slab.source_axis, transfer.slab.line
+    shape[axis] = shape[axis] // line * line
+    return replace(transfer.source, shape=tuple(shape))
+
+
+def _put(transfer: Transfer, move: Move, line: Value) -> None:
+    place, real = move
+    with branch(real):
+        transfer.stage.store(place, line, axis=transfer.slab.source_axis, checked=False)
+
+
+def _mend(transfer: Transfer, moves: Sequence[Move]) -> None:
+    axis = transfer.slab.source_axis
+    end = _whole_lines(transfer).shape[axis]
+    first, rest = end - transfer.corner[axis], transfer.source.shape[axis] - end
+    with branch(all_of([rest > 0, first < transfer.slab.shape[axis]])), repeated(0, rest) as lane:
+        for (outer, depth), real in moves:
+            with branch((outer, depth)[axis] == first):
+                place = (outer + lane, depth) if axis == OUTER else (outer, depth + lane)
+                _put(transfer, (place, real), transfer.source.load(transfer.origin_of(place)))
+
+
+@dataclass(frozen=True)
+class Background(ByThreads):
+    name: ClassVar[str] = "copy_async"
+    feature: ClassVar[Feature | None] = Feature.ASYNC_COPY
+    alignment: ClassVar[int] = 4
+
+    def _move(self, transfer: Transfer, moves: Sequence[Move]) -> None:
+        has_short_way = self.pattern is not None and not isinstance(transfer.source, TakenView)
+        choose(
+            transfer.is_inside if has_short_way else False,
+            lambda: self._start(transfer, moves, checked=False),
+            lambda: self._start(transfer, moves, checked=True),
+        )
+
+    def _start(self, transfer: Transfer, moves: Sequence[Move], *, checked: bool) -> None:
+        starts = [_untaken(transfer.source, transfer.origin_of(place)) for place, _ in moves]
+        for (place, real), (source, start) in zip(moves, starts, strict=True):
+            with branch(real):
+                copy_async(transfer.stage, place, source, start, transfer.slab.line, checked=checked)
+
+
+def _untaken(source: View, start: Sequence[Index]) -> tuple[View, Sequence[Index]]:
+    """The place in the array itself. A row that `take` does not give becomes one past the edge."""
+    if not isinstance(source, TakenView):
+        return source, start
+    source, (row, *rest), real = source._find(start)
+    return source, (where(real, row, -1), *rest)
+
+
+@dataclass(frozen=True)
+class SliceBySlice(Background):
+    """Repeats its pattern for each slice, in a loop: unrolled, it would be hundreds of copies for each thread."""
+
+    def _start(self, transfer: Transfer, moves: Sequence[Move], *, checked: bool) -> None:
+        along_depth = transfer.slab.source_axis == DEPTH
+        with repeated(0, transfer.slab.shape[OUTER if along_depth else DEPTH]) as slice:
+            moved = [((slice, depth) if along_depth else (outer, slice), real) for (outer, depth), real in moves]
+            super()._start(transfer, moved, checked=checked)
+
+
+@dataclass(frozen=True)
+class Tma(Copy):
+    name: ClassVar[str] = "TMA"
+    feature: ClassVar[Feature | None] = Feature.TMA
+    alignment: ClassVar[int] = 16
+
+    # Each workgroup of a cluster of this size loads a share of the rows for them all.
+    multicast: int = 1
+    # If the rows are cut into several bands, those that lie past the edge are left out. TMA is slow to fill them.
+    bands: int = 1
+    # Whether the source is a slice. TMA knows only its array's edges, so threads copy the blocks that cross the slice's.
+    is_sliced: bool = False
+
+    def is_for_threads(self, transfer: Transfer) -> Any:
+        if not self.is_sliced:
+            return False
+        source, whole = transfer.source, unsliced(transfer.source)
+        tests = []
+        for axis, (corner, extent) in enumerate(zip(transfer.corner, transfer.slab.shape, strict=True)):
+            first = source._origin[source._axes[axis].storage]
+            ends_together = first + source.shape[axis] == whole.shape[axis]
+            tests += [(corner >= 0) | (first == 0), (corner <= source.shape[axis] - extent) | ends_together]
+        fits = all_of(tests)
+        return ~fits if isinstance(fits, Value) else not fits
+
+    def _bands(self, transfer: Transfer) -> list[Any]:
+        """Whether TMA is to bring each."""
+        if self.bands == 1:
+            by_threads = self.is_for_threads(transfer)
+            return [~by_threads if isinstance(by_threads, Value) else not by_threads]
+        rows = transfer.slab.shape[OUTER] // self.bands
+        return [transfer.corner[OUTER] + band * rows < transfer.source.shape[OUTER] for band in range(self.bands)]
+
+    def nbytes(self, transfer: Transfer) -> Index:
+        each = math.prod(transfer.slab.shape) * transfer.slab.dtype.itemsize // self.bands
+        total: Index = simplify(sum(where(wanted, each, 0) for wanted in self._bands(transfer)))
+        return total
+
+    def issue(self, transfer: Transfer, barrier: Mbarrier) -> None:
+        """For one thread, once it has told the barrier to expect `nbytes`."""
+        if self.multicast > 1:
+            _load_rows(transfer, cluster_rank(), self.multicast, barrier, (1 << self.multicast) - 1)
+            return
+        for band, wanted in enumerate(self._bands(transfer)):
+            with branch(wanted):
+                _load_rows(transfer, band, self.bands, barrier, None)
+
+
+def unsliced(view: View) -> View:
+    """The whole matrix that it is cut from."""
+    axes = [axis for axis, _ in view._axes]
+    origin = tuple(0 if axis in axes else index for axis, index in enumerate(view._origin))
+    return replace(view, _origin=origin, shape=tuple(view._storage.shape[axis] for axis in axes))
+
+
+def _load_rows(transfer: Transfer, part: Index, parts: int, barrier: Mbarrier, multicast: int | None) -> None:
+    slab, source = transfer.slab, transfer.source
+    shape, other = [slab.shape[OUTER] // parts, slab.shape[DEPTH]], 1 - slab.axis
+    length, first = shape[other], [source._origin[axis] for axis, _ in source._axes]
+    shape[other] = length if length <= TMA_MAX_BOX else math.gcd(length, TMA_MAX_BOX)
+    for start in range(0, length, shape[other]):
+        place = part * (slab.shape[OUTER] // parts) + start * (other == OUTER), start * (other == DEPTH)
+        corner = [sum(each) for each in zip(first, transfer.origin_of(place), strict=True)]
+        tma_load(transfer.stage.window(place, shape), unsliced(source), corner, barrier, multicast=multicast)
+
+
+class Route(NamedTuple):
+    """Where one of a pipeline's blocks goes, and how."""
+
+    slab: Slab
+    copy: Copy
+
+
+def issue_all(copies: Sequence[tuple[Copy, Transfer]], barrier: Mbarrier) -> None:
+    """One thread's arrival, and the loads of those that go by TMA."""
+    boxes = [(copy, transfer) for copy, transfer in copies if isinstance(copy, Tma)]
+    barrier.arrive(expect_bytes=sum(copy.nbytes(transfer) for copy, transfer in boxes) if boxes else None)
+    for copy, transfer in boxes:
+        copy.issue(transfer, barrier)

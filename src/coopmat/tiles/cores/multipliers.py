@@ -1,0 +1,97 @@
+"""The ways in which a core multiplies packed panels: one element in each lane of a register, or a word of several."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from coopmat import lang as cm
+from coopmat.dtypes import DType, bfloat16, float32, int8, int16, uint8, uint32
+from coopmat.lang import Value, View, dots
+from coopmat.targets import Feature, Target
+from coopmat.tiles.cores.panels import Words
+
+# Two bf16 of at least this size have a product that is a multiple of the least normal f32. So is any sum of those.
+_LEAST_UNFLUSHED = 2.0**-56
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """Multiply-adds of `sum`, or else dot products of words of `factors`."""
+
+    sum: DType
+    factors: dots.Factors | None = None
+    # What is xored into A's words if the instruction takes the other sign. It moves each byte by 128, and is the word
+    # that zeros become, so its own product with a column of B is the amount by which that column's sums are off.
+    flip: int = 0
+    # Whether AMX multiplies whole tiles of the words.
+    by_tiles: bool = False
+
+    def __str__(self) -> str:
+        if self.by_tiles:
+            return "AMX's tiles of {} and {}".format(*self.factors or ())
+        return "dot products of {} and {}".format(*self.factors) if self.factors else f"multiply-adds of {self.sum}"
+
+    @property
+    def stored(self) -> DType:
+        return uint32 if self.factors else self.sum
+
+    @property
+    def count(self) -> int:
+        """How many elements along K one of `stored` holds."""
+        return uint32.bits // self.factors[0].bits if self.factors else 1
+
+    @property
+    def flushes(self) -> bool:
+        return self.factors is not None and self.sum.is_float
+
+    @property
+    def unroll(self) -> int:
+        """Steps in a pass of the inner loop. Sums of i16 are plain additions: LLVM would regroup more, and spill."""
+        return 2 if self.factors == (int16, int16) else 4
+
+    def left(self, a: View) -> View | Words:
+        """What to pack for an A of [M, K]."""
+        return Words(a, self.factors[0], axis=1) if self.factors else a
+
+    def right(self, b: View) -> View | Words:
+        """What to pack for a B of [K, N]."""
+        return Words(b, self.factors[1], axis=0) if self.factors else b
+
+    def add(self, x: Value, y: Value, total: Value) -> Value:
+        return cm.packed_dot(x, y, total, factors=self.factors) if self.factors else cm.fma(x, y, total)
+
+    def add_exactly(self, x: Value, y: Value, total: Value) -> Value:
+        """The same, even of words that `may_be_flushed`."""
+        return dots.by_halves(x, y, total, bfloat16) if self.flushes else self.add(x, y, total)
+
+
+def may_be_flushed(words: View) -> Value:
+    """Whether any of these pairs of bf16 is small enough to make a subnormal, which their dot product would drop."""
+    least = cm.cast(uint32.bounds[1], uint32)
+    for row in range(words.shape[0]):
+        for column in range(words.shape[1]):
+            word = words[row, column]
+            # Each magnitude, at the top of a word. Less one, zero is the greatest.
+            least = min(least, (word << 17) - 1, (word >> 16 << 17) - 1)
+    small: Value = least < (bfloat16.encode(_LEAST_UNFLUSHED) << 17) - 1
+    return small
+
+
+def multiplier(target: Target, a: DType, b: DType, total: DType) -> Multiplier:
+    """The fastest that gives what multiply-adds of `total` would, but for the order of additions."""
+    integral = total.is_integer and total.bits == 32
+    bytewise = {a, b} <= {int8, uint8}
+    if target.has(Feature.AMX) and ((integral and bytewise) or (a is b is bfloat16 and total is float32)):
+        return Multiplier(total, (a, b), by_tiles=True)
+    for left, right in target.packed_dots:
+        if left is bfloat16:
+            fits = a is b is bfloat16 and total is float32
+        elif left is int16:
+            fits = integral and {a, b} <= {int8, uint8, int16}
+        else:
+            fits = integral and bytewise and b is right
+        if fits:
+            return Multiplier(
+                dots.sum_type((left, right)), (left, right), 0x80808080 if left.bits == 8 and left is not a else 0
+            )
+    return Multiplier(float32 if bytewise and total.bits == 32 else total)

@@ -1,0 +1,1 @@
+"""`coopmat.dot`, with one file for each matrix unit."""

@@ -1,0 +1,129 @@
+"""Sums in fragments whose layout only the driver knows.
+
+They stay there for as long as they can. To be read by element, or to be made from elements, several at a time pass
+through a scratch tile of their subgroup's.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from coopmat.dtypes import DType
+from coopmat.ir import Type
+from coopmat.lang import opaque, transfers
+from coopmat.lang.context import builder, current
+from coopmat.lang.fragments import Fragment
+from coopmat.lang.transfers import Registers
+from coopmat.lang.values import Index, Value
+from coopmat.lang.views import View
+from coopmat.lang.workgroup import subgroup_id, subgroup_size
+from coopmat.targets import Feature, LaneLayout, MmaConfig
+from coopmat.targets.layouts import position
+from coopmat.tiles import holding
+from coopmat.tiles.dot.unit import Deferred, Sums
+from coopmat.tiles.flow import branch
+from coopmat.tiles.layouts import LINE_BYTES, Part, by_subgroups, elements_of, in_lines, is_first_copy
+from coopmat.tiles.nodes import Applied, Filled, Node
+from coopmat.tiles.team import team
+
+
+def spread_layout(mma: MmaConfig, lanes: int) -> LaneLayout:
+    """How a subgroup holds one fragment of sums once it has left the driver's hands."""
+    line = max(1, min(LINE_BYTES // mma.acc_dtype.itemsize, mma.m * mma.n // lanes))
+    return in_lines((mma.m, mma.n), lanes, line, 1)
+
+
+@dataclass(frozen=True)
+class Opaque(Deferred):
+    mma: MmaConfig
+    # It repeats `spread_layout`, once for each fragment.
+    layout: LaneLayout
+
+    @functools.cached_property
+    def _one(self) -> LaneLayout:
+        return spread_layout(self.mma, subgroup_size())
+
+    @property
+    def _count(self) -> int:
+        return self.layout.length // self._one.length
+
+    @property
+    def _batch(self) -> int:
+        """How many fragments a subgroup's scratch tile holds."""
+        room = team().roles.scratch_bytes // (team().threads // subgroup_size())
+        most = max(1, room // (self.mma.m * self.mma.n * self.mma.acc_dtype.itemsize))
+        return next(each for each in range(min(most, self._count), 0, -1) if self._count % each == 0)
+
+    def result_layout(self) -> LaneLayout:
+        return self.layout
+
+    def types(self) -> list[Type]:
+        return [Type(self.mma.acc_dtype, 1, (self.mma, "acc"))] * self._count
+
+    def holds(self, dtype: DType) -> bool:
+        return dtype is self.mma.acc_dtype
+
+    def _scratch(self) -> View:
+        return transfers.scratch(self.mma.acc_dtype, (self._batch * self.mma.m, self.mma.n), subgroup_size())
+
+    def _scatter(self, values: Sequence[Value]) -> list[Value]:
+        tile, rows = self._scratch(), range(0, len(values) * self.mma.m, self.mma.m)
+        for value, row in zip(values, rows, strict=True):
+            Fragment(self.mma.acc, True, (value,)).store(tile, row, 0, checked=False)
+        transfers.synchronize(subgroup_size())
+        return [each for row in rows for each in elements_of(transfers.read(self._one, tile, (row, 0), checked=False))]
+
+    def spread(self, sums: Sums, part: Part) -> Registers:
+        numbers, batch = {offset: number for number, offset in enumerate(self.layout.offsets)}, self._batch
+
+        def element(row: int, column: int) -> Value:
+            which, number = divmod(numbers[row, column], batch * self._one.length)
+            values = sums.values[which * batch : (which + 1) * batch]
+            return builder().once((sums, which), lambda: self._scatter(values))[number]
+
+        top, left = part.offset
+        return transfers.group(part.layout, [element(top + row, left + column) for row, column in part.layout.offsets])  # type: ignore[arg-type]
+
+    def gather(self, node: Node) -> Sequence[Value]:
+        if isinstance(node, Filled):
+            return self.mma.acc.fill(node.value)._registers * self._count
+        registers, values = holding.held(node, self.layout).registers, []
+        each, rows = len(registers) // self._count, range(0, self._batch * self.mma.m, self.mma.m)
+        for first in range(0, self._count, self._batch):
+            tile = self._scratch()
+            for number, row in enumerate(rows, first):
+                transfers.write(
+                    self._one, registers[number * each : (number + 1) * each], tile, (row, 0), checked=False
+                )
+            transfers.synchronize(subgroup_size())
+            values += [self.mma.acc.load(tile, row, 0, checked=False)._registers[0] for row in rows]
+        return values
+
+    def applied(self, node: Applied) -> Node | None:
+        if not current().target.has(Feature.FRAGMENT_ELEMENTS) or not self.holds(node.dtype):
+            return None
+        if not all(isinstance(each, Filled) or (isinstance(each, Sums) and each.form == self) for each in node.nodes):
+            return None
+        values = []
+        for number in range(self._count):
+            operands = [
+                each.values[number] if isinstance(each, Sums) else each.value if isinstance(each, Filled) else each
+                for each in node.operands
+            ]
+            if (mapped := opaque.map_in_place(node.function, operands)) is None:
+                return None
+            values.append(mapped)
+        return Sums(node.shape, node.dtype, self, tuple(values))
+
+    def store(self, node: Node, view: View, corner: Sequence[Index]) -> bool:
+        cut = by_subgroups(self.layout)
+        # At an edge, a fragment passes through a scratch tile of its own size, which is this one only if that is its size.
+        if not isinstance(node, Sums) or cut is None or self._batch > 1 or type(view) is not View:
+            return False
+        top, left = position(cut[1], subgroup_id())
+        with branch(is_first_copy(self.layout)):
+            for value, (row, column) in zip(node.values, self.layout.offsets[:: self._one.length], strict=True):
+                Fragment(self.mma.acc, True, (value,)).store(view, corner[0] + top + row, corner[1] + left + column)
+        return True

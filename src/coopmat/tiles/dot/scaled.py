@@ -1,0 +1,185 @@
+"""Products of two operands' codes as they are stored, on the int8, fp8 or block-scaled units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from coopmat.dtypes import DType, float32, int8, int32
+from coopmat.lang.fragments import Fragment, FragmentType
+from coopmat.lang.products import mul_add
+from coopmat.lang.values import Index
+from coopmat.lang.views import View
+from coopmat.lang.workgroup import subgroup_id
+from coopmat.quant.formats import Format
+from coopmat.quant.views import QuantizedView, planes_of_matrix
+from coopmat.targets import MmaConfig, Target
+from coopmat.tiles.dot.fragments import Fragments
+from coopmat.tiles.dot.types import PROMOTION_DEPTH
+from coopmat.tiles.dot.unit import Factor, Wants, as_plain, tasks_of
+from coopmat.tiles.dot.warpgroups import Warpgroups
+from coopmat.tiles.layouts import Place, power_of_two_in
+from coopmat.tiles.nodes import Node
+from coopmat.tiles.slabs import DEPTH, OUTER
+from coopmat.tiles.stages import CodedStage, Turn
+
+
+def grain(factor: Factor) -> int:
+    """So much of K, up to the depth at which sums are promoted anyway, has one scale."""
+    return min(power_of_two_in(factor.depth_extent) or PROMOTION_DEPTH, PROMOTION_DEPTH)
+
+
+def _type_of_codes(factor: Factor, along_k: bool) -> DType | None:
+    """As what a matrix unit could take it undecoded, if it need only be scaled afterwards."""
+    if factor.encoding is None:
+        return factor.dtype
+    format = factor.encoding.format
+    if not isinstance(format, Format) or factor.encoding.order or format.having("scale") != format.factors:
+        return None
+    # Packed along a batch axis, a matrix has no plane of codes that could be copied.
+    if factor.axis is None or (along_k and factor.axis != DEPTH):
+        return None
+    return format.values.float or {8: int8}.get(format.values.bits)
+
+
+def configs_for_codes(target: Target, kind: str | None, factors: Sequence[Factor]) -> list[MmaConfig]:
+    """The instructions of this kind that multiply both operands' codes as they are. Block-scaled ones come first."""
+    types = tuple(_type_of_codes(each, kind == "wgmma") for each in factors)
+
+    def takes_scales(config: MmaConfig) -> bool:
+        if config.scale_dtype is None:
+            return config.a_dtype.bits == 8 and min(map(grain, factors)) >= config.k
+        whole_bytes = config._packs_pairs or config.a_dtype.bits == config.b_dtype.bits == 8
+        return whole_bytes and all(
+            each.encoding is not None
+            and each.axis == DEPTH
+            and each.encoding.quantized.factors[0].format is config.scale_dtype
+            and math.prod(each.encoding.blocks) == each.depth_extent == config.scale_block
+            for each in factors
+        )
+
+    matches = [
+        config
+        for config in target.hardware_mma
+        if (config.kind, config.a_dtype, config.b_dtype) == (kind, *types)
+        and config.acc_dtype in (int32, float32)
+        and not config.saturating
+        and takes_scales(config)
+    ]
+    return sorted(matches, key=lambda config: config.scale_dtype is None)
+
+
+def _codes(operand: Any, *, loaded: bool) -> Any:
+    if isinstance(operand, CodedStage):
+        return operand.codes(loaded=loaded)
+    return as_plain(operand) if loaded else operand
+
+
+def _scales(
+    acc: FragmentType, stages: Sequence[View], corner: Place, depth: int, kinds: Sequence[bool]
+) -> list[Fragment]:
+    """Columns for A and rows for B: of the scales that change along K, of those that do not, or of both."""
+    wide, found = acc.astype(float32), []
+    for side, stage in enumerate(stages):
+        for varying in kinds if isinstance(stage, CodedStage) else ():
+            assert isinstance(stage, CodedStage)
+            view, (outer, k) = stage.source._view, stage.source._corner
+            assert isinstance(view, QuantizedView)
+            if (scales := view.scales(varying)) is None:
+                continue
+            if side:
+                found.append(wide.reduced(0).load(scales.mT, k + depth, outer + corner[side]))
+            else:
+                found.append(wide.reduced(1).load(scales, outer + corner[side], k + depth))
+    return found
+
+
+def _scaled(part: Fragment, scales: Sequence[Fragment]) -> Fragment:
+    part = part.astype(float32)
+    for scale in scales:
+        part *= scale
+    return part
+
+
+@dataclass(frozen=True)
+class Scaling:
+    # How much of K shares its scales.
+    grain: int = field(default=0, kw_only=True)
+    # If so, scales that are the same all along K are left out, for the kernel to apply once at its end.
+    leaves_constants: bool = field(default=False, kw_only=True)
+
+    @property
+    def sum_dtype(self) -> DType:
+        return float32
+
+    @property
+    def _kinds(self) -> tuple[bool, ...]:
+        return (True,) if self.leaves_constants else (True, False)
+
+
+@dataclass(frozen=True)
+class ScaledFragments(Scaling, Fragments):
+    """Multiplies the codes and scales each block's sum; or has a block-scaled instruction do both."""
+
+    def describe(self) -> str:
+        return super().describe() + (f"; scaled every {self.grain} of K" if self.mma.scale_dtype is None else "")
+
+    def wants(self, side: int) -> Wants:
+        return super().wants(side)._replace(is_coded=True)
+
+    def held_left(self, node: Node) -> None:
+        return None
+
+    def multiply(self, a: Any, b: View, acc: Node, turn: Turn | None) -> Node:
+        (rows, columns), totals, mma = self._corners(subgroup_id()), self._totals(acc), self.mma
+        codes, per_byte = [_codes(each, loaded=True) for each in (a, b)], 2 if mma._packs_pairs else 1
+        for first in range(0, a.shape[DEPTH], self.grain):
+            depths = [depth // per_byte for depth in range(first, first + self.grain, mma.k)]
+            steps = [(self._load_a(codes[0], depth), self._load_b(codes[1], depth)) for depth in depths]
+            for number in range(len(totals)):
+                column, row = divmod(number, len(rows))
+                at, corner = row * len(columns) + column, (rows[row], columns[column])
+                if mma.scale_dtype is None:
+                    part = mma.acc.fill(0)
+                    for lefts, rights in steps:
+                        part = mul_add(lefts[row], rights[column], part)
+                    totals[at] += _scaled(part, _scales(mma.acc, (a, b), corner, first, self._kinds))
+                    continue
+                ((lefts, rights),), rest = steps, _scales(mma.acc, (a, b), corner, first, self._kinds[1:])
+                scales = _scale_codes(a, corner[0], first), _scale_codes(b, corner[1], first).mT
+                part = mul_add(lefts[row], rights[column], mma.acc.fill(0) if rest else totals[at], scales=scales)
+                totals[at] = totals[at] + _scaled(part, rest) if rest else part
+        for task in tasks_of(turn):
+            task()
+        return self._result(totals)
+
+
+def _scale_codes(stage: Any, row: Index, depth: int) -> View:
+    view, corner = stage.source._view, stage.source._corner
+    codes: View = planes_of_matrix(view)[1][
+        corner[OUTER] + row :, (corner[DEPTH] + depth) // view.encoding.blocks[view.encoding.axis] :
+    ]
+    return codes
+
+
+@dataclass(frozen=True)
+class ScaledWarpgroups(Scaling, Warpgroups):
+    """The same by wgmma. Each stretch of K lies within one block of each operand, and is scaled as it is promoted."""
+
+    def wants(self, side: int) -> Wants:
+        return super().wants(side)._replace(is_coded=True)
+
+    def held_left(self, node: Node) -> None:
+        return None
+
+    def _stretch(self) -> int:
+        return self.grain
+
+    def _codes(self, operand: Any) -> Any:
+        return _codes(operand, loaded=False)
+
+    def _promote(self, a: Any, b: View, corner: Place, depth: int) -> Callable[[Fragment], Fragment]:
+        scales = _scales(self.mma.acc, (a, b), corner, depth, self._kinds)
+        return lambda part: _scaled(part, scales)

@@ -1,0 +1,209 @@
+"""Products by wgmma: each warpgroup owns a rectangle of accumulators, and a result is pending until it is used."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from coopmat.dtypes import DType, float32
+from coopmat.errors import CompileError
+from coopmat.lang.context import builder
+from coopmat.lang.fragments import Fragment
+from coopmat.lang.products import Accumulator, shared_operand, wgmma_fence
+from coopmat.lang.values import Index
+from coopmat.lang.views import View
+from coopmat.lang.workgroup import subgroup_id, subgroup_size
+from coopmat.targets import LaneLayout, MmaConfig
+from coopmat.targets.nvidia import WARPGROUP_SIZE
+from coopmat.tiles import holding
+from coopmat.tiles.dot.fragments import OnFragments, fragments_of, stored_type
+from coopmat.tiles.dot.types import PROMOTION_DEPTH
+from coopmat.tiles.dot.unit import Wants, is_zero, tasks_of
+from coopmat.tiles.flow import rehearsal
+from coopmat.tiles.homes import Home, Resident
+from coopmat.tiles.layouts import Place, Shape
+from coopmat.tiles.nodes import Form, Held, Node
+from coopmat.tiles.slabs import DEPTH
+from coopmat.tiles.stages import Turn
+from coopmat.tiles.team import team
+
+
+@dataclass(frozen=True)
+class InAccumulators(Form):
+    mma: MmaConfig
+    layout: LaneLayout
+
+    def holds(self, dtype: DType) -> bool:
+        return dtype is self.mma.acc_dtype
+
+    def keeper(self, shape: Shape, dtype: DType) -> Accumulators:
+        return Accumulators(shape, self)
+
+
+class Accumulators(Home):
+    def __init__(self, shape: Shape, form: InAccumulators) -> None:
+        super().__init__(shape, form.mma.acc_dtype, form, form.layout)
+        self._type, self._layout = form.mma.acc, form.layout
+        self.each = [Accumulator(self._type) for _ in range(form.layout.length // self._type.length)]
+        # Products up to this mark may be updating them.
+        self._mark: int | None = None
+
+    def read(self) -> Resident:
+        self._mark = team().products.mark() if team().role == "consumer" else None
+        return super().read()
+
+    def _wait(self) -> None:
+        if self._mark is not None:
+            team().products.wait(self._mark)
+
+    def replace(self, node: Node) -> None:
+        fragments = fragments_of(holding.held(node, self._layout), self._type, len(self.each))
+        self._wait()
+        self.owner = None
+        for accumulator, fragment in zip(self.each, fragments, strict=True):
+            accumulator.value = fragment
+
+    def contents(self, resident: Resident) -> Node:
+        # Reading them inside a later loop would stop that loop's products from overlapping.
+        return builder().once((resident, self), self.copy) if resident.made.is_in_this_loop else resident.rescued
+
+    def copy(self) -> Held:
+        self._wait()
+        return Held(
+            self.shape, self.dtype, self._layout, tuple(part for each in self.each for part in each.value._registers)
+        )
+
+
+@dataclass(frozen=True)
+class Warpgroups(OnFragments):
+    # Whether each stretch of K is added to the sums by ordinary arithmetic, since the unit's own keeps too few bits.
+    promotes: bool = False
+    # If so, a subgroup reads only its own rows of A.
+    a_in_registers: bool = False
+
+    loads_itself: ClassVar[bool] = False
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self._teams) * WARPGROUP_SIZE
+
+    @property
+    def sum_dtype(self) -> DType:
+        return float32 if self.promotes else self.mma.acc_dtype
+
+    def describe(self) -> str:
+        promotion = ", promoted after each stage" if self.promotes else ""
+        return f"{self.mma}{promotion}; {self.share[0]}×{self.share[1]} for each warpgroup"
+
+    def layout(self, threads: int) -> LaneLayout:
+        return self._sums_layout(threads, self.mma.acc.layout)
+
+    def way(self, threads: int) -> Form | LaneLayout:
+        return self.layout(threads) if self.promotes else InAccumulators(self.mma, self.layout(threads))
+
+    def wants(self, side: int) -> Wants:
+        dtype = stored_type(self.factor_dtype(side))
+        # Only 16-bit operands may be stored along M or N.
+        return Wants(dtype, None if dtype.bits == 16 else DEPTH, "always")
+
+    def accepts(self, side: int, view: View) -> bool:
+        type, size = (self.mma.b, self.mma.n) if side else (self.mma.a, self.mma.m)
+        try:
+            with rehearsal():
+                for start in self._corners(self._warpgroup())[side]:
+                    for depth in range(0, view.shape[DEPTH], self.mma.k):
+                        tile = view.window((start, depth), (size, self.mma.k))
+                        shared_operand(tile.mT if side else tile, type, depth_axis=1 - side)
+        except CompileError:
+            return False
+        return True
+
+    @staticmethod
+    def _warpgroup() -> Index:
+        return subgroup_id() // (WARPGROUP_SIZE // subgroup_size())
+
+    def _places(self) -> list[Place]:
+        """The corner of each of this warpgroup's accumulators."""
+        return list(itertools.product(*self._corners(self._warpgroup())))
+
+    def _left(self, a: View | Held, row: int, depth: int) -> View | Fragment:
+        """`row` counts this warpgroup's accumulators down."""
+        if isinstance(a, Held):
+            return self._held_lefts(a)[depth // self.mma.k][row]
+        top = self._corners(self._warpgroup())[0][row]
+        if self.a_in_registers:
+            return self.mma.a.load(a, top, depth, checked=False)
+        return a.window((top, depth), (self.mma.m, self.mma.k))
+
+    def _issue(
+        self,
+        targets: dict[int, Accumulator],
+        left: Callable[[int, int], View | Fragment],
+        b: View,
+        depths: Sequence[int],
+        *,
+        adds: bool,
+        lingers: bool = False,
+    ) -> int:
+        """One group of products, into accumulators that are given by their numbers. It returns the group's mark."""
+        (_, n, k), places = self.mma.shape, self._places()
+        steps = [(depth, number, left(number // self._repeats[1], depth)) for depth in depths for number in targets]
+        wgmma_fence()
+        for depth, number, operand in steps:
+            right = b.window((places[number][1], depth), (n, k)).mT
+            targets[number].mul_add(operand, right, accumulate=adds or depth > depths[0])
+        return team().products.commit(may_linger=lingers or isinstance(steps[0][2], View))
+
+    def _home_for(self, acc: Node) -> tuple[Accumulators, bool]:
+        """Where the sums go, and whether there are any there to add to."""
+        form = self.way(team().threads)
+        assert isinstance(form, InAccumulators)
+        if isinstance(acc, Resident) and isinstance(acc.home, Accumulators) and acc.form == form and acc.can_be_updated:
+            return acc.home, True
+        home = Accumulators(acc.shape, form)
+        if not is_zero(acc):
+            home.write(acc)
+        return home, not is_zero(acc)
+
+    def multiply(self, a: Any, b: View, acc: Node, turn: Turn | None) -> Node:
+        if self.promotes:
+            return self._promoted(a, b, acc, turn)
+        (home, adds), depths = self._home_for(acc), range(0, a.shape[1], self.mma.k)
+        self._issue(dict(enumerate(home.each)), lambda row, depth: self._left(a, row, depth), b, depths, adds=adds)
+        for task in tasks_of(turn):
+            task()
+        return home.read()
+
+    def _promoted(self, a: Any, b: View, acc: Node, turn: Turn | None) -> Node:
+        """One accumulator serves every tile in turn, since the sums themselves take most of the registers."""
+        layout, places, part = self.layout(team().threads), self._places(), Accumulator(self.mma.acc)
+        totals, depth, stretch = (
+            fragments_of(holding.held(acc, layout), self.mma.acc, len(places)),
+            a.shape[1],
+            self._stretch(),
+        )
+        for first, number in itertools.product(range(0, depth, stretch), range(len(places))):
+            depths = range(first, min(first + stretch, depth), self.mma.k)
+            mark = self._issue(
+                {number: part}, lambda row, at: self._left(self._codes(a), row, at), self._codes(b), depths, adds=False
+            )
+            if first + stretch >= depth and number == len(places) - 1:
+                for task in tasks_of(turn):
+                    task()
+            promote = self._promote(a, b, places[number], first)
+            team().products.wait(mark)
+            totals[number] += promote(part.value)
+        return Held(self.shape, self.sum_dtype, layout, tuple(each for total in totals for each in total._registers))
+
+    def _stretch(self) -> int:
+        return PROMOTION_DEPTH
+
+    def _codes(self, operand: Any) -> Any:
+        return operand
+
+    def _promote(self, a: Any, b: View, corner: Place, depth: int) -> Callable[[Fragment], Fragment]:
+        """What one stretch's sum goes through. What that needs is loaded while the products run."""
+        return lambda part: part

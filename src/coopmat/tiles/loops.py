@@ -1,0 +1,269 @@
+"""The pipelines in which a whole workgroup keeps in step: how filling stages and using them take turns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from coopmat.ir.facts import Facts
+from coopmat.lang.functions import cdiv, maximum, where
+from coopmat.lang.pipelines import MbarrierArray, copy_commit, copy_wait, mbarriers
+from coopmat.lang.tma import proxy_fence
+from coopmat.lang.trace.control import Range
+from coopmat.lang.trace.scripts import ScriptedLoop
+from coopmat.lang.values import Index, Value
+from coopmat.lang.views import View
+from coopmat.lang.workgroup import barrier, current_target, subgroup_size, thread_index
+from coopmat.tiles.copies import Background, ByThreads, Copy, Lines, Route, ThroughRegisters, Tma, Transfer, issue_all
+from coopmat.tiles.flow import Cell, Cells, as_value, branch, negated
+from coopmat.tiles.patterns import Crew
+from coopmat.tiles.stages import Task, Turn
+from coopmat.tiles.steps import Steps
+from coopmat.tiles.team import team
+
+Targets = Iterator[tuple[Any, ...]]
+
+
+class Position:
+    """A slot in a ring of stages, and the parity of the laps before it."""
+
+    def __init__(self, stages: int) -> None:
+        self._stages = stages
+        self.slot, self.parity = Cell.of("slot", 0, Facts(0, stages - 1)), Cell.of("parity", 0, Facts(0, 1))
+
+    def advance(self) -> None:
+        slot = self.slot.get()
+        wraps = slot == self._stages - 1
+        self.slot.set(where(wraps, 0, slot + 1))
+        self.parity.set(self.parity.get() ^ wraps.astype("i32"))
+
+    def before(self, slot: Value) -> Value:
+        previous: Value = where(slot == 0, self._stages - 1, maximum(slot - 1, 0))
+        return previous
+
+
+@dataclass(frozen=True)
+class Loop(ABC):
+    routes: tuple[Route, ...]
+    # Whether one product is all that reads the stages, so that it may do the loop's tasks among its instructions.
+    weaves: bool = False
+
+    name: ClassVar[str]
+
+    @property
+    def stages(self) -> int:
+        return max((route.slab.stages for route in self.routes), default=1)
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(route.slab.nbytes for route in self.routes) + 16 * self.stages * self._has(Tma)
+
+    @abstractmethod
+    def script(self, flow: ScriptedLoop, steps: Steps) -> Targets: ...
+
+    def _has(self, kind: type[Copy]) -> bool:
+        return any(isinstance(route.copy, kind) for route in self.routes)
+
+    def _views(self, rings: Sequence[View], slot: Index) -> list[View]:
+        return [ring[slot if route.slab.stages > 1 else 0] for route, ring in zip(self.routes, rings, strict=True)]
+
+    def _copies(self, rings: Sequence[View], steps: Steps, step: Index, slot: Index) -> list[tuple[Any, Transfer]]:
+        each = zip(self.routes, steps.blocks(step), self._views(rings, slot), strict=True)
+        return [(route.copy, Transfer.of(block, route.slab, view)) for route, block, view in each]
+
+    def _staging(self, turn: Turn, rings: Sequence[View], slot: Index) -> Any:
+        return turn.staging([route.slab for route in self.routes], self._views(rings, slot))
+
+
+@dataclass(frozen=True)
+class Plain(Loop):
+    """Its body gets the blocks themselves. On a CPU a product packs them, and that is all the staging they need."""
+
+    name: ClassVar[str] = "plain"
+
+    def script(self, flow: ScriptedLoop, steps: Steps) -> Targets:
+        for step in flow.repeat(steps.range):
+            yield steps.value(step), *steps.blocks(step)
+
+
+class Filler:
+    """Fills the stages of a loop that is in lockstep."""
+
+    def __init__(self, loop: Loop, steps: Steps, rings: Sequence[View]) -> None:
+        self._loop, self._steps, self.rings = loop, steps, rings
+        self._full: MbarrierArray | None = mbarriers(loop.stages, arrivals=1) if loop._has(Tma) else None
+        # Those whose lines wait in registers, between `fetch` and `put`.
+        self.waiting = [
+            at for at, (_, copy) in enumerate(loop.routes) if type(copy) is ThroughRegisters and copy.pattern
+        ]
+
+    @property
+    def _crew(self) -> Crew:
+        threads, loaders = team().threads, team().roles.loaders
+        return Crew(
+            (thread_index() - threads) % loaders if loaders else thread_index(), loaders or threads, subgroup_size()
+        )
+
+    def _copies(self, step: Index, slot: Index, *, waiting: bool) -> list[tuple[Any, Transfer]]:
+        if len(self.waiting) == (0 if waiting else len(self.rings)):
+            return []
+        copies = self._loop._copies(self.rings, self._steps, step, slot)
+        return [each for number, each in enumerate(copies) if (number in self.waiting) == waiting]
+
+    def fetch(self, step: Index, *, checked: bool = True) -> tuple[Lines, ...]:
+        copies = self._copies(self._steps.clamped(step) if checked else step, 0, waiting=True)
+        return tuple(copy.fetch(transfer, self._crew, checked=checked) for copy, transfer in copies)
+
+    def put(self, step: Index, slot: Index, fetched: Sequence[Lines], *, checked: bool = True) -> list[Task]:
+        copies, crew = self._copies(self._steps.clamped(step) if checked else step, slot, waiting=True), self._crew
+        tasks = [
+            task for (copy, each), lines in zip(copies, fetched, strict=True) for task in copy.put(each, crew, lines)
+        ]
+        return tasks + [task for copy, each in copies for task in copy.mend(each, crew) if checked]
+
+    def send(self, step: Index, slot: Index, wanted: Any) -> None:
+        """Starts the copies that do not wait in registers."""
+        with branch(wanted):
+            copies = self._copies(step, slot, waiting=False)
+            if self._full is not None:
+                with branch(self._crew.thread == 0):
+                    issue_all(copies, self._full[slot])
+            for copy, transfer in copies:
+                if isinstance(copy, ByThreads):
+                    copy.copy(transfer, self._crew)
+        if self._loop._has(Background):
+            copy_commit()
+
+    def start(self, step: Index, slot: Index, wanted: Any = None) -> list[Task]:
+        """Begins to fill a stage, and gives what is left to do. For a step past the last, it is never read."""
+        self.send(step, slot, self._steps.has(step) if wanted is None else wanted)
+        return self.put(step, slot, self.fetch(step))
+
+    def finish(self, position: Position | None, later: int = 0) -> None:
+        """Waits for this thread's part of a stage, after which `later` more have been started."""
+        if self._full is not None and position is not None:
+            self._full[position.slot.get()].wait(position.parity.get())
+        if self._loop._has(Background):
+            copy_wait(later)
+        if team().roles.fences and self._loop._has(ByThreads):
+            proxy_fence()
+
+
+def run(tasks: Sequence[Task]) -> None:
+    for task in tasks:
+        task()
+
+
+@dataclass(frozen=True)
+class Lockstep(Loop):
+    def script(self, flow: ScriptedLoop, steps: Steps) -> Targets:
+        with contextlib.ExitStack() as stack:
+            slabs = [route.slab for route in self.routes]
+            buffers = [
+                stack.enter_context(team().borrowed("stages", each.dtype, each.size, each.alignment)) for each in slabs
+            ]
+            yield from self._turns(
+                flow, steps, Filler(self, steps, [each.view(at) for each, at in zip(slabs, buffers, strict=True)])
+            )
+
+    @abstractmethod
+    def _turns(self, flow: ScriptedLoop, steps: Steps, filler: Filler) -> Targets: ...
+
+
+@dataclass(frozen=True)
+class Simple(Lockstep):
+    """Fill, then use. Nothing overlaps, and so the body may leave the loop whenever it likes."""
+
+    name: ClassVar[str] = "simple"
+
+    def _turns(self, flow: ScriptedLoop, steps: Steps, filler: Filler) -> Targets:
+        position = Position(1)
+        for step in flow.repeat(steps.range):
+            barrier()
+            run(filler.start(step, 0, True))
+            filler.finish(position)
+            position.advance()
+            if self._has(ByThreads):
+                barrier()
+            with self._staging(Turn(steps, step), filler.rings, 0) as targets:
+                yield targets
+
+
+@dataclass(frozen=True)
+class Prefetching(Lockstep):
+    """One stage, with the next blocks waiting in registers. It suits devices with little shared memory."""
+
+    name: ClassVar[str] = "prefetching"
+
+    # How many steps a block is fetched before it is used: 1 or 2. A round of the loop takes as many.
+    ahead: int = 1
+
+    def _turns(self, flow: ScriptedLoop, steps: Steps, filler: Filler) -> Targets:
+        start, stride, middle = steps.start, steps.stride, steps.start
+
+        def begin() -> tuple[tuple[Lines, ...], ...]:
+            run(filler.start(start, 0, True))
+            return tuple(filler.fetch(start + each * stride) for each in range(1, self.ahead))
+
+        waiting = Cells.given("lines", steps.has(start), begin)
+        if not current_target().software:  # where a second loop would only add to the time spent compiling
+            edge = Cells.given("edge", steps.has(start), lambda: as_value(steps.first_near_an_edge() - start)).get()
+            middle = start + maximum(cdiv(edge, stride) // self.ahead - 1, 0) * (self.ahead * stride)
+            for step in flow.repeat(Range(start, middle, self.ahead * stride)):
+                yield from self._round(flow, steps, filler, step, waiting, checked=False)
+        for step in flow.repeat(Range(middle, steps.stop, self.ahead * stride)):
+            yield from self._round(flow, steps, filler, step, waiting, checked=True)
+
+    def _round(
+        self, flow: ScriptedLoop, steps: Steps, filler: Filler, first: Value, cells: Cells[Any], *, checked: bool
+    ) -> Targets:
+        waiting = cells.get()
+        for number in range(self.ahead):
+            step = first + number * steps.stride
+            for _ in flow.provided(steps.has(step) if checked and number else True):
+                filler.finish(None)
+                barrier()
+                lines, *waiting = *waiting, filler.fetch(step + self.ahead * steps.stride, checked=checked)
+                refill = [barrier, *filler.put(step + steps.stride, 0, lines, checked=checked)]
+                # Lines that were fetched a turn ago have landed, so they can be stored behind the last products.
+                turn = Turn(steps, step, refill, weaves=self.weaves and self.ahead > 1)
+                turn.is_urgent = True
+                with self._staging(turn, filler.rings, 0) as targets:
+                    yield targets
+                if number == self.ahead - 1:
+                    cells.set(tuple(waiting))
+
+
+@dataclass(frozen=True)
+class Ring(Lockstep):
+    """Use one stage while the others fill, with one barrier a step.
+
+    A slab may have a single stage if each subgroup loads the rows that it multiplies: its fragments in registers
+    are then its second buffer.
+    """
+
+    name: ClassVar[str] = "multistage"
+
+    def _turns(self, flow: ScriptedLoop, steps: Steps, filler: Filler) -> Targets:
+        ahead, own = self.stages - 1, team()
+        with branch(steps.has(steps.start)), branch(negated(own.is_member) if own.roles.loaders else True):
+            for slot in range(ahead):
+                run(filler.start(steps.start + slot * steps.stride, slot))
+        position = Position(self.stages)
+        for step in flow.repeat(steps.range):
+            filler.finish(position, later=ahead - 1)
+            barrier()
+            slot, tasks = position.slot.get(), []
+            position.advance()
+            with branch(negated(own.is_member) if own.roles.loaders else True):
+                refill = filler.start(step + ahead * steps.stride, position.before(slot))
+                run(refill) if own.roles.loaders else tasks.extend(refill)
+            if any(route.slab.stages == 1 for route in self.routes):
+                tasks.insert(0, functools.partial(barrier, "subgroup"))
+            for _ in flow.provided(own.is_member):
+                with self._staging(Turn(steps, step, tasks, weaves=self.weaves), filler.rings, slot) as targets:
+                    yield targets

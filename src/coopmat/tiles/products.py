@@ -1,0 +1,64 @@
+"""Keeps count, while tracing, of the groups of wgmma that may still be running, so that each wait is the least."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from coopmat.ir.builder import Region
+from coopmat.lang.context import builder
+from coopmat.lang.products import wgmma_commit, wgmma_wait
+from coopmat.lang.trace.anchors import Anchor
+
+
+class _Group(NamedTuple):
+    # None stands for whatever an earlier turn of a loop left running.
+    region: Region | None
+    # Whether it may run on into the loop's next turn, which it cannot if that would rewrite registers that it reads.
+    may_linger: bool = True
+
+
+class _Wait(NamedTuple):
+    after: Anchor
+    # So many groups have finished by then.
+    finished: int
+
+
+class RunningProducts:
+    """A *mark* is the number of groups so far. Waiting for a mark waits for all of those."""
+
+    def __init__(self) -> None:
+        self._groups: list[_Group] = []
+        self._waits: list[_Wait] = []
+
+    def commit(self, *, may_linger: bool) -> int:
+        wgmma_commit()
+        self._groups.append(_Group(builder().region, may_linger))
+        return len(self._groups)
+
+    def mark(self) -> int:
+        """For a place where paths meet, which groups from elsewhere may reach."""
+        self._groups.append(_Group(None))
+        return len(self._groups)
+
+    def wait(self, mark: int) -> None:
+        if builder().is_resumed:  # what has been counted since does not come before this point
+            wgmma_wait()
+        elif self.wait_for(mark) is None:
+            # Only groups on every path to here can be left running. Any others make the wait longer, never shorter.
+            later = self.surely_after(mark)
+            wgmma_wait(len(later))
+            self._waits.append(_Wait(Anchor(), later[0] if later else len(self._groups)))
+
+    def wait_for(self, mark: int) -> Anchor | None:
+        """The place just after the first wait for this mark that every path to here has passed."""
+        return next(
+            (each.after for each in self._waits if each.finished >= mark and each.after.region.is_visible), None
+        )
+
+    def surely_after(self, mark: int) -> list[int]:
+        regions = [group.region for group in self._groups]
+        return [number for number, region in enumerate(regions) if number >= mark and region and region.is_visible]
+
+    def running_after(self, mark: int) -> list[_Group]:
+        finished = max((each.finished for each in self._waits if each.after.region.is_visible), default=0)
+        return [group for group in self._groups[max(mark, finished) :] if group.region]

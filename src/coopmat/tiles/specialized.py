@@ -1,0 +1,200 @@
+"""The warp-specialized pipeline: producers keep TMA busy, and consumers only compute. They meet at mbarriers.
+
+The kernel is traced once for each. A ring's position outlives its loop, so the producer runs on into the next block
+while the consumers finish the last.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from coopmat.lang.functions import where
+from coopmat.lang.pipelines import Mbarrier, MbarrierArray, copy_commit, copy_wait
+from coopmat.lang.tma import proxy_fence
+from coopmat.lang.trace.control import Range
+from coopmat.lang.trace.scripts import ScriptedLoop
+from coopmat.lang.values import Value
+from coopmat.lang.views import View, all_of
+from coopmat.lang.workgroup import barrier, lane_id, named_barrier, subgroup_id, subgroup_size, thread_index
+from coopmat.targets import Feature, Target
+from coopmat.targets.nvidia import WARPGROUP_SIZE
+from coopmat.tiles.copies import Background, ThroughRegisters, Tma, issue_all
+from coopmat.tiles.flow import branch, negated, repeated
+from coopmat.tiles.loops import Loop, Position, Targets
+from coopmat.tiles.patterns import Crew
+from coopmat.tiles.slabs import OUTER
+from coopmat.tiles.stages import Turn
+from coopmat.tiles.steps import Steps
+from coopmat.tiles.team import PRODUCERS_BARRIER, SharedMemory, team
+
+# By the number of consumer warpgroups: registers for each producing thread, and for each consuming one.
+_REGISTER_SPLITS = {2: (40, 232), 3: (32, 160)}
+# Producers that copy need more, for their addresses.
+_COPYING_SPLITS = {2: (56, 224), 3: (56, 152)}
+
+
+def register_split(target: Target, consumers: int, *, copies_by_threads: bool = False) -> tuple[int, int] | None:
+    if not target.has(Feature.REGISTER_REALLOCATION) or consumers % WARPGROUP_SIZE:
+        return None
+    return (_COPYING_SPLITS if copies_by_threads else _REGISTER_SPLITS).get(consumers // WARPGROUP_SIZE)
+
+
+class Buffers(NamedTuple):
+    rings: list[View]
+    full: MbarrierArray
+    empty: MbarrierArray
+
+
+@dataclass(frozen=True)
+class Specialized(Loop):
+    # Whether nothing but wgmma reads the stages, so that one thread can release them for its whole warpgroup.
+    only_wgmma: bool = False
+
+    name: ClassVar[str] = "warp-specialized"
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(route.slab.nbytes for route in self.routes) + 16 * self.stages
+
+    @property
+    def _cluster(self) -> int:
+        return max((copy.multicast for _, copy in self.routes if isinstance(copy, Tma)), default=1)
+
+    @property
+    def _releasers(self) -> int:
+        """Threads that finish with a stage together, so that one of them can say so."""
+        return WARPGROUP_SIZE if self.only_wgmma else subgroup_size()
+
+    def _declare(self) -> Buffers:
+        slabs, roles = [route.slab for route in self.routes], team().roles
+        return Buffers(
+            [slab.view(SharedMemory.new("stages", slab.dtype, slab.size, slab.alignment)) for slab in slabs],
+            SharedMemory.mbarriers(self.stages, 1 + (roles.producers if self._has(Background) else 0)),
+            SharedMemory.mbarriers(self.stages, roles.threads // self._releasers * self._cluster),
+        )
+
+    def script(self, flow: ScriptedLoop, steps: Steps) -> Targets:
+        # Equal pipelines that follow each other share a ring.
+        own, key = team(), (self, len(team().turns))
+        buffers = own.memory.keep(key, self._declare)
+        if key not in own.kept:
+            with own.start.resumed():
+                own.kept[key] = Position(self.stages)
+        role = self._produce if own.role == "producer" else self._consume
+        yield from role(flow, steps, buffers, own.kept[key])
+
+    # ---- The producer
+
+    def _produce(self, flow: ScriptedLoop, steps: Steps, buffers: Buffers, position: Position) -> Targets:
+        for step in flow.repeat(steps.range):
+            slot, parity = position.slot.get(), position.parity.get()
+            # On the first lap the wait passes at once.
+            wait = functools.partial(buffers.empty[slot].wait, parity ^ 1)
+            self._fill(self._copies(buffers.rings, steps, step, slot), wait, buffers.full[slot])
+            position.advance()
+            with self._staging(Turn(steps, step), buffers.rings, slot) as targets:
+                yield targets
+
+    def _fill(self, copies: list[Any], wait: Any, full: Mbarrier) -> None:
+        producers = team().roles.producers
+        crew = Crew((thread_index() - team().threads) % producers, producers, subgroup_size())
+        everyone_waits = self._has(Background)
+        with branch(everyone_waits or crew.thread == 0):
+            wait()
+        for copy, transfer in copies:
+            if isinstance(copy, Background):
+                copy.copy(transfer, crew)
+        if everyone_waits:
+            full.arrive_after_copies()
+        # What goes through registers, or crosses a slice's edge, has landed before the first thread arrives.
+        slow = [(copy, each, True) for copy, each in copies if isinstance(copy, ThroughRegisters)]
+        slow += [(Background(), each, copy.is_for_threads(each)) for copy, each in copies if isinstance(copy, Tma)]
+        slow = [each for each in slow if each[2] is not False]
+        with branch(functools.reduce(operator.or_, [wanted for _, _, wanted in slow], False)):
+            self._meet(crew)
+            for copy, transfer, wanted in slow:
+                with branch(wanted):
+                    copy.copy(transfer, crew)
+            if any(isinstance(copy, Background) for copy, _, _ in slow):
+                copy_commit()
+                copy_wait()
+            proxy_fence()
+            self._meet(crew)
+        with branch(crew.thread == 0):
+            issue_all(copies, full)
+
+    @staticmethod
+    def _meet(crew: Crew) -> None:
+        if crew.size > 1:
+            named_barrier(PRODUCERS_BARRIER, crew.size)
+
+    # ---- The consumers
+
+    def _consume(self, flow: ScriptedLoop, steps: Steps, buffers: Buffers, position: Position) -> Targets:
+        products, rests = team().products, self._rests(steps)
+        stop, is_late = where(rests, steps.start, steps.stop), False
+        for step in flow.repeat(Range(steps.start, stop, steps.stride)):
+            slot = position.slot.get()
+            buffers.full[slot].wait(position.parity.get())
+            if self._has(Background) and team().roles.fences:
+                proxy_fence()
+            release = functools.partial(self._release, buffers.empty[slot], loaded=True)
+            turn = Turn(steps, step, [release] if self.weaves else [], weaves=self.weaves)
+            with self._staging(turn, buffers.rings, slot) as targets:
+                yield targets
+            is_late = self._end_turn(turn, buffers.empty, position, slot)
+            position.advance()
+        if is_late:
+            products.wait(products.mark())
+            self._release(
+                buffers.empty[position.before(position.slot.get())], steps.start < stop, loaded=turn.was_loaded
+            )
+        if rests is not False:
+            self._rest(rests, steps, buffers, position)
+
+    def _rest(self, rests: Any, steps: Steps, buffers: Buffers, position: Position) -> None:
+        with branch(rests), repeated(steps.start, steps.stop, steps.stride):
+            buffers.full[position.slot.get()].wait(position.parity.get())
+            named_barrier(thread_index() // WARPGROUP_SIZE, WARPGROUP_SIZE)  # so that none misses a phase
+            self._release(buffers.empty[position.slot.get()])
+            position.advance()
+
+    def _end_turn(self, turn: Turn, empty: MbarrierArray, position: Position, slot: Value) -> bool:
+        """Whether products are left running. If so, each stage is released one turn late."""
+        products = team().products
+        running = products.running_after(turn.mark)
+        if not running or self.stages == 1 or not all(group.may_linger for group in running):
+            if running:
+                products.wait(products.mark())
+            if not self.weaves:
+                self._release(empty[slot], loaded=turn.was_loaded)
+            return False
+        products.wait(turn.mark)
+        free = products.wait_for(turn.mark)
+        assert free is not None
+        with free.resumed():
+            wanted = turn.step > turn.steps.start
+            self._release(empty[position.before(slot)], wanted, loaded=turn.was_loaded, fenced=turn.was_fenced)
+        return True
+
+    def _release(self, empty: Mbarrier, wanted: Any = True, *, loaded: bool = False, fenced: bool = False) -> None:
+        if loaded:
+            if not fenced:
+                proxy_fence()  # an arrival can overtake loads that are still on their way
+            barrier("subgroup")
+        with branch(all_of([wanted, thread_index() % self._releasers < self._cluster])):
+            empty.arrive(rank=lane_id() if self._cluster > 1 else None)
+
+    def _rests(self, steps: Steps) -> Any:
+        """Whether this warpgroup's band of rows lies past the edge, so that TMA leaves it out."""
+        for (slab, copy), number in zip(self.routes, range(len(self.routes)), strict=True):
+            if isinstance(copy, Tma) and copy.bands > 1:
+                block = steps.blocks(steps.start)[number]
+                band = subgroup_id() // (WARPGROUP_SIZE // subgroup_size()) % copy.bands
+                return negated(
+                    block._corner[OUTER] + band * (slab.shape[OUTER] // copy.bands) < block._view.shape[OUTER]
+                )
+        return False

@@ -1,0 +1,170 @@
+"""What one turn of a pipeline hands to its body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn, TypeVar
+
+from coopmat.dtypes import DType
+from coopmat.errors import CompileError
+from coopmat.ir import ops
+from coopmat.lang import blocks
+from coopmat.lang.blocks import Block
+from coopmat.lang.context import builder
+from coopmat.lang.storage import Storage
+from coopmat.lang.tma import proxy_fence
+from coopmat.lang.trace.state import STATIC
+from coopmat.lang.values import Index, Value
+from coopmat.lang.views import Position, View
+from coopmat.tiles.flow import Cells
+from coopmat.tiles.slabs import Slab
+from coopmat.tiles.steps import Steps
+from coopmat.tiles.team import team
+
+T = TypeVar("T")
+# Work that a loop has left to do in this turn, which a product may weave between its instructions.
+Task = Callable[[], None]
+
+
+class Turn:
+    def __init__(self, steps: Steps, step: Value, tasks: Sequence[Task] = (), *, weaves: bool = False) -> None:
+        """With `weaves`, the stages have one reader, which may run `tasks` as soon as it has read them."""
+        self.steps, self.step, self.blocks = steps, step, steps.blocks(step)
+        self._tasks, self._weaves = list(tasks), weaves
+        # Whether the tasks would like to come as early as they can. Usually they wait for loads, and would not.
+        self.is_urgent = False
+        self.loop = builder().region.loop
+        self.is_open = True
+        # Whether threads have read the stages by ordinary loads, and whether they have fenced the last turn's.
+        self.was_loaded = self.was_fenced = False
+        self.mark = team().products.mark()
+
+    @contextmanager
+    def staging(self, slabs: Sequence[Slab], views: Sequence[View]) -> Iterator[tuple[Any, ...]]:
+        """The loop's targets."""
+        team().turns.append(self)
+        stages = [Stage.of(self, number, *each) for number, each in enumerate(zip(slabs, views, strict=True))]
+        yield self.steps.value(self.step), *stages
+        team().turns.pop()
+        for task in self._tasks:
+            task()
+        self.is_open = False
+
+    def take_tasks(self) -> list[Task]:
+        if not self._weaves:
+            return []
+        tasks, self._tasks = self._tasks, []
+        return tasks
+
+    def fence(self) -> None:
+        """Lets a product say where the fence goes that must precede the release of the last turn's stage."""
+        if team().role == "consumer" and team().products.wait_for(self.mark) is None:
+            proxy_fence()
+            self.was_fenced = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stage(View):
+    """A block in shared memory, for one turn of its pipeline. It is read-only."""
+
+    _turn: Turn = field(metadata=STATIC)
+    _number: int = field(metadata=STATIC)
+    # The block's, where it is kept in the type that its product takes.
+    _dtype: DType = field(metadata=STATIC)
+
+    @staticmethod
+    def of(turn: Turn, number: int, slab: Slab, view: View) -> Stage:
+        block = turn.blocks[number]
+        if slab.coded:
+            view = View._of(Codes(view, block))
+        elif len(block.shape) == 1:
+            view = view[0]
+        kind = CodedStage if slab.coded else Stage
+        return kind(view._storage, view._origin, view._axes, view.shape, turn, number, block.dtype)
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    def read(self) -> Any:
+        """Its elements as a tile."""
+        sizes: Any = self.shape
+        return Block.of(self, (0,) * self.ndim, sizes).read()
+
+    def block(self, corner: Position, shape: int | Sequence[int]) -> Block:
+        team().choices.observe("cut", self)
+        return super().block(corner, shape)
+
+    def window(self, origin: Position, shape: Position) -> View:
+        team().choices.observe("cut", self)
+        return super().window(origin, shape)
+
+    def _select(self, key: Any) -> View:
+        team().choices.observe("cut", self)
+        return super()._select(key)
+
+    def __matmul__(self, other: Any) -> Any:
+        return blocks.team().dot(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return blocks.team().dot(other, self)
+
+    def _as_stored(self) -> Stage:
+        if not self._turn.is_open:
+            raise CompileError("a stage lasts for one turn of its pipeline; `.read()` makes a tile that lasts longer")
+        return replace(self, _dtype=self._storage.dtype)
+
+    def _loaded(self) -> View:
+        """A plain view, for loads that will be made within this turn."""
+        self._turn.was_loaded = True
+        stored = self._as_stored()
+        return View(stored._storage, stored._origin, stored._axes, stored.shape)
+
+    def _index(self, position: Sequence[Index]) -> ops.Value:
+        team().choices.observe("indexing", self)
+        return self._loaded()._index(position)
+
+    def _write(self, start: Sequence[Index], data: Value, axis: int, guard: Any) -> NoReturn:
+        raise CompileError("a pipeline's stage is read-only")
+
+
+class Codes(Storage):
+    def __init__(self, codes: View, block: Block) -> None:
+        super().__init__(codes._storage.buffer, block.dtype, block.shape, None)
+        self.codes = codes
+
+    def index(self, coordinates: Sequence[Index]) -> NoReturn:
+        raise CompileError("a stage of quantized codes can only be multiplied")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CodedStage(Stage):
+    """A quantized block whose first plane of codes is in shared memory, as it is stored."""
+
+    _storage: Codes = field(metadata=STATIC)
+
+    def _oriented(self, item: Any) -> Any:
+        return item.mT if self._axes[0].storage else item
+
+    @property
+    def source(self) -> Block:
+        block: Block = self._oriented(self._turn.blocks[self._number])
+        return block
+
+    def codes(self, *, loaded: bool = True) -> View:
+        self._turn.was_loaded |= loaded
+        view: View = self._oriented(self._storage.codes)
+        return view
+
+    def ahead(self, fetch: Callable[[Block], T]) -> tuple[T, Task]:
+        """What `fetch` loaded for this block a turn ago, and a task that has it load for the next one."""
+        steps, step = self._turn.steps, self._turn.step
+
+        def load(at: Index) -> T:
+            return fetch(self._oriented(steps.blocks(at)[self._number]))
+
+        with steps.anchor.resumed():
+            cells = Cells.given("ahead", steps.has(steps.start), lambda: load(steps.start))
+        return cells.get(), lambda: cells.set(load(steps.clamped(step + steps.stride)))
