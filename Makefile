@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --editable
 
-.PHONY: demo test test-slow lint package
+.PHONY: demo test test-slow lint package floors foreign spills
 
 demo: .venv/demo-installed
 	$(BIN)/coopmat devices
@@ -24,6 +24,26 @@ lint: .venv/lint-installed
 
 package:
 	PYTHON=$(PYTHON) .ci/package
+
+# A short set of tests with the oldest dependencies that pyproject.toml allows.
+floors:
+	PYTHON=$(PYTHON) .ci/floors
+
+# The same on Windows (Wine) and AArch64 (qemu). This and `spills` need Debian 12.
+TOUR := -m pytest --quiet -rfEs -p no:cacheprovider tests/platforms/test_anywhere.py
+foreign: foreign-windows foreign-arm
+foreign-windows:
+	PYTHON=$(PYTHON) .ci/foreign/python windows $(TOUR)
+foreign-arm:
+	PYTHON=$(PYTHON) COOPMAT_EXPECT_EXTENSIONS="dotprod i8mm bf16" .ci/foreign/python arm $(TOUR)
+
+# Registers that "auto" plans spill under AMD's and Intel's own compilers: Mesa's for RDNA3, RDNA4 and the Arc B580, and
+# clang's for HIP. Mesa's version cannot be pinned, so CI does not run this.
+spills: $(addprefix spills-mesa-,navi31 gfx1201 intel-e20b) $(addprefix spills-hip-,gfx90a gfx942 gfx1100 gfx1201)
+spills-mesa-%: .venv/test-installed
+	PYTHON=$(BIN)/python .ci/foreign/python $* tests/platforms/spills.py vulkan
+spills-hip-%: .venv/test-installed
+	$(BIN)/python tests/platforms/spills.py $*
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "coopmat needs Python 3.11 or later; run make PYTHON=python3.11")'

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import sys
 from ctypes import wintypes
+from pathlib import Path
 
 assert sys.platform == "win32"
 
@@ -27,15 +29,17 @@ def open_replaceable(path: str | os.PathLike[str], flags: int) -> int:
     return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
 
 
-def replace(source: os.PathLike[str], destination: os.PathLike[str]) -> None:
+def replace(source: Path, destination: Path) -> None:
     """As `os.replace`, which refuses a destination that is open, even if its opener allowed for that."""
     try:
         os.replace(source, destination)
     except PermissionError:
-        # With a name for the old file, no failure leaves it deleted.
-        old = f"{os.fspath(source)}.old"
-        if not _kernel.ReplaceFileW(os.fspath(destination), os.fspath(source), old, 0, None, None):
+        # With a name for the old file, no failure leaves it deleted. The name goes when the file is last closed.
+        old = destination.with_name(f".coopmat-{os.urandom(6).hex()}")
+        if not _kernel.ReplaceFileW(str(destination), str(source), str(old), 0, None, None):
             error = ctypes.WinError(ctypes.get_last_error())
-            if os.path.exists(old) and not os.path.exists(destination):
+            if old.exists() and not destination.exists():
                 os.replace(old, destination)
             raise error from None
+        with contextlib.suppress(OSError):
+            old.unlink()

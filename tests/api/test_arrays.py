@@ -75,6 +75,20 @@ def test_copies_and_pickles_own_their_elements(device):
     assert [(each.device, each.numpy().sum()) for each in copies] == [(device, 4)] * 2
 
 
+def test_dlpack_copies_when_asked(device):
+    data = np.arange(12, dtype=np.float32).reshape(3, 4)
+    array = cm.asarray(data.copy(), device=device)
+    for options in [{"device": "cpu"}, *([] if device.name.startswith("cuda") else [{}])]:
+        copied = np.from_dlpack(array[::-1, 1:], copy=True, **options)
+        assert (copied == data[::-1, 1:]).all()
+        array[...] = 0
+        assert (copied == data[::-1, 1:]).all()
+        array[...] = data
+    if device._home:
+        with pytest.raises(BufferError):
+            np.from_dlpack(array, device="cpu", copy=False)
+
+
 def test_dlpack_shares_a_cpu_array_and_keeps_it_alive():
     array = cm.asarray(np.arange(6, dtype="i4").reshape(2, 3), device="cpu")
     shared = np.from_dlpack(array.mT)

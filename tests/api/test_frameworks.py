@@ -35,6 +35,24 @@ def add(out: cm.View, values: cm.View, amount):
     out[cm.workgroup_id()] = values[cm.workgroup_id()] + amount
 
 
+def test_a_tensor_at_an_odd_address_is_read_through_a_copy(torch):
+    """A mapped checkpoint whose header has an odd length gives such tensors. Calls on aligned ones come first."""
+    a, b = random((5, 8), "f32"), random((8, 6), "f32")
+    raw = torch.zeros(1 + a.nbytes, dtype=torch.uint8)
+    odd = torch.empty(0).set_(raw.untyped_storage()[1:], 0, a.shape)
+    right = torch.tensor(b)
+    plan = cm.plan(torch.tensor(a), right)
+    for multiply in (cm.matmul, plan):
+        for left in [torch.tensor(a)] * 3 + [odd] * 3:
+            a *= -1
+            raw[1:] = torch.tensor(a).view(torch.uint8).flatten()
+            left = left if left is odd else left.copy_(torch.tensor(a))
+            assert_product(multiply(left, right).cpu().numpy(), a, b)
+    assert_product(cm.matmul(odd[1:, 2:].T, right[:4]).cpu().numpy(), a[1:, 2:].T, b[:4])
+    with pytest.raises(ValueError, match="misaligned"):
+        cm.matmul(right[:5, :5], torch.tensor(a), out=odd)
+
+
 @pytest.mark.parametrize(
     ("dtype", "out_dtype", "result"),
     [

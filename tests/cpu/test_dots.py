@@ -11,7 +11,7 @@ def test_each_instruction_set_gives_what_numpy_does(cpu):
     test_arithmetic.test_packed_dots_by_lane(cpu, lanes=cpu.target.vector_bytes // 4)
 
 
-@pytest.mark.parametrize("name", ["avx512_bf16", "neon_dot"])
+@pytest.mark.parametrize("name", ["avx512_bf16", "neon_dot", "neon_bf16"])
 def test_the_simulator_does_too(name):
     test_arithmetic.test_packed_dots_by_lane(cm.device(f"sim:{name}"), lanes=16)
 
@@ -30,6 +30,7 @@ def test_bf16_is_rounded_and_flushed_as_the_simulator_says(cpu):
     start[0] = 0
     results = [start.copy(), start.copy()]
     has_it = (cm.bfloat16, cm.bfloat16) in cpu.target.packed_dots
+    has_it &= "avx512bf16" in cpu.target.extensions  # Arm's keep subnormals
     for sums, device in zip(results, (cpu, "sim:avx512_bf16" if has_it else "sim:avx2"), strict=True):
         pairs_of_bf16.launch(x.view(np.uint32), y.view(np.uint32), sums, grid=8, device=device)
     np.testing.assert_array_equal(*results)

@@ -47,7 +47,10 @@ def check(device, strategy, shapes, types=("f32", "f32", "f32"), orders="CC"):
 def like(name, threads=3, **changes):
     """This processor, with the tiles and strips of another, and its dot products in plain arithmetic if need be."""
     other = cm.target(name)
-    sizes = {field: getattr(other, field) for field in ("vector_bytes", "registers", "cache_bytes", "packed_dots")}
+    fields = "vector_bytes", "registers", "cache_bytes", "packed_dots", "_square_dots"
+    sizes = {field: getattr(other, field) for field in fields}
+    if name not in runnable():
+        sizes["features"] = other.features
     return CpuDevice(cm.target(name if name in runnable() else "cpu").replace(processors=threads, **sizes | changes))
 
 
@@ -87,7 +90,7 @@ def test_signed_bytes_on_each_instruction_set(cpu):
     check_integers(cpu, ["i8", "i8"], "CC")
 
 
-OTHER_INTEGERS = {("avx2_vnni", "i8 i8", "FF"), ("avx2", "u8 i16", "CF")} | {
+OTHER_INTEGERS = {("avx2_vnni", "i8 i8", "FF"), ("avx2", "u8 i16", "CF"), ("neon_i8mm", "i8 u8", "CF")} | {
     (name, *case)
     for name in runnable()
     if any(left.bits == 8 for left, _ in cm.target(name).packed_dots)
@@ -119,13 +122,17 @@ def test_bf16_by_dot_products(with_bf16):
     check(with_bf16, PACKED, SHAPES, ("bf16", "bf16", "f32"))
 
 
-@pytest.mark.parametrize("simulated", [False, True], ids=["cpu", "simulator"])
+def test_bf16_by_arms_matrix_instruction():
+    check(like("neon_bf16"), PACKED, SHAPES, ("bf16", "bf16", "f32"), "FC")
+
+
+@pytest.mark.parametrize("simulated", [None, "avx512_bf16", "neon_bf16"])
 @pytest.mark.parametrize(
     ("left", "right"), [(2.0**-130, 2.0**20), (2.0**20, 2.0**-130), (2.0**-70, 2.0**-70), (2.0**-56, 2.0**-56)]
 )
 def test_bf16_keeps_the_subnormals_that_its_dot_product_would_flush(with_bf16, simulated, left, right):
     """The simulator flushes as the instruction does, so this can fail on a processor without it."""
-    device = cm.device("sim:avx512_bf16") if simulated else with_bf16
+    device = cm.device(f"sim:{simulated}") if simulated else with_bf16
     for k in (6, 7):
         a, b = framed((3, 8), "bf16"), framed((8, 3), "bf16")
         a[...], b[...] = 0, 0
@@ -197,11 +204,13 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
         ("neon", "f32", r"fmla(\.4s|\s+v\d+\.4s)", 4 * 20),
         ("avx512_vnni", "i8", r"vpdpbusd.*%zmm", 4 * 24),
         ("avx2", "i8", r"vpmaddwd.*%ymm", 2 * 12),
+        ("neon_i8mm", "i8", r"\bsmmla", 24),
+        ("neon_bf16", "bf16", r"bfmmla", 24),
     ],
-    ids=["avx512", "avx2", "neon", "vpdpbusd", "vpmaddwd"],
+    ids=["avx512", "avx2", "neon", "vpdpbusd", "vpmaddwd", "smmla", "bfmmla"],
 )
 def test_the_tile_stays_in_whole_registers(name, dtype, product, count):
-    stack = r"\s[qsd]\d+,.*\[sp" if name == "neon" else r"mm\d+.*\(%r[sb]p\)|\(%r[sb]p\).*mm\d"
+    stack = r"\s[qsd]\d+,.*\[sp" if "neon" in name else r"mm\d+.*\(%r[sb]p\)|\(%r[sb]p\).*mm\d"
     square = cm.Spec((512, 512), dtype)
     (specialization,) = cm.plan(square, square, target=name)._pipeline.specializations
     source = Module(without_checks(specialization.trace(cm.target(name)))).source()

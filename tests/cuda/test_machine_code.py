@@ -44,6 +44,12 @@ def assert_clean(report):
     assert not re.search(r"C75\d\d", report), "wgmma was serialized, or setmaxnreg ignored"
 
 
+@pytest.mark.parametrize("target", ["sm_100", "sm_110", "sm_120a", "sm_121"])
+def test_tma_needs_no_fallback_from_the_driver(target):
+    binary, _ = build(target, "f16", strategy=cm.Strategy("simple/tma/mma", block=(64, 64, 64), splits=1))
+    assert b"__cuda_syscall" not in binary
+
+
 HOPPER = ["UTMALDG", "UTMASTG", "USETMAXREG", "SYNCS"]
 
 

@@ -324,7 +324,7 @@ def test_a_target_follows_from_what_the_driver_reports(device):
             (16, bf16, f32, f32, subgroup),
         ]
     ]
-    target = adapter.describe("vulkan:0", properties, {"cooperativeMatrix", "shaderFloat16"}, matrices)
+    target = adapter.describe("vulkan:0", properties, {"cooperativeMatrix", "shaderFloat16", "shaderFloat64"}, matrices)
     assert [(each.n, each.acc_dtype) for each in target.hardware_mma] == [
         (16, cm.float32), (16, cm.float16), (8, cm.float32),
     ]  # fmt: skip

@@ -154,9 +154,18 @@ class Array(BaseArray):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError("a coopmat array is exported only in place; `numpy()` copies it to the host")
-        return dlpack.export(self._tensor, stream, max_version)
+        """In place, unless `copy` is true or `dl_device` asks for the host. DLPack has no Vulkan or WebGPU arrays."""
+        own = self.__dlpack_device__() if dlpack.can_share(self._tensor) else None
+        wanted = tuple(dl_device or own or dlpack.HOST)
+        if not copy and (dl_device is None or wanted == own):
+            return dlpack.export(self._tensor, stream, max_version)
+        if copy is False or wanted not in (own, dlpack.HOST):
+            raise BufferError(f"an array on {self.device} is exported in place, or as a copy there or on the host")
+        if wanted == dlpack.HOST:
+            return dlpack.export(transfer.host_tensor(self.numpy()), None, max_version, is_copy=True)
+        duplicate = Array(self._device._empty(self.shape, self.dtype), self._device)
+        duplicate[...] = self
+        return dlpack.export(duplicate._tensor, stream, max_version, is_copy=True)
 
 
 def _restore(data: NDArray[Any], device: str) -> Array:

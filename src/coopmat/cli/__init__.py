@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import typer
 
-from coopmat.cli import benchmarks, caches, devices, export, layout, products, quantize
+from coopmat.cli import benchmarks, caches, devices, doctor, export, layout, products, quantize
 from coopmat.errors import CoopmatError
 
 app = typer.Typer(
@@ -18,7 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    devices.devices, products.matmul, benchmarks.bench, export.export, layout.layout, quantize.quantize, caches.cache
+    devices.devices, doctor.doctor, products.matmul, benchmarks.bench, export.export, layout.layout, quantize.quantize,
+    caches.cache,
 ):  # fmt: skip
     app.command()(command)
 

@@ -201,12 +201,16 @@ class PackedDot(Pure):
 
     A scalar's are bytes. A vector fills a register, and has one of `Target.packed_dots` in each lane. Integers wrap.
     bf16 adds the upper product and then the lower, each as `Fma` does, but may flush any subnormal to zero.
+
+    A `square` one has four lanes and one of `Target._square_dots`. Each operand is two lines of two words, and lane
+    2r + c takes line r of `left` and line c of `right`. Its bf16 sums round to odd.
     """
 
     left: Value
     right: Value
     addend: Value
     factors: tuple[DType, DType]
+    square: bool = False
 
     @property
     def left_signed(self) -> bool:

@@ -42,6 +42,22 @@ def packed_dot(x: Value, y: Value, addend: Any = 0, *, factors: Sequence[object]
     return total
 
 
+def square_dot(x: Value, y: Value, total: Value, factors: Factors) -> Value:
+    """Arm's matrix instruction, for one of `Target._square_dots`.
+
+    `x` and `y` each hold two lines of two words. Lane 2r + c of `total` gains line r of `x` times line c of `y`.
+    """
+    return Value(builder().pure(ops.PackedDot(total._node.type, x._node, y._node, total._node, factors, square=True)))
+
+
+def square_by_halves(x: Value, y: Value, total: Value) -> Value:
+    """The same for bf16 in plain arithmetic, which keeps subnormals."""
+    for word in (0, 1):
+        rows, columns = vector([x[word]] * 2 + [x[2 + word]] * 2), vector([y[word], y[2 + word]] * 2)
+        total = by_halves(rows, columns, total, bfloat16)
+    return total
+
+
 def tile_product(out: View, left: View, right: View, *, factors: Sequence[object]) -> None:
     """Sets `out` to the matrix product of words, each pair of which is multiplied as by `packed_dot`, by AMX.
 

@@ -1,4 +1,4 @@
-"""Hands arrays to other libraries without a copy."""
+"""Hands arrays to other libraries."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from coopmat.runtime import Tensor
 from coopmat.runtime.transfer import raw_elements
 
 _CPU, _CUDA = 1, 2
+HOST = _CPU, 0
 _KIND_CODES = {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}
 _TYPE_CODES = {dtypes.bfloat16: 4, dtypes.float8_e4m3: 10, dtypes.float8_e5m2: 12}
 # In DLManagedTensorVersioned the tensor follows a version, a context, a deleter and flags.
-_VERSIONED_HEADER_BYTES = 32
+_VERSIONED_HEADER_BYTES, _FLAGS_OFFSET, _IS_COPIED = 32, 24, 0x2
 
 
 class _TensorHead(ctypes.Structure):
@@ -26,14 +27,19 @@ class _TensorHead(ctypes.Structure):
     )
 
 
+def can_share(tensor: Tensor) -> bool:
+    device = tensor.memory.device
+    return device is None or device.target.language == "cuda"
+
+
 def device_of(tensor: Tensor) -> tuple[int, int]:
     device: Any = tensor.memory.device
-    if device is not None and device.target.language != "cuda":
+    if not can_share(tensor):
         raise BufferError(f"an array on {device} cannot be shared through DLPack; `numpy()` copies it to the host")
-    return (_CPU, 0) if device is None else (_CUDA, device._ordinal)
+    return HOST if device is None else (_CUDA, device._ordinal)
 
 
-def export(tensor: Tensor, stream: int | None, max_version: tuple[int, int] | None) -> Any:
+def export(tensor: Tensor, stream: int | None, max_version: tuple[int, int] | None, *, is_copy: bool = False) -> Any:
     """A capsule that NumPy builds and will free, with the device and element type corrected."""
     device: Any = tensor.memory.device
     device_type, device_id = device_of(tensor)
@@ -47,7 +53,10 @@ def export(tensor: Tensor, stream: int | None, max_version: tuple[int, int] | No
     api = ctypes.pythonapi
     name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", api))
-    head = _TensorHead.from_address(get_pointer(capsule, name) + _VERSIONED_HEADER_BYTES * name.endswith(b"versioned"))
+    start, is_versioned = get_pointer(capsule, name), name.endswith(b"versioned")
+    if is_copy and is_versioned:
+        ctypes.c_uint64.from_address(start + _FLAGS_OFFSET).value |= _IS_COPIED
+    head = _TensorHead.from_address(start + (_VERSIONED_HEADER_BYTES if is_versioned else 0))
     head.device_type, head.device_id = device_type, device_id
     head.type_code = _TYPE_CODES.get(tensor.dtype, _KIND_CODES[tensor.dtype.kind])
     if not tensor.size:

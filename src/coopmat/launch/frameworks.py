@@ -147,7 +147,18 @@ class _Torch(Framework):
         if not backed:
             raise OperandValueError("this tensor has no memory of its own (it is a subclass, traced or freed)")
         device = _gpu(array.get_device()) if array.is_cuda else None
-        return Tensor.at(device, address, shape, strides, element_type(array.dtype), array)
+        dtype = element_type(array.dtype)
+        if address % dtype.itemsize:  # as in a mapped checkpoint. A write would go to the copy.
+            copy = self._aligned_copy(array)
+            return Tensor.at(device, copy.data_ptr(), shape, strides, dtype, copy, writable=False)
+        return Tensor.at(device, address, shape, strides, dtype, array)
+
+    def _aligned_copy(self, array: Any) -> Any:
+        """The bytes that it spans. They are copied as bytes, since a GPU faults on a misaligned element."""
+        itemsize, axes = array.element_size(), zip(array.shape, array.stride(), strict=True)
+        count = 1 + sum((size - 1) * stride for size, stride in axes) if array.numel() else 0
+        data = self._torch.empty(0, dtype=self._torch.uint8, device=array.device)
+        return data.set_(array.untyped_storage(), array.storage_offset() * itemsize, (count * itemsize,)).clone()
 
     def sketch(self, array: Any) -> Sketch:
         address = array.data_ptr()

@@ -176,6 +176,9 @@ class Repeat:
 
     def _adopt(self, items: Sequence[Any], result: Any) -> list[Memory] | None:
         tensors: list[Matrix] = [framework.adopt(items[position]) for position, framework in self.arrays]
+        for (position, framework), tensor in zip(self.arrays, tensors, strict=True):
+            if framework is not OURS and tensor.address != framework.address(items[position]):  # type: ignore[union-attr]
+                return None  # it is a copy, which will not be there next time
         if self._framework is not None:
             tensors.append(self._framework.adopt(result))
         elif self._is_safe is not None and not self._is_safe(tensors):

@@ -183,7 +183,17 @@ def packed_dot(left: Any, right: Any, total: Any, factors: tuple[DType, DType]) 
     return total
 
 
+def square_dot(left: Any, right: Any, total: Any, factors: tuple[DType, DType]) -> Any:
+    """bf16 rounds here as in any other dot product, where the instruction rounds to odd."""
+    left, right = (np.broadcast_to(each, (4, *np.shape(each)[1:])) for each in (left, right))
+    for word in (0, 1):
+        rows, columns = np.array([0, 0, 2, 2]) + word, np.array([0, 2, 0, 2]) + word
+        total = packed_dot(left[rows], right[columns], total, factors)
+    return total
+
+
 @executes(ops.PackedDot)
 def _packed_dot(agent: Agent, operation: ops.PackedDot) -> None:
     left, right, total = (agent.values[each] for each in (operation.left, operation.right, operation.addend))
-    agent.values[operation] = packed_dot(left, right, total, operation.factors)
+    multiply = square_dot if operation.square else packed_dot
+    agent.values[operation] = multiply(left, right, total, operation.factors)

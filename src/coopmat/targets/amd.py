@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from coopmat.dtypes import DType, bfloat16, float16, float32, int8, int32
+from coopmat.targets import families
 from coopmat.targets.layouts import LaneLayout, across, copies, down
 from coopmat.targets.mma import Layouts, MmaConfig, portable
 from coopmat.targets.target import Feature, Target
@@ -47,6 +48,7 @@ def _instruction(generation: Generation, dtype: DType, acc_dtype: DType) -> MmaC
 
 def describe(name: str) -> Target:
     architecture = ARCHITECTURES[name]
+    family = families.RDNA3 if architecture.generation == "rdna3" else families.RADEON
     types = ((float16, float32), (bfloat16, float32), (int8, int32))
     instructions = [_instruction(architecture.generation, *each) for each in types]
     return Target(
@@ -57,7 +59,8 @@ def describe(name: str) -> Target:
         max_shared_bytes=65536,
         # A launch counts its threads along an axis in 32 bits.
         max_grid=((2**32 - 1) // _MAX_WORKGROUP_SIZE, 65535, 65535),
-        registers=256,
+        registers=family.registers,
+        _factor_lanes=family.factor_lanes,
         processors=architecture.compute_units,
         features=frozenset({Feature.FLOAT64, Feature.INT64, Feature.WIDE_ATOMICS}),
         conversions=frozenset({float16}),

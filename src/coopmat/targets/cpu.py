@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coopmat.dtypes import DType, bfloat16, float16, int8, int16, int64, uint8
+from coopmat.dtypes import DType, bfloat16, float16, int8, int16, int32, int64, uint8
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.targets.target import Feature, Target
 from coopmat.worker import llvm_worker
@@ -22,8 +22,10 @@ class DotProduct(NamedTuple):
     factors: tuple[DType, DType]
     intrinsic: str
     accumulates: bool = True
-    # Whether its operands are vectors of i32, and not of the factors. Later LLVMs still read the older form.
-    takes_words: bool = False
+    # The elements of its operands in the form that every LLVM reads, where those are not the factors.
+    takes: DType | None = None
+    # An instruction that does half of the work beforehand.
+    first: str = ""
 
 
 class InstructionSet(NamedTuple):
@@ -38,6 +40,8 @@ class InstructionSet(NamedTuple):
     converts_float16: bool = True
     # Best first.
     dot_products: tuple[DotProduct, ...] = ()
+    # Arm's, which multiply two rows of 8 bytes by two columns.
+    square_dots: tuple[DotProduct, ...] = ()
     # What else a processor must have for this set to be its default.
     pays_with: frozenset[str] = frozenset()
 
@@ -51,8 +55,12 @@ class InstructionSet(NamedTuple):
         """Each serves for its factors in either order."""
         return {pair: each for each in self.dot_products for pair in (each.factors, each.factors[::-1])}
 
-    def extended(self, extension: str, *dot_products: DotProduct) -> InstructionSet:
-        return self._replace(extensions=self.extensions | {extension}, dot_products=dot_products + self.dot_products)
+    def extended(self, extension: str, *lanewise: DotProduct, square: tuple[DotProduct, ...] = ()) -> InstructionSet:
+        return self._replace(
+            extensions=self.extensions | {extension},
+            dot_products=lanewise + self.dot_products,
+            square_dots=square + self.square_dots,
+        )
 
 
 def _pairs(intrinsic: str) -> tuple[DotProduct]:
@@ -66,9 +74,31 @@ _SSE2 = InstructionSet("x86_64", "x86-64", frozenset(), 16, 16, 256 << 10, False
 _AVX2 = InstructionSet("x86_64", "x86-64-v3", _V3, 32, 16, 512 << 10, True, _pairs("x86.avx2.pmadd.wd"))
 _AVX512 = InstructionSet("x86_64", "x86-64-v4", _V4, 64, 32, 1 << 20, True, _pairs("x86.avx512.pmaddw.d.512"))
 _NEON = InstructionSet("aarch64", "generic", frozenset(), 16, 32, 1 << 20)
-_AVX512_VNNI = _AVX512.extended("avx512vnni", DotProduct((uint8, int8), "x86.avx512.vpdpbusd.512"))
+_AVX512_VNNI = _AVX512.extended("avx512vnni", DotProduct((uint8, int8), "x86.avx512.vpdpbusd.512", takes=int32))
 _AVX512_BF16 = _AVX512_VNNI.extended(
-    "avx512bf16", DotProduct((bfloat16, bfloat16), "x86.avx512bf16.dpbf16ps.512", takes_words=True)
+    "avx512bf16", DotProduct((bfloat16, bfloat16), "x86.avx512bf16.dpbf16ps.512", takes=int32)
+)
+_NEON_DOT = _NEON.extended(
+    "dotprod",
+    DotProduct((int8, int8), "aarch64.neon.sdot.v4i32.v16i8"),
+    DotProduct((uint8, uint8), "aarch64.neon.udot.v4i32.v16i8"),
+)
+_NEON_I8MM = _NEON_DOT.extended(
+    "i8mm",
+    DotProduct((uint8, int8), "aarch64.neon.usdot.v4i32.v16i8"),
+    square=(
+        DotProduct((int8, int8), "aarch64.neon.smmla.v4i32.v16i8"),
+        DotProduct((uint8, uint8), "aarch64.neon.ummla.v4i32.v16i8"),
+        DotProduct((uint8, int8), "aarch64.neon.usmmla.v4i32.v16i8"),
+    ),
+)
+# `bfdot` rounds to odd, so `packed_dot` takes the two instructions that round as it promises.
+_NEON_BF16 = _NEON_I8MM.extended(
+    "bf16",
+    DotProduct(
+        (bfloat16, bfloat16), "aarch64.neon.bfmlalb.v4f32.v16i8", takes=int8, first="aarch64.neon.bfmlalt.v4f32.v16i8"
+    ),
+    square=(DotProduct((bfloat16, bfloat16), "aarch64.neon.bfmmla.v4f32.v16i8", takes=int8),),
 )
 
 # Best first, for each machine.
@@ -78,14 +108,12 @@ INSTRUCTION_SETS = {
     "avx512_bf16": _AVX512_BF16._replace(pays_with=frozenset({"sse4a"})),
     "avx512_vnni": _AVX512_VNNI,
     "avx512": _AVX512,
-    "avx2_vnni": _AVX2.extended("avxvnni", DotProduct((uint8, int8), "x86.avx512.vpdpbusd.256")),
+    "avx2_vnni": _AVX2.extended("avxvnni", DotProduct((uint8, int8), "x86.avx512.vpdpbusd.256", takes=int32)),
     "avx2": _AVX2,
     "sse2": _SSE2,
-    "neon_dot": _NEON.extended(
-        "dotprod",
-        DotProduct((int8, int8), "aarch64.neon.sdot.v4i32.v16i8"),
-        DotProduct((uint8, uint8), "aarch64.neon.udot.v4i32.v16i8"),
-    ),
+    "neon_bf16": _NEON_BF16,
+    "neon_i8mm": _NEON_I8MM,
+    "neon_dot": _NEON_DOT,
     "neon": _NEON,
 }
 ARCHITECTURES = ("cpu", *INSTRUCTION_SETS)
@@ -95,6 +123,8 @@ MAX_THREADS = 1024
 TILE_SIDE = 16
 # Linux's `arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)`, without which touching them ends the process.
 _ASK_FOR_TILES = 158, 0x1023, 18
+# For each of Arm's extensions: which of Linux's auxiliary values tells of it, and in which bit; and its name on macOS.
+_ARM_EXTENSIONS = {"dotprod": (16, 20, "FEAT_DotProd"), "i8mm": (26, 13, "FEAT_I8MM"), "bf16": (26, 14, "FEAT_BF16")}
 _SECOND_LEVEL_CACHE = Path("/sys/devices/system/cpu/cpu0/cache/index2")
 
 
@@ -124,10 +154,25 @@ def _host_marks() -> set[str]:
     if (machine := host_machine()) == "x86_64":
         present = {machine} | {name for name, enabled in llvm.get_host_cpu_features().items() if enabled}
         return present if present >= _AMX and _may_use_tiles() else present - _AMX
-    # LLVM cannot list an Arm processor's extensions on every system.
+    return {machine, *_arm_extensions()} if machine == "aarch64" else {machine}
+
+
+def _arm_extensions() -> list[str]:
+    """The system is asked, since LLVM cannot list an Arm processor's extensions on every one."""
+    if sys.platform == "linux":
+        read = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        return [name for name, (entry, bit, _) in _ARM_EXTENSIONS.items() if read(entry) >> bit & 1]
+    if sys.platform == "darwin":
+        return [name for name, (*_, key) in _ARM_EXTENSIONS.items() if _sysctl(f"hw.optional.arm.{key}")]
     extensions = np.show_config(mode="dicts").get("SIMD Extensions", {})
-    present = {*extensions.get("baseline", ()), *extensions.get("found", ())}
-    return {machine, "dotprod"} if "ASIMDDP" in present else {machine}
+    return ["dotprod"] if "ASIMDDP" in (*extensions.get("baseline", ()), *extensions.get("found", ())) else []
+
+
+def _sysctl(name: str) -> int:
+    """One of macOS's numbers, or 0 if it has none of that name."""
+    value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
 
 
 def runnable() -> list[str]:
@@ -158,7 +203,9 @@ def _host_threads() -> int:
 
 
 def _host_cache_bytes() -> int:
-    """One thread's share of the second-level cache, as Linux reports it; otherwise 0."""
+    """One thread's share of the second-level cache, as the system reports it; otherwise 0."""
+    if sys.platform == "darwin":
+        return _sysctl("hw.perflevel0.l2cachesize") // max(_sysctl("hw.perflevel0.cpusperl2"), 1)
     try:
         kibibytes = int((_SECOND_LEVEL_CACHE / "size").read_text().strip().removesuffix("K"))
         sharers = int((_SECOND_LEVEL_CACHE / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count()
@@ -197,5 +244,6 @@ def describe(name: str) -> Target:
         ),
         conversions=frozenset({float16} if instructions.converts_float16 else ()),
         packed_dots=tuple(instructions.dots_by_factors),
+        _square_dots=tuple(each.factors for each in instructions.square_dots),
         extensions=instructions.marks,
     )

@@ -70,6 +70,11 @@ class MmaConfig:
     def _packs_pairs(self) -> bool:
         return self.a_dtype.bits == 4 and self.k == 64
 
+    @property
+    def _loses_sign(self) -> bool:
+        """AMD's drivers offer unsigned sums of signed factors."""
+        return self.acc_dtype.kind == "unsigned" and "signed" in (self.a_dtype.kind, self.b_dtype.kind)
+
     def _shape_of(self, role: Role) -> tuple[int, int]:
         depth = self.k // 2 if self._packs_pairs else self.k
         return {"a": (self.m, depth), "b": (depth, self.n), "acc": (self.m, self.n)}[role]
@@ -84,7 +89,7 @@ class MmaConfig:
             *(["saturating"] if self.saturating else []),
             *(["emulated"] if self.emulated else []),
         ]
-        return f"{self.a_dtype} × {self.b_dtype} → {self.acc_dtype}" + "".join(f", {note}" for note in notes)
+        return f"{self.a_dtype} × {self.b_dtype} -> {self.acc_dtype}" + "".join(f", {note}" for note in notes)
 
     def __str__(self) -> str:
         return f"{self.kind} {self.m}×{self.n}×{self.k} {self._describe_types()}"

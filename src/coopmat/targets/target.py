@@ -70,6 +70,8 @@ class Target:
     vector_bytes: int = 16
     # 32-bit registers that one thread may use.
     registers: int = 128
+    # If every so many lanes hold a whole copy of a matrix unit's factors, how many; otherwise 0.
+    _factor_lanes: int = 0
     # Multiprocessors or cores.
     processors: int = 1
     # The largest cache that a processor has to itself; 0 if unknown.
@@ -81,6 +83,8 @@ class Target:
     narrow_arithmetic: frozenset[DType] = frozenset()
     # Pairs of types for which one instruction gives a `packed_dot` in each lane of a register. Best first.
     packed_dots: tuple[tuple[DType, DType], ...] = ()
+    # Pairs of types, in this order, for which one instruction multiplies two rows of 8 bytes by two columns.
+    _square_dots: tuple[tuple[DType, DType], ...] = ()
     # Best first.
     hardware_mma: tuple[MmaConfig, ...] = field(default=(), hash=False)
     # What an opaque fragment's address and pitch must be a multiple of, unless its rows are shorter.
@@ -160,20 +164,21 @@ class Target:
         saturating: bool = False,
         scale: object = None,
     ) -> MmaConfig:
-        """The best configuration for these types. `b` defaults to `a`, and `acc` to the widest on offer."""
+        """The best configuration for these types. `b` is `a` by default, and `acc` the widest that keeps signs."""
         a_dtype, b_dtype = as_format(a), as_format(a if b is None else b)
         wanted = (kind, a_dtype, b_dtype, saturating, None if scale is None else as_format(scale))
         similar = [
             config
             for config in self.mma
             if (config.kind, config.a_dtype, config.b_dtype, config.saturating, config.scale_dtype) == wanted
+            and not (acc is None and config._loses_sign)
         ]
         widest = max((config.acc_dtype.bits for config in similar), default=0)
         for config in similar:
             sums = config.acc_dtype.bits == widest if acc is None else config.acc_dtype is as_dtype(acc)
             if sums and (shape is None or config.shape == tuple(shape)):
                 return config
-        request = f"{a_dtype} × {b_dtype}" + (f" → {as_dtype(acc)}" if acc else "")
+        request = f"{a_dtype} × {b_dtype}" + (f" -> {as_dtype(acc)}" if acc else "")
         request += f" at {'×'.join(map(str, shape))}" if shape else ""
         offer = "; ".join(map(str, similar[:6])) or "see `target.mma` or `coopmat devices`"
         raise UnavailableError(f"{self.name} has no {kind} configuration for {request} (it has: {offer})")

@@ -18,6 +18,9 @@ VERSION = (1, 3)
 FLOAT_MODES = ("SignedZeroInfNanPreserve", "DenormPreserve", "RoundingModeRTE")
 # Our name for a `maxPushConstantsSize` of at least 256. Every device has 128.
 LARGE_PUSH_CONSTANTS = "largePushConstants"
+# Our name for a driver that takes no longer over a sum or product that must not be regrouped. MoltenVK makes a call of
+# each, to a function that it forbids Metal to optimize, but leaves a fused multiply-add alone.
+FAST_EXACT_ARITHMETIC = "fastExactArithmetic"
 
 # The features that are not part of Vulkan 1.3, by how their names begin.
 _EXTENSIONS = {

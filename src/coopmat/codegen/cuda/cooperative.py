@@ -9,7 +9,7 @@ from coopmat.codegen.c_family import lanes_per_word
 from coopmat.codegen.cuda.scalar import Operand, ScalarWriter, ptx_type
 from coopmat.dtypes import DType, float32, int32, uint32
 from coopmat.ir import Buffer, Mbarriers, ops
-from coopmat.targets import MmaConfig
+from coopmat.targets import MmaConfig, nvidia
 
 _QUEUES = {"copy": "cp.async.{}", "tma_store": "cp.async.bulk.{}", "wgmma": "wgmma.{}.sync.aligned"}
 _SCALED_KINDS = {1: "mxf8f6f4", 2: "mxf4", 4: "mxf4nvf4"}
@@ -191,7 +191,11 @@ class CudaWriter(ScalarWriter):
 
     def write_tensor_load(self, operation: ops.TensorLoad) -> None:
         groups = [*self._tensor_operands(operation), [self.shared_address(operation.barriers, operation.barrier_index)]]
-        name = f"cp.async.bulk.tensor.{len(operation.coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        # From sm_120 on, the cluster's form brings in a fallback of the driver's, with gigabytes of stack. Compilers
+        # before CUDA 12.8 have no other form, and know no such GPU.
+        is_local = operation.multicast is None and nvidia.version(self.kernel.target.name) >= 120
+        space = "shared::cta" if is_local else "shared::cluster"
+        name = f"cp.async.bulk.tensor.{len(operation.coordinates)}d.{space}.global.mbarrier::complete_tx::bytes"
         text = name + " [{}], [{}, {{{}}}], [{}];"
         if operation.multicast is not None:
             groups.append([("h", f"(unsigned short){self.word(operation.multicast)}")])

@@ -11,7 +11,7 @@ import struct
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from coopmat.dtypes import DType, Number, bool_, float16, float32, float64
+from coopmat.dtypes import DType, Number, bool_, float16, float32, float64, int32
 from coopmat.errors import TargetLimitError
 from coopmat.ir import Type, ops
 from coopmat.targets.cpu import InstructionSet
@@ -198,18 +198,33 @@ class Arithmetic(ABC):
 
     def _packed_dot(self, value: ops.PackedDot, left: Operand, right: Operand, addend: Operand) -> Operand:
         dot = self._instructions.dots_by_factors.get(value.factors)
+        if value.square:
+            dot = next((each for each in self._instructions.square_dots if each.factors == value.factors), None)
+            if dot is None:
+                return self._plain_square(value.factors, left, right, addend)
         if dot is None or value.type.nbytes != self._instructions.vector_bytes:
             return self._plain_dot(value.factors, left, right, addend)
         if dot.factors != value.factors:
             left, right = right, left
-        if not dot.takes_words:
+        if dot.takes is not int32:
             left, right = (
                 self.convert("bitcast", words, Type(dtype, value.type.nbytes // dtype.itemsize))
-                for words, dtype in zip((left, right), dot.factors, strict=True)
+                for words, dtype in zip((left, right), (dot.takes,) * 2 if dot.takes else dot.factors, strict=True)
             )
+        if dot.first:
+            addend = self.call(value.type, f"llvm.{dot.first}", addend, left, right)
         if dot.accumulates:
             return self.call(value.type, f"llvm.{dot.intrinsic}", addend, left, right)
         return self.combine("add", self.call(value.type, f"llvm.{dot.intrinsic}", left, right), addend)
+
+    def _plain_square(self, factors: tuple[DType, DType], left: Operand, right: Operand, total: Operand) -> Operand:
+        for word in (0, 1):
+            rows, columns = (
+                self._shuffle(words, words, [lane + word for lane in lanes])
+                for words, lanes in ((left, (0, 0, 2, 2)), (right, (0, 2, 0, 2)))
+            )
+            total = self._plain_dot(factors, rows, columns, total)
+        return total
 
     def _plain_dot(self, factors: tuple[DType, DType], left: Operand, right: Operand, total: Operand) -> Operand:
         def element(words: Operand, dtype: DType, shift: int) -> Operand:

@@ -21,6 +21,8 @@ from coopmat.errors import CompileError, DeviceError, UnavailableError
 from coopmat.targets.cpu import InstructionSet, host_machine
 from coopmat.worker import llvm_worker
 
+LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
+
 # Level 3 takes a third longer and gave no faster kernels.
 _SPEED_LEVEL = 2
 _TUNING = ("loop_vectorization", "loop_interleaving", "loop_unrolling")

@@ -12,6 +12,7 @@ from coopmat.codegen.spirv.spec import Glsl, Op, StorageClass
 from coopmat.dtypes import DType, Number, bool_
 from coopmat.ir import Type
 from coopmat.ir.types import UINT32
+from coopmat.targets.vulkan import FAST_EXACT_ARITHMETIC
 
 T = TypeVar("T")
 
@@ -96,6 +97,14 @@ class Term:
     def binary(self, name: str, other: Term | Number) -> Term:
         if name.startswith("shift") and other == 0:
             return self
+        if self.type.dtype.is_float and FAST_EXACT_ARITHMETIC not in self.module.target.extensions:
+            match name:  # each gives the same bits, since only one of its two steps can round
+                case "add":
+                    return self.fma(1.0, other)
+                case "subtract":
+                    return self.like(other).fma(-1.0, self)
+                case "multiply":
+                    return self.fma(other, -0.0)
         return self.apply(by_kind(self.type.dtype, _INSTRUCTIONS[name]), other)
 
     def compare(self, relation: str, other: Term | Number) -> Term:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from coopmat import codegen, ir
-from coopmat.codegen.llvm.toolchain import Library, host_name, settings
+from coopmat.codegen.llvm.toolchain import LLVM_VERSION, Library, host_name, settings
 from coopmat.dtypes import Number, bool_, float32
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.ir import ops
@@ -54,6 +54,10 @@ class CpuDevice(HostDevice):
         self.name, self.target = "cpu", target
         threads = f"{target.processors} thread{'s' * (target.processors != 1)}"
         self.description = f"{host_name()} with {name.upper()}, {threads}"
+
+    @property
+    def _driver(self) -> str:
+        return f"LLVM {LLVM_VERSION}"
 
     def _load(self, origin: Origin) -> Program:
         return CpuProgram(origin, self.target)

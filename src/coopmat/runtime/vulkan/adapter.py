@@ -10,7 +10,7 @@ from typing import Any
 from coopmat import dtypes
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.loader import API_VERSION, Instance, enumerate_all, extension_names
-from coopmat.targets import MmaConfig, Target, vulkan
+from coopmat.targets import MmaConfig, Target, families, vulkan
 
 # Discrete, integrated, virtual, other, CPU.
 _DEVICE_TYPES_BY_SPEED = (2, 1, 3, 0, 4)
@@ -19,6 +19,8 @@ _INDEPENDENCE = {"DenormPreserve": "denormBehaviorIndependence", "RoundingModeRT
 # For each VkShaderFloatControlsIndependence, the widths that must be set alike.
 _TIED_WIDTHS = ((16, 64), (), (16, 32, 64))
 _SUBGROUP_SCOPE = 3
+# VkDriverId.
+_AMDS_OWN_DRIVERS, _MOLTENVK = (1, 2), 14
 # Each VkComponentTypeKHR that we can write, and the features that it needs.
 _COMPONENTS = {
     0: (dtypes.float16, {"shaderFloat16"}),
@@ -71,15 +73,14 @@ class Adapter:
     def rank(self) -> int:
         return _DEVICE_TYPES_BY_SPEED.index(self.properties["deviceType"])
 
-    def can_fix_subgroups(self, threads: int) -> bool:
+    def can_fix_subgroups(self, size: int, threads: int) -> bool:
         """Whether a pipeline can name its subgroup size. If not, it gets the device's usual one, which is ours."""
-        properties = self.properties
-        most = properties["maxComputeWorkgroupSubgroups"] * properties["subgroupSize"]
-        return bool(properties["requiredSubgroupSizeStages"] & vk.SHADER_STAGE_COMPUTE and threads <= most)
+        most = self.properties["maxComputeWorkgroupSubgroups"] * size
+        return bool(self.properties["requiredSubgroupSizeStages"] & vk.SHADER_STAGE_COMPUTE and threads <= most)
 
     def target(self, name: str) -> Target:
         matrices = []
-        if "cooperativeMatrix" in self.features:
+        if "cooperativeMatrix" in self.features and has_matrix_unit(self.properties, self.extensions):
             command = self.instance.commands.GetPhysicalDeviceCooperativeMatrixPropertiesKHR
             matrices = enumerate_all(command, vk.CooperativeMatrixProperties, self.handle)
         return describe(name, self.properties, self.features, matrices)
@@ -89,38 +90,63 @@ def _text(characters: bytes) -> str:
     return characters.split(b"\0")[0].decode(errors="replace")
 
 
+def has_matrix_unit(properties: Mapping[str, Any], extensions: Collection[str]) -> bool:
+    """AMD's own drivers list matrices on every GPU. Only RDNA3 and later have a unit, and either of these marks."""
+    return bool(
+        properties["driverID"] not in _AMDS_OWN_DRIVERS
+        or properties["integerDotProduct4x8BitPackedMixedSignednessAccelerated"]
+        or "VK_EXT_shader_float8" in extensions
+    )
+
+
+def _processors(properties: Mapping[str, Any]) -> int:
+    if properties["deviceType"] == _DEVICE_TYPES_BY_SPEED[-1]:
+        return os.cpu_count() or 1
+    counts = (properties.get(name) for name in ("shaderSMCount", "activeComputeUnitCount", "shaderCoreCount"))
+    chip = properties["vendorID"], properties["deviceID"], _text(properties["deviceName"])
+    is_discrete = properties["deviceType"] == _DEVICE_TYPES_BY_SPEED[0]
+    return next(filter(None, counts), 0) or families.typical_processors(*chip, is_discrete)
+
+
 def describe(name: str, properties: Mapping[str, Any], features: set[str], matrices: Iterable[Any]) -> Target:
     software = properties["deviceType"] == _DEVICE_TYPES_BY_SPEED[-1]
-    processors = properties.get("shaderSMCount") or properties.get("activeComputeUnitCount")
-    offered = features | _float_controls(properties)
+    has_bf16 = "shaderBFloat16CooperativeMatrix" in features
+    family = families.family_of(properties["vendorID"], properties["minSubgroupSize"], has_bf16)
+    size, registers = family.subgroup_size or properties["subgroupSize"], family.registers
+    if not properties["requiredSubgroupSizeStages"] & vk.SHADER_STAGE_COMPUTE:
+        size, registers = properties["subgroupSize"], registers * size // properties["subgroupSize"]
+    offered = features | _float_controls(properties, "shaderFloat64" in features)
+    # A software driver runs what exports and MoltenVK get, so that the tests cover it.
+    offered |= set() if software or properties["driverID"] == _MOLTENVK else {vulkan.FAST_EXACT_ARITHMETIC}
     offered |= {name for name, bit in _SUBGROUP_OPERATIONS.items() if properties["supportedOperations"] & bit}
     offered |= {vulkan.LARGE_PUSH_CONSTANTS} if properties["maxPushConstantsSize"] >= 256 else set()
     threads = min(properties["maxComputeWorkGroupInvocations"], properties["maxComputeWorkGroupSize"][0])
     if properties["minSubgroupSize"] != properties["maxSubgroupSize"]:
-        threads = min(threads, properties["maxComputeWorkgroupSubgroups"] * properties["subgroupSize"])
+        threads = min(threads, properties["maxComputeWorkgroupSubgroups"] * size)
     x, y, z = (min(count, 2**31 - 1) for count in properties["maxComputeWorkGroupCount"])
     limits = Target(
         name=name,
         language="spirv",
-        subgroup_size=properties["subgroupSize"],
+        subgroup_size=size,
         max_workgroup_size=threads,
         max_shared_bytes=properties["maxComputeSharedMemorySize"],
         max_grid=(x, y, z),
         max_buffer_bytes=min(properties["maxStorageBufferRange"], properties["maxMemoryAllocationSize"]) // 256 * 256,
-        # Only NVIDIA and AMD tell their number of processors, and both give a thread this many registers.
-        registers=255 if processors else 128,
-        processors=processors or ((os.cpu_count() or 1) if software else 16),
+        registers=registers,
+        _factor_lanes=family.factor_lanes,
+        processors=_processors(properties),
         hardware_mma=_configurations(matrices, features),
         software=software,
     )
     return vulkan.with_features(limits, offered)
 
 
-def _float_controls(properties: Mapping[str, Any]) -> set[str]:
+def _float_controls(properties: Mapping[str, Any], has_float64: bool) -> set[str]:
     offered = set()
     for mode in vulkan.FLOAT_MODES:
         widths = {bits for bits, has in zip((16, 32, 64), properties[mode], strict=True) if has}
         tied = set(_TIED_WIDTHS[properties[_INDEPENDENCE[mode]]] if mode in _INDEPENDENCE else ())
+        tied -= set() if has_float64 else {64}  # a width that no kernel can use needs no setting
         offered |= {f"shader{mode}Float{bits}" for bits in (widths if tied <= widths else widths - tied)}
     return offered
 
@@ -139,4 +165,4 @@ def _configurations(matrices: Iterable[Any], features: set[str]) -> tuple[MmaCon
         and each.CType == each.ResultType
         and {each.AType, each.BType, each.CType} <= usable.keys()
     }
-    return tuple(sorted(found, key=lambda each: (-each.m * each.n, -each.k, -each.acc_dtype.bits)))
+    return tuple(sorted(found, key=lambda each: (-each.m * each.n, -each.k, -each.acc_dtype.bits, each._loses_sign)))

@@ -84,7 +84,7 @@ class Pipeline:
         stage = vk.PipelineShaderStageCreateInfo(stage=_COMPUTE, module=module, pName=image.entry_point.encode())
         if size := image.details["required_subgroup_size"]:
             stage.flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS
-            if context.adapter.can_fix_subgroups(image.interface.threads):
+            if context.adapter.can_fix_subgroups(size, image.interface.threads):
                 stage.pNext = vk.link(vk.PipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=size))
         wanted = vk.ComputePipelineCreateInfo(flags=flags, stage=stage, layout=self._layout, basePipelineIndex=-1)
         try:

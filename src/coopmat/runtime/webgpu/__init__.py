@@ -12,5 +12,7 @@ def devices() -> list[Device]:
     try:
         from coopmat.runtime.webgpu.device import enumerate_devices
     except (ImportError, OSError, RuntimeError) as error:
-        raise UnavailableError("WebGPU needs the wgpu package; install coopmat's `webgpu` extra") from error
+        raise UnavailableError(
+            'WebGPU needs the wgpu package; in a clone of coopmat, run `pip install ".[webgpu]"`'
+        ) from error
     return list(enumerate_devices())

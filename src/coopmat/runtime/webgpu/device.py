@@ -25,11 +25,16 @@ class WebGpuDevice(Device):
     def __init__(self, number: int, adapter: Any) -> None:
         self.name = f"webgpu:{number}"
         self.description = f"{adapter.info['device']} through {adapter.info['backend_type']}"
+        self._versions = f"wgpu {wgpu.__version__}, {adapter.info['vendor']} {adapter.info['description']}"
         with native.reporting(f"open {self.description}"):
             features = [feature for feature in capabilities.FEATURES if feature in adapter.features]
             self._handle = adapter.request_device_sync(required_features=features)
             self.target = capabilities.describe(self._handle, self.name)
             self._queue = Queue(self._handle)
+
+    @property
+    def _driver(self) -> str:
+        return self._versions
 
     def synchronize(self) -> None:
         self._queue.synchronize()

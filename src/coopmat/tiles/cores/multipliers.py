@@ -25,10 +25,14 @@ class Multiplier:
     flip: int = 0
     # Whether AMX multiplies whole tiles of the words.
     by_tiles: bool = False
+    # Whether Arm's matrix instructions multiply two rows by two columns at a time.
+    by_squares: bool = False
 
     def __str__(self) -> str:
         if self.by_tiles:
             return "AMX's tiles of {} and {}".format(*self.factors or ())
+        if self.by_squares:
+            return "2×2 matrix products of {} and {}".format(*self.factors or ())
         return "dot products of {} and {}".format(*self.factors) if self.factors else f"multiply-adds of {self.sum}"
 
     @property
@@ -81,8 +85,11 @@ def multiplier(target: Target, a: DType, b: DType, total: DType) -> Multiplier:
     """The fastest that gives what multiply-adds of `total` would, but for the order of additions."""
     integral = total.is_integer and total.bits == 32
     bytewise = {a, b} <= {int8, uint8}
-    if target.has(Feature.AMX) and ((integral and bytewise) or (a is b is bfloat16 and total is float32)):
-        return Multiplier(total, (a, b), by_tiles=True)
+    if (integral and bytewise) or (a is b is bfloat16 and total is float32):
+        if target.has(Feature.AMX):
+            return Multiplier(total, (a, b), by_tiles=True)
+        if {(a, b), (b, a)} & set(target._square_dots):
+            return Multiplier(dots.sum_type((a, b)), (a, b), by_squares=True)
     for left, right in target.packed_dots:
         if left is bfloat16:
             fits = a is b is bfloat16 and total is float32
