@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from coopmat import lang as cm
 from coopmat.dtypes import DType, bool_, int32
-from coopmat.lang import Value, View
+from coopmat.lang import Value, View, dots
 from coopmat.lang.conversions import working_type
 from coopmat.lang.values import Index
 from coopmat.targets import Target
@@ -224,6 +224,73 @@ class TileMicroKernel(MicroKernel):
 
 
 @dataclass(frozen=True)
+class SquareMicroKernel(MicroKernel):
+    """The same with Arm's i8mm and bf16 instructions, for which a register holds two lines of two words.
+
+    So once they are packed, neighbouring rows of A and of a panel are interleaved where they lie.
+    """
+
+    def _pack_a(self, source: View, packed: View, steps: Index) -> bool | Value:
+        delicate = super()._pack_a(source, packed, steps)
+        fill_with_zeros(packed.window((0, steps), (packed.shape[0], -steps % self.lanes)))
+        for row in range(0, source.shape[0], 2):
+            for k in range(0, steps, self.lanes):
+                _interleave_rows(packed, row, k, 2)
+        return delicate
+
+    def _pack_b(self, source: View, panels: View, steps: Index) -> bool | Value:
+        delicate = super()._pack_b(source, panels, steps)
+        for panel in range(cm.cdiv(source.shape[1], self.tile_columns)):
+            fill_with_zeros(panels[panel].window((steps, 0), (-steps % self.lanes, self.tile_columns)))
+            for k in range(0, steps, 2):
+                for column in cm.unroll(0, self.tile_columns, self.lanes):
+                    _interleave_rows(panels[panel], k, column, 1)
+        return delicate
+
+    def _tile(self, a: View, b: View, steps: Index, delicate: bool | Value, keep: Keep) -> None:
+        if delicate:
+            for top in range(0, self.tile_rows, 2):
+                keep(self._rows(self._squares(a[top:], b, steps, 2, dots.square_by_halves)), top)
+            return
+        factors = self.multiplier.factors
+        assert factors is not None
+        # The instruction for mixed signs takes the unsigned operand first, so it may give each square transposed.
+        is_turned = factors not in cm.current_target()._square_dots
+
+        def multiply_add(x: Value, y: Value, total: Value) -> Value:
+            return dots.square_dot(y, x, total, factors[::-1]) if is_turned else dots.square_dot(x, y, total, factors)
+
+        keep(self._rows(self._squares(a, b, steps, self.tile_rows, multiply_add), is_turned), 0)
+
+    def _squares(self, a: View, b: View, steps: Index, rows: int, multiply_add: MultiplyAdd) -> Sums:
+        squares = [totals * 2 for totals in self._zeros(rows // 2)]
+        for k in range(0, steps, 2):
+            cm.prefetch(b, (k + _LOOKAHEAD, 0))
+            left = [a.load((row + k // 2 % 2, k // 4 * 4), 4, checked=False) for row in cm.unroll(0, rows, 2)]
+            right = [each for pair in zip(self.vectors(b, k), self.vectors(b, k + 1), strict=True) for each in pair]
+            squares = self._outer_product(squares, left, right, multiply_add)
+        return squares
+
+    def _rows(self, squares: Sums, is_turned: bool = False) -> Sums:
+        return [
+            [
+                cm.vector([square[lane] for square in pair for lane in lanes]).astype(self.dtype)
+                for pair in zip(totals[::2], totals[1::2], strict=True)
+            ]
+            for totals in squares
+            for lanes in (((0, 2), (1, 3)) if is_turned else ((0, 1), (2, 3)))
+        ]
+
+
+def _interleave_rows(words: View, row: Index, column: Index, run: int) -> None:
+    """Four words of this row and of the next become runs from each in turn."""
+    upper, lower = (words.load((row + side, column), 4, checked=False) for side in (0, 1))
+    mixed = cm.vector([each[start : start + run] for start in cm.unroll(0, 4, run) for each in (upper, lower)])
+    for side in cm.unroll(2):
+        words.store((row + side, column), mixed[4 * side : 4 * side + 4], checked=False)
+
+
+@dataclass(frozen=True)
 class InPlace:
     """Adds the sums to an array, which need not be a whole number of tiles."""
 
@@ -254,4 +321,6 @@ def micro_kernel(target: Target, a: DType, b: DType, dtype: DType) -> MicroKerne
     products = multiplier(target, a, b, dtype)
     if products.by_tiles:
         return TileMicroKernel(dtype, products, lanes, 2 * TILE_SIDE, 2 * TILE_SIDE)
+    if products.by_squares:
+        return SquareMicroKernel(dtype, products, lanes, 8, 12)
     return MicroKernel(dtype, products, lanes, rows, columns)

@@ -149,7 +149,7 @@ def on_a_core(product: Product, target: Target) -> Unit:
     words = -(-product.k // (kernel.multiplier.count * TILE_SIDE)) * TILE_SIDE
     kernel = replace(kernel, steps=min(kernel.steps, words))
     if not kernel.multiplier.by_tiles:  # a lower tile is a little slower, and a last one that is half empty is more so
-        heights = range(kernel.tile_rows, 0, -1)
+        heights = range(kernel.tile_rows, 0, -2 if kernel.multiplier.by_squares else -1)
         kernel = replace(kernel, tile_rows=min(heights, key=lambda rows: -(-product.m // rows) * (rows + 1)))
     return Core((product.m, product.n), kernel)
 
