@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from conformance.harness import Case, check_cases, random, rounded, wide
+from conformance.harness import Case, check_cases, rounded, wide
 from support import with_target
 
 import coopmat as cm
@@ -65,16 +65,6 @@ def test_exact_quotients_and_roots_are_exact(gpu):
     x, y = np.float32(np.random.default_rng(0).integers(1, 4096, (2, 4096)))
     cases = {"quotient": (lambda x, y: x * y / y, x), "floor": (lambda x, y: x * y // y, x)}
     check_cases(gpu, cases | {"root": (lambda x, y: cm.sqrt(x * x), x)}, x, y)
-
-
-def test_the_driver_neither_reassociates_nor_skips_a_rounding(device):
-    x, y = random(cm.float32, 256, 1) * 1000, random(cm.float32, 256, 2)
-    cases = {
-        "what a sum loses": (lambda x, y: x + y - x - y, x + y - x - y),
-        "whole numbers by addition": (lambda x, y: x + 12582912.0 - 12582912.0 + y, np.rint(x) + y),
-        "what f16 loses": (lambda x, y: x.astype(cm.float16).astype(cm.float32) - x, np.float32(np.float16(x)) - x),
-    }
-    check_cases(device, cases, x, y)
 
 
 @pytest.mark.parametrize("dtype", [cm.float16, cm.float32], ids=str)

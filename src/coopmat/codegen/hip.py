@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from coopmat import ir
-from coopmat.codegen import c_family, hip_math
+from coopmat.codegen import c_family
 from coopmat.codegen.code import Code
 from coopmat.dtypes import DType, bfloat16, float16, float32, int8, int32, int64, uint16, uint32, uint64
 from coopmat.errors import TargetLimitError
@@ -104,10 +104,7 @@ class HipWriter(c_family.ClangWriter):
             return f"__builtin_amdgcn_{_ESTIMATES[name]}({arguments[0]})"
         if name == "rsqrt":
             return f"1 / {self.math('sqrt', dtype, *arguments)}"
-        if name not in hip_math.DEFINITIONS:
-            return f"__builtin_{super().math(name, dtype, *arguments)}"
-        self.prelude.update(dict.fromkeys(hip_math.DEFINITIONS[name]))
-        return f"coopmat_{name}({', '.join(arguments)})"
+        return f"__builtin_{super().math(name, dtype, *arguments)}"
 
     def write_atomic(self, operation: ops.Atomic) -> None:
         pointer, value = self.pointer(operation.buffer, operation.index), self.word(operation.value)

@@ -5,7 +5,8 @@ crosses blocks otherwise goes through a `Variable`. There are no pointers, calls
 
 The tracer has already supplied what the target lacks, so arithmetic meets only bool, i32, u32, i64, u64,
 f32 and f64, plus `Target.narrow_arithmetic` in add, subtract, multiply and `Fma`. Other narrow types are
-only loaded, stored, cast, selected and regrouped. Arithmetic on vectors is lane by lane.
+only loaded, stored, cast, selected and regrouped, and f32 meets none of the functions in `Target._lacking`.
+Arithmetic on vectors is lane by lane.
 """
 
 from __future__ import annotations

@@ -136,6 +136,8 @@ def _is_sound_arithmetic(value: ops.Pure, target: Target) -> bool:
     type, dtype = value.type, value.type.dtype
     uniform = all(operand.type == type for operand in ops.operands(value))
     match value:
+        case ops.Unary() | ops.Binary() if dtype is float32 and value.operator in target._lacking:
+            return False
         case ops.Unary(operator="not"):
             return uniform and not dtype.is_float and not dtype.is_narrow
         case ops.Unary(operator="popcount" | "leading_zeros"):

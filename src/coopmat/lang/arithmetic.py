@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 from coopmat.dtypes import bool_, int32, integer, uint32
 from coopmat.errors import CompileError
 from coopmat.ir import Variable, ops
 from coopmat.ir.facts import Facts
 from coopmat.ir.types import INT32
-from coopmat.lang import estimates
+from coopmat.lang import elementary
 from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import convert, widen
 
@@ -26,10 +27,9 @@ def binary(operator: ops.BinaryOperator, left: ops.Value, right: ops.Value) -> o
     return convert(builder().binary(operator, widen(left), widen(right)), dtype)
 
 
-def divide(left: ops.Value, right: ops.Value) -> ops.Value:
-    """Of floats."""
+def float_function(operator: Literal["divide", "power"], left: ops.Value, right: ops.Value) -> ops.Value:
     x, y = widen(left), widen(right)
-    return convert(estimates.quotient(x, y) or builder().binary("divide", x, y), left.type.dtype)
+    return convert(elementary.apply(operator, x, y) or builder().binary(operator, x, y), left.type.dtype)
 
 
 def compare(relation: ops.Relation, left: ops.Value, right: ops.Value) -> ops.Value:
@@ -148,7 +148,7 @@ def absolute(value: ops.Value) -> ops.Value:
 
 def unary(operator: ops.UnaryOperator, value: ops.Value) -> ops.Value:
     wide = widen(value)
-    return convert(estimates.function(operator, wide) or builder().unary(operator, wide), value.type.dtype)
+    return convert(elementary.apply(operator, wide) or builder().unary(operator, wide), value.type.dtype)
 
 
 def count_bits(operator: ops.UnaryOperator, value: ops.Value) -> ops.Value:

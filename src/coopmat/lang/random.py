@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from coopmat.dtypes import int32, uint32, uint64
+from coopmat.dtypes import int32, uint32
 from coopmat.errors import CompileError
-from coopmat.lang.context import current
-from coopmat.lang.values import Value, cast_to, describe, elementwise, literal
+from coopmat.lang.terms import Term
+from coopmat.lang.values import Value, as_node, cast_to, describe, elementwise, literal
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 # What each round adds to the key: the fractions of the golden ratio and of √3.
@@ -44,12 +44,5 @@ def _words(number: Any, name: str) -> list[Value]:
     return [cast_to(constant >> shift & 0xFFFFFFFF, uint32) for shift in (0, 32)]
 
 
-def _multiply_wide(x: Value, factor: int) -> tuple[Value, Value]:
-    """The high and low words of the product."""
-    if current().target.holds(uint64):
-        product = x.astype(uint64) * factor
-        return (product >> 32).astype(uint32), product.astype(uint32)
-    (low, high), (factor_high, factor_low) = (x & 0xFFFF, x >> 16), divmod(factor, 1 << 16)
-    middle = high * factor_low + (low * factor_low >> 16)
-    carried = low * factor_high + (middle & 0xFFFF)
-    return high * factor_high + (middle >> 16) + (carried >> 16), x * factor
+def _multiply_wide(x: Value, factor: int) -> list[Value]:
+    return [Value(word.node) for word in Term(as_node(x)).multiply_wide(factor)]

@@ -394,7 +394,7 @@ def _compare(left: Any, right: Any, *, relation: ops.Relation) -> Any:
 
 @elementwise
 def _divide(left: Any, right: Any) -> Any:
-    return Value(arithmetic.divide(*as_floats(left, right)))
+    return Value(arithmetic.float_function("divide", *as_floats(left, right)))
 
 
 @elementwise
@@ -426,4 +426,4 @@ def _power(base: Any, exponent: Any) -> Any:
         return half * base if exponent % 2 else half
     if not result_type([base, exponent]).dtype.is_float:
         raise CompileError("an integer's exponent must be a constant, 0 or more; use `1 << n`, or convert to a float")
-    return Value(arithmetic.binary("power", *unify(base, exponent)))
+    return Value(arithmetic.float_function("power", *unify(base, exponent)))

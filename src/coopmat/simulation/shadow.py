@@ -64,7 +64,7 @@ class Access(NamedTuple):
         for knowledge, acquires in reversed(self.agent.cluster.acquired):
             stamps = np.repeat(np.array(acquires)[:, None], len(distinct), axis=1)
             late = self._unseen_in_cluster(stamps, distinct, False)
-            informed = np.ones(len(distinct), bool) if late is None else ~late.all(axis=0)
+            informed: Array = np.ones(len(distinct), bool) if late is None else np.asarray(~late.all(axis=0))
             if informed.any():
                 yield knowledge, informed[which]
 

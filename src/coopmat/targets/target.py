@@ -12,7 +12,7 @@ from coopmat import dtypes
 from coopmat.dtypes import DType, as_dtype
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.targets.codes import as_format
-from coopmat.targets.functions import ESTIMATES
+from coopmat.targets.functions import ESTIMATES, LACKING
 from coopmat.targets.mma import Kind, MmaConfig, emulated_layouts
 
 Language = Literal["cuda", "hip", "metal", "spirv", "wgsl", "llvm"]
@@ -123,6 +123,11 @@ class Target:
     def _estimates(self) -> frozenset[str]:
         """The IR's `fast_` operators that it has."""
         return ESTIMATES.get(self.language, frozenset())
+
+    @property
+    def _lacking(self) -> frozenset[str]:
+        """The IR's operators that it does not have for f32."""
+        return LACKING.get(self.language, frozenset())
 
     @property
     def _atomic_adds(self) -> frozenset[DType]:

@@ -26,6 +26,8 @@ SCRATCH_ALIGNMENT = 64
 _STACK_BYTES = 4096
 _FINISHED = -1
 _FORMATS = {int32: "i", uint32: "I", int64: "q", uint64: "Q", float32: "f", float64: "d"}
+_MOST_PATHS = 20_000
+_NOT_VECTORIZED = '!0 = distinct !{!0, !1}\n!1 = !{!"llvm.loop.isvectorized", i32 1}'
 
 
 def argument_format(kernel: ir.Kernel) -> str:
@@ -61,11 +63,33 @@ def _function(header: str, lines: Iterable[str]) -> str:
     return "\n".join([f"define {header} #0 {{", *(line if line[-1] == ":" else f"  {line}" for line in lines), "}\n"])
 
 
+def _stalls_the_vectorizer(kernel: ir.Kernel) -> bool:
+    """Whether a long computation starts from loads that are the same for neighbouring threads, or lone workgroups.
+
+    LLVM 22's loop vectorizer follows every path through one, and an unrolled Kahan sum of 30 terms has 10^11.
+    """
+    index = "thread" if kernel.geometry.threads > 1 else "workgroup_x"
+    varying: set[ops.Value] = {each for each in kernel.builtins if each.name in (index, "subgroup")}
+    paths: dict[ops.Value, int] = {}
+    for value in kernel.operations:
+        if isinstance(value, ops.Pure | ops.Load) and varying.isdisjoint(operands := ops.operands(value)):
+            paths[value] = sum(paths.get(each, 0) for each in operands) + isinstance(value, ops.Load)
+            if paths[value] > _MOST_PATHS:
+                return True
+        elif isinstance(value, ops.Value):
+            varying.add(value)
+        elif isinstance(value, ops.For):
+            varying.add(value.index)
+    return False
+
+
 class Module:
     def __init__(self, kernel: ir.Kernel) -> None:
         if kernel.target.subgroup_size != 1 or kernel.target.narrow_arithmetic:
             raise TargetLimitError("a CPU target must have a subgroup of one, and no narrow arithmetic")
         self._kernel, self._threads = kernel, kernel.geometry.threads
+        # What ends the loops over threads and over workgroups.
+        self._loop_hint = ", !llvm.loop !0" if _stalls_the_vectorizer(kernel) else ""
         self._crossings = crossings = Crossings(kernel)
         self._thread = thread = Thread(kernel, crossings)
         self._starts = [thread.blocks[0], *(block.resumes for block in thread.blocks if block.resumes)]
@@ -120,6 +144,8 @@ class Module:
             *self._thread.declarations,
             f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}',
         ]
+        if self._loop_hint:
+            parts.append(_NOT_VECTORIZED)
         return "\n".join(parts) + "\n"
 
     def _entry_point(self) -> str:
@@ -155,7 +181,7 @@ class Module:
             f"call void @workgroup({self._signature})",
             "%x.next = add nuw nsw i32 %workgroup_x, 1",
             "%x.more = icmp slt i32 %x.next, %x.last",
-            "br i1 %x.more, label %column, label %row.step",
+            f"br i1 %x.more, label %column, label %row.step{self._loop_hint}",
             "row.step:",
             "%row.more = icmp ult i64 %row.end, %last",
             "br i1 %row.more, label %row, label %done",
@@ -237,7 +263,7 @@ class Module:
 
         lines += ["turn.end:", *self._tally(), "%thread.next = add nuw nsw i32 %thread, 1"]
         lines.append(f"%more = icmp ult i32 %thread.next, {self._threads}")
-        lines += ["br i1 %more, label %turn, label %done", "done:"]
+        lines += [f"br i1 %more, label %turn, label %done{self._loop_hint}", "done:"]
         lines += [line for slot in common if slot in written for line in self._save(slot, "out")]
         lines += ["%next = load i32, ptr %next.at", "ret i32 %next"]
         return _function(f"internal i32 @phase{number}({self._signature})", lines)

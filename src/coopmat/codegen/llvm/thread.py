@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from coopmat import ir
 from coopmat.codegen.code import Names
 from coopmat.codegen.llvm import amx
-from coopmat.codegen.llvm.arithmetic import Operand, constant, spell
+from coopmat.codegen.llvm.arithmetic import Arithmetic, Operand, constant, spell
 from coopmat.codegen.llvm.crossings import Crossings, Slot, is_barrier
-from coopmat.codegen.llvm.elementary import Elementary
 from coopmat.dtypes import bool_, float64, int64, uint64
 from coopmat.errors import TargetLimitError
 from coopmat.ir import Type, ops
@@ -33,7 +32,7 @@ class BasicBlock:
     writes: dict[Slot, None] = field(default_factory=dict)
 
 
-class Thread(Elementary):
+class Thread(Arithmetic):
     """Variables, loop indices and values that cross a barrier live in slots, which LLVM turns into registers."""
 
     def __init__(self, kernel: ir.Kernel, crossings: Crossings) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from coopmat import dtypes, ir
-from coopmat.codegen.spirv import elementary, lanes
+from coopmat.codegen.spirv import lanes, refinement
 from coopmat.codegen.spirv.lanes import Lane
 from coopmat.codegen.spirv.spec import Capability, Glsl, Op
 from coopmat.codegen.spirv.terms import Local, Term
@@ -107,8 +107,8 @@ def _select(type: Type, conditions: Sequence[Lane], if_true: Sequence[Lane], if_
 
 def _compute(value: ops.Pure, first: Term, *others: Term) -> Term:
     match value:
-        case ops.Unary() | ops.Binary() if value.type.dtype.is_float and value.operator in elementary.FUNCTIONS:
-            return elementary.call(value.operator, first, *others)
+        case ops.Unary() | ops.Binary() if value.type.dtype.is_float and value.operator in refinement.FUNCTIONS:
+            return refinement.call(value.operator, first, *others)
         case ops.Unary(operator="fast_reciprocal"):
             return 1 / first
         case ops.Unary(operator="not"):

@@ -155,9 +155,6 @@ class Module:
             return self._declare_type(Op.TypeRuntimeArray, self.type(element), stride=stride)
         return self._declare_type(Op.TypeArray, self.type(element), self.constant(length), stride=stride)
 
-    def pair(self, type: Type) -> int:
-        return self._declare_type(Op.TypeStruct, self.type(type), self.type(type))
-
     def block(self, members: Sequence[tuple[int, int]], *, writable: bool = True) -> int:
         """The structure of an interface variable, from each member's type and offset."""
         result = self.fresh()

@@ -63,7 +63,6 @@ class Op(IntEnum):
     SDiv = 135
     FDiv = 136
     UMod = 137
-    UMulExtended = 151
     IsNan = 156
     LogicalNotEqual = 165
     LogicalOr = 166

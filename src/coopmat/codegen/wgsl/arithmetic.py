@@ -23,40 +23,12 @@ fn is_nan(x: f32) -> bool {
   return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
 }
 """
-# Drivers make tanh from exp, which overflows far from zero and cancels near it.
-_TANH = """
-fn tanh_of(x: f32) -> f32 {
-  let s = x * x;
-  let near = x + x * s * (-1.0 / 3 + s * (2.0 / 15 + s * (-17.0 / 315 + s * (62.0 / 2835 - s * (1382.0 / 155925)))));
-  let far = 1 - 2 / (exp(2 * min(abs(x), 20)) + 1);
-  return select(select(select(far, -far, x < 0), near, s < 0.09), x, is_nan(x) | (x == 0));
-}
-"""
-# WGSL's pow is exp2(y * log2(x)), which knows nothing of C's special cases.
-_POWER = """
-fn power_of(x: f32, y: f32) -> f32 {
-  let infinity = 0x7f800000u;
-  let size = bitcast<u32>(x) & 0x7fffffffu;
-  if ((y == 0) & !is_nan(y)) | (bitcast<u32>(x) == 0x3f800000u) { return 1; }
-  let whole = trunc(y) == y;
-  if is_nan(x) | is_nan(y) | ((x < 0) & (size != infinity) & !whole) { return bitcast<f32>(infinity | 0x400000u); }
-  var bits = bitcast<u32>(pow(abs(x), y));
-  if size == 0x3f800000u {
-    bits = size;
-  } else if (size == 0) | (size == infinity) | ((bitcast<u32>(y) & 0x7fffffffu) == infinity) {
-    bits = select(0u, infinity, (size < 0x3f800000u) == (y < 0));
-  }
-  let odd = whole & (trunc(y / 2) != y / 2);
-  return bitcast<f32>(bits | select(0u, bitcast<u32>(x) & 0x80000000u, odd));
-}
-"""
 
 
 class Arithmetic(Text):
-    def _call(self, helper: str, *arguments: str) -> str:
+    def _is_nan(self, word: str) -> str:
         self.require(_IS_NAN)
-        self.require(helper)
-        return f"{helper.split()[1].partition('(')[0]}({', '.join(arguments)})"
+        return f"is_nan({word})"
 
     def write_unary(self, operation: ops.Unary) -> None:
         name = operation.operator
@@ -65,8 +37,8 @@ class Arithmetic(Text):
             if name == "not":
                 return ("!" if operation.type.dtype is bool_ else "~") + word
             if name == "negate":
-                return f"-{word}"
-            return self._call(_TANH, word) if name == "tanh" else f"{_BUILTINS.get(name, name)}({word})"
+                return f"-{_hidden(word) if _may_be_sum(operation.operand) else word}"
+            return f"{_BUILTINS.get(name, name)}({word})"
 
         self.define(operation, map(apply, self.words(operation.operand)))
 
@@ -74,15 +46,17 @@ class Arithmetic(Text):
         pairs = self.operand_words(operation)
         if operation.operator in ("divide", "remainder", "shift_left", "shift_right") and _is_hazard(operation):
             pairs = zip(self.words(operation.left), self.words(operation.right), strict=True)
+        if any(hidden := _cancelling(operation)):
+            pairs = (
+                (*(_hidden(word) if hide else word for word, hide in zip(pair, hidden, strict=True)),) for pair in pairs
+            )
         self.define(operation, [self._binary(operation, *pair) for pair in pairs])
 
     def _binary(self, operation: ops.Binary, left: str, right: str) -> str:
         name, dtype = operation.operator, operation.type.dtype
-        if name == "power":
-            return self._call(_POWER, left, right)
         if name in ("minimum", "maximum") and dtype.is_float:
-            keeps_left = f"({left} {'<' if name == 'minimum' else '>'} {right}) | {self._call(_IS_NAN, left)}"
-            return f"select(select({right}, {left}, {keeps_left}), {right}, {self._call(_IS_NAN, right)})"
+            keeps_left = f"({left} {'<' if name == 'minimum' else '>'} {right}) | {self._is_nan(left)}"
+            return f"select(select({right}, {left}, {keeps_left}), {right}, {self._is_nan(right)})"
         if name in _BUILTINS:
             return f"{_BUILTINS[name]}({left}, {right})"
         if name == "xor" and dtype is bool_:
@@ -101,7 +75,7 @@ class Arithmetic(Text):
 
         def apply(left: str, right: str) -> str:
             if is_float and left == right and relation in ("equal", "not_equal"):
-                return "!" * (relation == "equal") + self._call(_IS_NAN, left)
+                return "!" * (relation == "equal") + self._is_nan(left)
             if relation == "not_equal":  # naga's `!=` is false for NaN
                 return f"!({left} == {right})" if is_float else f"{left} != {right}"
             return f"{left} {_INFIX[relation]} {right}"
@@ -164,6 +138,32 @@ class Arithmetic(Text):
             signed, unsigned = (left, right) if operation.left_signed else (right, left)
             product = f"dot(unpack4xI8({signed}), vec4i(unpack4xU8({unsigned})))"
         self.define(operation, [f"{self.literal(operation.addend)} + {dtype}({product})"])
+
+
+def _may_be_sum(value: ops.Value) -> bool:
+    if isinstance(value, ops.Extract | ops.Concatenate):
+        return any(map(_may_be_sum, ops.operands(value)))
+    adds = isinstance(value, ops.Binary) and value.operator in ("add", "subtract")
+    private = isinstance(value, ops.Load) and value.buffer.space == "private"
+    return adds or private or isinstance(value, ops.Fma | ops.Read | ops.Select)
+
+
+def _cancelling(operation: ops.Binary) -> list[bool]:
+    """For each operand, whether it is a sum whose rounding a driver would lose by cancelling or folding its terms.
+
+    WGSL allows that, and it turns `(sum + x) - sum` into `x`. A plain running sum has nothing to cancel.
+    """
+    operands = ops.operands(operation)
+    if not operation.type.dtype.is_float or operation.operator not in ("add", "subtract"):
+        return []
+    negates = any(isinstance(each, ops.Unary) and each.operator == "negate" for each in operands)
+    folds = any(isinstance(each, ops.Constant) for each in operands)
+    return [(operation.operator == "subtract" or negates or folds) and _may_be_sum(each) for each in operands]
+
+
+def _hidden(word: str) -> str:
+    """The same f32, by way of an integer operation that changes only one NaN into another."""
+    return f"bitcast<f32>(min(bitcast<u32>({word}), 0xfffffffeu))"
 
 
 def _is_hazard(operation: ops.Binary) -> bool:
