@@ -9,7 +9,6 @@ from quantized import random_quantized
 
 import coopmat as cm
 from coopmat.api import products
-from coopmat.lang.trace import watch
 from coopmat.launch import kernel, repeats
 
 SCALE = 2
@@ -135,23 +134,6 @@ def test_a_changed_global_is_noticed(monkeypatch):
         monkeypatch.setitem(globals(), "SCALE", scale)
         shift.launch(out, a[0], grid=1)
         assert plan(a, a) == cm.matmul(a, a, epilogue=lambda y: scaled(y), strategy="naive") == out - 1 == scale
-
-
-def test_only_what_cannot_change_in_place_is_watched(monkeypatch):
-    def capturing(held):
-        return lambda y, *, more=1: (y, held, more, cm.gelu, math.sqrt)
-
-    for held in (1, (2.0, "text"), scaled, cm.float16):
-        key = watch.key_of(function := capturing(held))
-        with monkeypatch.context() as patch:
-            patch.setattr(watch, "fingerprint", None)
-            assert watch.key_of(capturing(held)) == key
-        function.__kwdefaults__["more"] = 2
-        assert watch.key_of(function) != key
-    for held, change in [(items := [1], items.clear), ((inner := {1: 1},), inner.clear)]:
-        key = watch.key_of(capturing(held))
-        change()
-        assert watch.key_of(capturing(held)) != key
 
 
 def test_a_change_to_the_environment_is_noticed(monkeypatch):

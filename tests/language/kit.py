@@ -31,14 +31,18 @@ def agrees_with_python(function):
     assert run(function) == [function(x) for x in INPUTS.tolist()]
 
 
+def marked_line(function):
+    lines, first = inspect.getsourcelines(function)
+    (line,) = [first + number for number, text in enumerate(lines) if text.rstrip().endswith("# here")]
+    return line
+
+
 @contextlib.contextmanager
 def refused(message, function, kind=cm.CompileError):
     """Expects an error that points at the line of `function` that ends in `# here`."""
     with pytest.raises(kind, match=message) as caught:
         yield
-    lines, first = inspect.getsourcelines(function)
-    (line,) = [first + number for number, text in enumerate(lines) if text.rstrip().endswith("# here")]
-    file = inspect.getsourcefile(function)
+    file, line = inspect.getsourcefile(function), marked_line(function)
     assert caught.value.location == (file, line)
     assert f"{file}:{line}" in str(caught.value) and linecache.getline(file, line).strip() in str(caught.value)
 

@@ -78,7 +78,8 @@ class Call:
             raise OperandTypeError("a Spec holds no data; it stands for an array only in `plan` and `compile`")
         self.shape, self.precision = check_shapes(tensors), arguments.resolve_precision(tensors, inputs.get("c"))
         alpha, beta = arguments.factors(self.precision, inputs.get("c"))
-        self.epilogue = Epilogue(arguments.epilogue, arguments.epilogue and fingerprint(arguments.epilogue), adds)
+        function = arguments.epilogue
+        self.epilogue = Epilogue(function, None if function is None else fingerprint(function), adds)
         if is_number(inputs.get("c")):
             inputs["c"] = (float if self.precision.epilogue.is_float else int)(inputs["c"])
         self._scalar_types = self._type_scalars(inputs, planned)

@@ -15,7 +15,7 @@ from coopmat.api.call import Call
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
-from coopmat.lang.trace.watch import key_of
+from coopmat.lang.trace.fingerprint import fingerprint
 from coopmat.launch import repeats
 from coopmat.launch.frameworks import Recognizer
 from coopmat.library.gemm.planning import planner, tuner
@@ -49,9 +49,12 @@ def _choose(strategy: str | Strategy, call: Call) -> LaunchSequence:
 
     if tunes and device is not None and device._is_capturing(call.stream):
         return tuner.recall(problem, sizes, device) or planner.automatic(problem, sizes, target)
-    pipeline = _pipelines.get((strategy, problem, sizes, device or target), design)
-    # It may have been made with an equal epilogue, whose captured values have changed since.
-    return pipeline if problem.epilogue.function is None else replace(pipeline, problem=problem)
+    if problem.epilogue.function is None:
+        return _pipelines.get((strategy, problem, sizes, device or target), design)
+    # The function may hold a whole model, so only its fingerprint is kept.
+    bare = replace(problem, epilogue=replace(problem.epilogue, function=None))
+    pipeline = _pipelines.get((strategy, bare, sizes, device or target), lambda: replace(design(), problem=bare))
+    return replace(pipeline, problem=problem)
 
 
 def _run(pipeline: LaunchSequence, call: Call, key: list[Any], items: Sequence[Any], has_out: bool) -> Any:
@@ -74,7 +77,7 @@ def _with_extras(
     """The items of a call that is more than `a @ b`. `given` are `a`, `b`, `c`, and any unusual factors."""
     if not isinstance(epilogue_args, tuple | list):
         return (NotImplemented,)  # which has no sketch, so that the long way will say what is wrong
-    key += len(given), out is None, None if epilogue is None else key_of(epilogue)
+    key += len(given), out is None, None if epilogue is None else fingerprint(epilogue)
     return (*given, *epilogue_args) if out is None else (*given, *epilogue_args, out)
 
 
@@ -123,6 +126,8 @@ class Plan:
             a=None, b=None, c=None, epilogue_args=(), out=None, out_dtype=call.precision.result, device=call.device
         )
         self._device, self._epilogue = call.device, given.epilogue
+        # Stands for it among the repeated calls, which would otherwise keep its epilogue alive.
+        self._token = object()
         # The first call that was repeated, which is likely to come again.
         self._usual: tuple[Recognizer | None, repeats.Repeat | None] = None, None
         self._scratch_bytes = pipeline.scratch_bytes(call.operands) if all(pipeline.sizes) else 0
@@ -149,7 +154,7 @@ class Plan:
         out: Any = None,
     ) -> Any:
         """As `matmul`. `alpha` and `beta` default to the values that were planned."""
-        key: list[Any] = [self]
+        key: list[Any] = [self._token]
         if is_plain := c is alpha is beta is None and epilogue_args is _NOTHING and self._epilogue is None:
             items: tuple[Any, ...] = (a, b) if out is None else (a, b, out)
             recognize, usual = self._usual

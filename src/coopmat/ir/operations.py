@@ -328,6 +328,14 @@ class CheckIndex(Operation):
 
 
 @dataclass(eq=False, repr=False)
+class Assert(Operation):
+    """A kernel's own claim. Like `CheckIndex`, only the simulator tests it."""
+
+    condition: Value
+    message: str
+
+
+@dataclass(eq=False, repr=False)
 class Print(Operation):
     """One line for each thread: users' text, and scalars that are not narrow."""
 

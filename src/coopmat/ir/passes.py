@@ -10,6 +10,7 @@ from coopmat.ir.types import Variable
 
 # Cooperative operations stay even if unused, so that the simulator still checks how they are reached.
 _REMOVABLE = ops.Pure | ops.Read | ops.Load | ops.MatrixFill
+_CHECKS = ops.CheckIndex | ops.Assert
 
 
 def without_dead_code(kernel: Kernel) -> Kernel:
@@ -18,7 +19,7 @@ def without_dead_code(kernel: Kernel) -> Kernel:
 
 
 def without_checks(kernel: Kernel) -> Kernel:
-    """Drops `CheckIndex`, and what was computed only for it."""
+    """Drops what only the simulator tests, and what was computed only for that."""
     return _keep_live(kernel, checks=False)
 
 
@@ -28,7 +29,7 @@ def _keep_live(kernel: Kernel, *, checks: bool) -> Kernel:
     for operation in kernel.operations:
         if isinstance(operation, ops.Assign):
             assignments.setdefault(operation.variable, []).append(operation)
-        elif not isinstance(operation, _REMOVABLE) and (checks or not isinstance(operation, ops.CheckIndex)):
+        elif not isinstance(operation, _REMOVABLE) and (checks or not isinstance(operation, _CHECKS)):
             pending.append(operation)
     live: set[ops.Operation] = set()
     while pending:

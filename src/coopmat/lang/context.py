@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import sysconfig
+import warnings
 from contextvars import ContextVar
 from functools import lru_cache
 from types import FrameType
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from coopmat.lang.trace.containers import Contents
     from coopmat.lang.trace.jumps import Exit
     from coopmat.lang.trace.limits import Pace
+    from coopmat.lang.trace.outer import Outer
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _ROOMS = ("tiles", "api", "launch", "runtime", "lang", "quant", "ir", "targets", "dtypes.py", "errors.py")
@@ -51,6 +53,37 @@ def is_standard(module: str) -> bool:
         return False
     file = getattr(sys.modules.get(package), "__file__", None)
     return file is None or not is_kernel_code(file)
+
+
+@lru_cache(maxsize=1024)
+def is_users(file: str) -> bool:
+    """Whether it is neither Python's, nor coopmat's, nor an array library's."""
+    libraries = (f"-packages{os.sep}{name}{os.sep}" for name in ("cupy", "jax", "torch"))
+    return (
+        is_kernel_code(file) and not file.startswith(_PACKAGE + os.sep) and not any(map(file.__contains__, libraries))
+    )
+
+
+def _users_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def locate_user() -> Location:
+    """The innermost line of a user's that is running, in a kernel or outside one."""
+    frame = _users_frame()
+    return Location(frame.f_code.co_filename, frame.f_lineno) if frame else ops.NOWHERE
+
+
+def warn(message: str) -> None:
+    """At the user's line."""
+    frame, level = sys._getframe(), 1
+    users = _users_frame()
+    while frame.f_back is not None and frame is not users:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def locate() -> Location:
@@ -81,8 +114,11 @@ class Trace:
         self.recursive_calls: dict[int, int] = {}
         self.scratch: dict[tuple[DType, int, int], Buffer] = {}
         self.exits: list[Exit] = []
-        # Lists and dicts that must stay as they are, by id, and the line that made it so.
+        # Objects that must stay as they are, by id, and the line that made it so.
         self.sealed: dict[int, tuple[Contents, Location]] = {}
+        # The objects that stand for whichever of several a path chose, by id.
+        self.copies: dict[int, object] = {}
+        self.outer: Outer
         # Why a name lost its value, for the error if it is used.
         self.unbound: dict[str, str] = {}
         # The threads that hold tiles, in a kernel that has any.

@@ -20,6 +20,15 @@ from coopmat.lang.conversions import convert
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
+class NotConstantError(CompileError):
+    """Python asked for the truth or the number of something that is known only at run time."""
+
+    def __init__(self, subject: object, *, is_condition: bool) -> None:
+        what = "condition" if is_condition else "value"
+        super().__init__(f"Python needs a constant here, but this {what} is known only at run time")
+        self.subject, self.is_condition = subject, is_condition
+
+
 class Traced:
     """Anything that stands for run-time data. Python cannot look inside it, and is told so."""
 
@@ -27,18 +36,10 @@ class Traced:
     __array_ufunc__ = None
 
     def __bool__(self) -> NoReturn:
-        raise CompileError(
-            "Python needs a constant here, but this condition is known only at run time. `if`, `while`, `and`, "
-            "`or` and `not` accept one in functions whose source file is available; elsewhere use "
-            "`coopmat.where` or `with coopmat.when(...)`"
-        )
+        raise NotConstantError(self, is_condition=True)
 
     def __index__(self) -> NoReturn:
-        raise CompileError(
-            "Python needs a constant here, but this value is known only at run time. Pass it as a "
-            "`coopmat.Const`, loop with `coopmat.unroll`, or use coopmat's own casts and math functions. "
-            "With no source file, a run-time loop is `with coopmat.loop(...)`"
-        )
+        raise NotConstantError(self, is_condition=False)
 
     __int__ = __float__ = __trunc__ = __index__
 

@@ -5,45 +5,31 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args, overload
+from typing import Any, Literal, NamedTuple, overload
 
-from coopmat import codegen, dtypes
+from coopmat import codegen
 from coopmat.dtypes import DType, float32, float64
 from coopmat.errors import OperandTypeError
 from coopmat.lang import View, context
 from coopmat.lang.trace import source
 from coopmat.lang.trace.activation import traced
+from coopmat.lang.trace.fingerprint import fingerprint
 from coopmat.lang.trace.tracing import RunTime
-from coopmat.lang.trace.watch import key_of
 from coopmat.launch import repeats
 from coopmat.launch.compiled import CompiledKernel
 from coopmat.launch.frameworks import NUMPY, framework_of
 from coopmat.launch.geometry import Options, Shape, as_grid
 from coopmat.launch.numbers import as_number, is_number, number_type
 from coopmat.launch.placement import Placement
+from coopmat.launch.roles import UNRESOLVED, enclosing_names, role_of
+from coopmat.launch.roles import Const as Const
 from coopmat.launch.spec import Spec
 from coopmat.launch.specialization import Specialization
 from coopmat.quant.tensor import Matrix, flatten
 from coopmat.runtime import Argument, Device, Tensor
 from coopmat.targets import Target, as_target
-
-T = TypeVar("T")
-
-# Marks a parameter as a compile-time constant: `size: Const[int]`.
-Const = Annotated[T, "coopmat.Const"]
-
-
-def _role(annotation: object) -> object:
-    """`Const`, `View`, an element type, or None. An annotation may have been left as text."""
-    if isinstance(annotation, str):
-        name = re.match(r"['\"]?(?:\w+\.)*(\w*)", annotation)[1]  # type: ignore[index]
-        return {"Const": Const, "View": View, **{dtype.name: dtype for dtype in dtypes.ALL}}.get(name)
-    if get_args(Const)[1] in getattr(annotation, "__metadata__", ()):
-        return Const
-    return annotation if annotation is View or isinstance(annotation, DType) else None
 
 
 class _Mark(NamedTuple):
@@ -73,7 +59,7 @@ class _Call:
         self.arrays: list[int] = []
         self.numbers: list[tuple[int, str, object]] = []
         for position, (name, item) in enumerate(zip(names, self.items, strict=True)):
-            role = kernel._roles[name]
+            role = kernel._role(name, item)
             if role is not Const and (isinstance(item, Spec) or framework_of(item)) and not isinstance(role, DType):
                 self.arrays.append(position)
             elif role is not Const and role is not View and is_number(item):
@@ -118,7 +104,10 @@ class Kernel:
         source.remember(function.__code__.co_filename)
         self._function, self._fast_math = function, bool(fast_math)
         self._signature = inspect.signature(function, follow_wrapped=False)
-        self._roles = {name: _role(each.annotation) for name, each in self._signature.parameters.items()}
+        names, parameters = enclosing_names(function), self._signature.parameters
+        self._roles = {name: role_of(each.annotation, function, names) for name, each in parameters.items()}
+        # Stands for it among the repeated calls, which would otherwise keep all that it captures alive.
+        self._token = object()
 
     def __repr__(self) -> str:
         return f"<coopmat kernel {self.__name__}>"
@@ -147,7 +136,8 @@ class Kernel:
         options, counts = Options.of(workgroup, subgroups, cluster, self._pop("occupancy", keywords)), as_grid(grid)
         given = (*arguments, *keywords.values())
         items, others = repeats.split(given)
-        key: list[Any] = [(self, counts, options, device, *keywords, *map(type, given)), key_of(self._function, others)]
+        read = self._fingerprint(arguments, keywords) if others else fingerprint(self._function)
+        key: list[Any] = [(self._token, counts, options, device, *keywords, *map(type, given)), read]
         repeat, places = repeats.find(key, items)
         if repeat is not None and repeat.run(items, places):
             return
@@ -165,6 +155,25 @@ class Kernel:
         if key and not placement.has_copies and (positions := self._positions(call, arguments, keywords)) is not None:
             repeat = repeats.Repeat(routine, placement, items, positions, [positions[number] for number in written])
             repeats.remember(key, items, repeat)
+
+    def _role(self, name: str, argument: object) -> object:
+        annotation = self._signature.parameters[name].annotation
+        if self._roles[name] is UNRESOLVED:  # its module may have defined the name since
+            self._roles[name] = role_of(annotation, self._function, {})
+        if self._roles[name] is not UNRESOLVED:
+            return self._roles[name]
+        if is_number(argument):
+            context.warn(
+                f"`{name}: {annotation}` in `{self.__name__}` is ignored, since that name cannot be found; "
+                "define it in the module, or write coopmat's own type"
+            )
+        return None
+
+    def _fingerprint(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Hashable:
+        """Of what it reads of the arguments that have no sketch."""
+        constants = [None if repeats.sketcher_of(each) else each for each in (*arguments, *keywords.values())]
+        count = len(arguments)
+        return fingerprint(self._function, constants[:count], dict(zip(keywords, constants[count:], strict=True)))
 
     def _pop(self, option: str, keywords: dict[str, Any]) -> Any:
         """Takes out an option of the launch, unless the kernel's own parameters would take it."""

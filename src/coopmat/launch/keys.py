@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import functools
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -24,11 +24,13 @@ class Key(NamedTuple):
     fingerprint: Hashable
 
     @staticmethod
-    def of(item: object) -> Key:
+    def of(item: object, read: Callable[[], Hashable] | None = None) -> Key:
+        """`read` gives a fingerprint of just those parts of the rest that will be read."""
         speller = _Speller()
         text = speller.spell(item)
-        # A user's code may use any of the strings as the name of an attribute.
-        return Key(text, fingerprint((*speller.foreign, *speller.strings)) if speller.foreign else None)
+        if not speller.foreign:
+            return Key(text, None)
+        return Key(text, read() if read else fingerprint(tuple(speller.foreign)))
 
     def on_disk(self, target: Target) -> str | None:
         """With coopmat's own source, this decides what is traced. None if a user's code has a part in that."""
@@ -39,12 +41,9 @@ class Key(NamedTuple):
 class _Speller:
     def __init__(self) -> None:
         self.foreign: list[object] = []
-        self.strings: list[str] = []
 
     def spell(self, item: Any) -> str:
         kind = type(item)
-        if kind is str:
-            self.strings.append(item)
         if item is None or kind in (bool, int, float, str, range, DType):
             return repr(item)
         if kind is tuple:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,9 @@ from typing import Any
 from coopmat import ir
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
-from coopmat.lang.trace.tracing import run_time_arguments, trace
+from coopmat.lang.trace.fingerprint import fingerprint
+from coopmat.lang.trace.objects import is_ours
+from coopmat.lang.trace.tracing import RunTime, run_time_arguments, trace
 from coopmat.launch.geometry import GridRequest
 from coopmat.launch.keys import Key
 from coopmat.quant.tensor import Matrix, flatten, planes_of, with_planes
@@ -44,7 +46,13 @@ class Specialization:
     def key(self) -> Key:
         """It is taken once, so a specialization is made anew after anything that its function reads may change."""
         options = self.geometry, self.keywords, self.fast_math, self.default_workgroup
-        return Key.of((self.function, self.arguments, options))
+        is_library = is_ours(self.function.__globals__.get("__name__"))
+        return Key.of((self.function, self.arguments, options), None if is_library else self._fingerprint)
+
+    def _fingerprint(self) -> Hashable:
+        constants = [None if isinstance(each, RunTime) else each for each in self.arguments]
+        count = len(constants) - len(self.keywords)
+        return fingerprint(self.function, constants[:count], dict(zip(self.keywords, constants[count:], strict=True)))
 
     @cached_property
     def types(self) -> tuple[ir.ViewType | DType, ...]:

@@ -103,7 +103,9 @@ class Origin:
 
     @property
     def kernel(self) -> ir.Kernel:
-        self._kernel = self._kernel or self._trace()
+        if self._kernel is None:
+            kernel = self._kernel = self._trace()
+            self._trace = lambda: kernel  # the old one holds a user's objects
         return self._kernel
 
     def image(self, generate: Callable[[ir.Kernel], Code], *settings: object) -> Image:

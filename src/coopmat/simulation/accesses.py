@@ -33,6 +33,14 @@ def _check_index(agent: Agent, operation: ops.CheckIndex) -> None:
         raise agent.error(operation, "out of bounds", text, lane)
 
 
+@executes(ops.Assert)
+def _assert(agent: Agent, operation: ops.Assert) -> None:
+    failed = ~agent.values[operation.condition] & agent.active.mask
+    if failed.any():
+        text = f"finds it false: {operation.message}" if operation.message else "finds it false"
+        raise agent.error(operation, "failed assertion", text, int(failed.argmax()))
+
+
 @executes(ops.Prefetch)
 def _prefetch(agent: Agent, operation: ops.Prefetch) -> None:
     """It is only a hint to the caches."""

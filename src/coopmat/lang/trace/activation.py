@@ -7,18 +7,24 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
+from coopmat.errors import CompileError
+from coopmat.ir import ops
 from coopmat.lang import functions, printing
-from coopmat.lang.context import is_kernel_code
-from coopmat.lang.trace import control, limits
+from coopmat.lang.context import builder, is_kernel_code
+from coopmat.lang.trace import control, limits, operators, patterns, sums
 from coopmat.lang.trace.control import Branch, Jumps, Range, RunTimeLoop, Scope, UnrolledLoop
+from coopmat.lang.trace.diagnosis import on_host
 from coopmat.lang.trace.merging import RESULT
+from coopmat.lang.trace.objects import DISPATCHER, class_member
 from coopmat.lang.trace.rewrite import FACTORY, rewrite
 from coopmat.lang.trace.scripts import Scripted, ScriptedLoop
 from coopmat.lang.trace.source import compile_definition, find_definition
-from coopmat.lang.trace.state import State, Watch
+from coopmat.lang.trace.state import State
 from coopmat.lang.values import Traced, Value
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -39,13 +45,34 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     id(builtins.min): _extremum(min, functions.minimum),
     id(builtins.max): _extremum(max, functions.maximum),
     id(builtins.print): printing.print_,
+    id(builtins.any): lambda items, /: operators.any_of(items, sys._getframe(1)),
+    id(builtins.all): lambda items, /: operators.all_of(items, sys._getframe(1)),
+    id(builtins.bool): lambda item=False, /: control.truth(item),
+    **{id(each): on_host(each, each.__name__) for each in (float, int, round)},
 }
+# Their functions compute on the host, and most have a namesake in the language.
+_HOST_PACKAGES = frozenset({"cmath", "cupy", "jax", "math", "numpy", "scipy", "torch"})
+
+
+def _host_name(function: Any) -> str | None:
+    named = function if isinstance(function, type | FunctionType | BuiltinFunctionType | np.ufunc) else type(function)
+    package = "numpy" if isinstance(function, np.ufunc) else str(named.__module__).partition(".")[0]
+    return f"{package}.{getattr(function, '__name__', named.__name__)}" if package in _HOST_PACKAGES else None
+
+
+def _dispatched(generic: Any) -> Callable[..., Any]:
+    """For a function made by `functools.singledispatch`."""
+    return lambda first, /, *rest, **keywords: traced(generic.dispatch(type(first)))(first, *rest, **keywords)
 
 
 def traced(function: Any) -> Any:
     """The version of a callable in which `if`, `for` and `while` accept run-time values."""
     if isinstance(function, FunctionType):
         code = function.__code__
+        if str(function.__globals__.get("__name__")).partition(".")[0] in _HOST_PACKAGES:
+            return on_host(function, _host_name(function) or function.__name__)
+        if code is DISPATCHER:
+            return _dispatched(function)
         rewritten = _rewritten(code, code.co_filename) if is_kernel_code(code.co_filename) else None
         if rewritten is None:
             return function
@@ -58,9 +85,13 @@ def traced(function: Any) -> Any:
         return MethodType(traced(function.__func__), function.__self__)
     if isinstance(function, functools.partial):
         return functools.partial(traced(function.func), *function.args, **function.keywords)
-    if isinstance(call := inspect.getattr_static(type(function), "__call__", None), FunctionType):
+    if id(function) in _BUILTINS:
+        return _BUILTINS[id(function)]
+    if name := _host_name(function):
+        return on_host(function, name)
+    if isinstance(call := class_member(type(function), "__call__"), FunctionType):
         return MethodType(traced(call), function)
-    return _BUILTINS.get(id(function), function)
+    return function
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,6 +111,9 @@ class Activation:
     callee = staticmethod(traced)
     paced = staticmethod(limits.paced)
     truth = staticmethod(control.truth)
+    negation = staticmethod(operators.negation)
+    accumulated = staticmethod(sums.accumulated)
+    patterns = patterns
 
     def __init__(self) -> None:
         limits.count_call(sys._getframe(1))
@@ -175,9 +209,7 @@ class Activation:
     def choose(test: object, then: Callable[[], Any], otherwise: Callable[[], Any], depth: int = 1) -> Any:
         if not isinstance(test, Value):
             return then() if test else otherwise()
-        frame = sys._getframe(depth)
-        with control.unchanged(Watch(frame, ()), frame):
-            return control.choose(test, then, otherwise)
+        return control.choose(test, then, otherwise, sys._getframe(depth))
 
     def both(self, left: object, right: Callable[[], Any]) -> Any:
         return self.choose(left, right, lambda: left, depth=2)
@@ -185,14 +217,49 @@ class Activation:
     def either(self, left: object, right: Callable[[], Any]) -> Any:
         return self.choose(left, lambda: left, right, depth=2)
 
-    def chain(self, left: object, relation: Callable[[Any, Any], Any], operand: Callable[[], Any], *rest: Any) -> Any:
-        right = operand()
-        holds = relation(left, right)
-        return control.choose(holds, lambda: self.chain(right, *rest), lambda: False) if rest else holds
+    @staticmethod
+    def compare(left: object, relation: str, right: object, *rest: Any) -> Any:
+        """In a chain, `rest` holds each further relation, and a function that gives its right side."""
+        return _chain(sys._getframe(1), left, relation, right, *rest)
 
     @staticmethod
-    def negation(item: object) -> object:
-        return ~item.astype(bool) if isinstance(item, Value) else not item
+    def summing(function: Any) -> Any:
+        return sums.sum_ if function is builtins.sum else traced(function)
+
+    @staticmethod
+    def filter(test: object) -> bool:
+        if not isinstance(decided := control.decide(test), bool):
+            raise CompileError(
+                "a comprehension's `if` needs a constant, since it decides how many items there are; "
+                "write `item if condition else 0`, or a `for` statement"
+            )
+        return decided
+
+    @staticmethod
+    def assert_(test: object, message: Callable[[], object] | None = None) -> None:
+        condition = control.decide(test)
+        if condition is False:
+            raise AssertionError(*([message()] if message else []))
+        if condition is not True:
+            builder().emit(ops.Assert(condition, _text(message)))
+
+
+def _chain(frame: FrameType, left: object, relation: str, right: object, *rest: Any) -> Any:
+    holds = operators.compare(left, relation, right, frame)
+    if not rest:
+        return holds
+    return control.choose(holds, lambda: _chain(frame, right, rest[0], rest[1](), *rest[2:]), lambda: holds, frame)
+
+
+def _text(message: Callable[[], object] | None) -> str:
+    """An assertion's message, unless it needs run-time values. The error quotes the line in any case."""
+    try:
+        with builder().nested():
+            text = message() if message else ""
+    except CompileError:
+        builder().leave()
+        return ""
+    return text if isinstance(text, str) else ""
 
 
 _FACTORY_CELL = CellType(Activation)

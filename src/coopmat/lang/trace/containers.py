@@ -1,39 +1,77 @@
 """Snapshots of Python's mutable objects.
 
 Both arms of a run-time `if` run while tracing, and a loop's body runs once. A change to a list or an attribute
-would silently happen always, or only once, unless it is undone and then carried like a name.
+would silently happen always, or only once, unless it is undone and then carried like a name. Every object counts as
+mutable unless it is known not to be, and a change that cannot be carried is refused.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator
-from types import (
-    BuiltinMethodType,
-    CellType,
-    CodeType,
-    FunctionType,
-    GeneratorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
-from typing import Any, NamedTuple
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from coopmat.dtypes import DType
 from coopmat.errors import CompileError
-from coopmat.lang.context import is_kernel_code, is_standard
-from coopmat.lang.trace.source import attributes_of, closure_values, nonlocal_cells
-from coopmat.lang.values import Traced, Value
+from coopmat.lang.context import is_kernel_code
+from coopmat.lang.trace.objects import (
+    attributes_of,
+    cell_value,
+    for_each_type,
+    hidden_state,
+    is_inert,
+    is_native,
+    is_ours,
+    is_stable,
+)
+from coopmat.lang.trace.tape import identity, is_leaf, spell
+from coopmat.lang.trace.uses import uses_of
+from coopmat.lang.values import Traced
 from coopmat.targets import LaneLayout, MmaConfig, Target
 
 # Immutable, and with no run-time value inside.
 ATOMS = (DType, MmaConfig, Target, LaneLayout, str, bytes, range, CodeType)
+# The tracer's own objects, which look after themselves.
+_MACHINERY = ("coopmat.ir", "coopmat.lang", "coopmat.tiles")
+_IMMUTABLE = (
+    tuple, frozenset, slice, FunctionType, MethodType, BuiltinMethodType, MethodWrapperType, functools.partial,
+    property, staticmethod, classmethod, functools.cached_property,
+)  # fmt: skip
+
+# The keys, indices or attribute names that matter; None for all.
+Only = Collection[Any] | None
+# What can be done about a change: there is none; its members can change; it can be carried; it can only be seen.
+Kind = Literal["atom", "immutable", "sequence", "mapping", "record", "class", "native"]
+
+
+@for_each_type
+def kind_of(kind: type) -> Kind:
+    if kind is object or issubclass(kind, (int, float, complex, np.generic, type(None), Traced, ModuleType, *ATOMS)):
+        return "atom"
+    if (
+        is_inert(kind)
+        or kind is type(functools.cache(len))
+        or (issubclass(kind, enum.Enum) and is_ours(kind.__module__))
+    ):
+        return "atom"
+    if issubclass(kind, _IMMUTABLE) or _is_frozen(kind):
+        return "immutable"
+    if str(kind.__module__).startswith(_MACHINERY):
+        return "atom"
+    if issubclass(kind, list | deque):
+        return "sequence"
+    if issubclass(kind, dict):
+        return "mapping"
+    if issubclass(kind, type):
+        return "class"
+    return "native" if is_native(kind) else "record"
 
 
 class Contents(NamedTuple):
@@ -42,23 +80,29 @@ class Contents(NamedTuple):
     container: Any
     keys: tuple[Any, ...]
     values: tuple[Any, ...]
+    only: Only = None
 
     def is_current(self) -> bool:
-        now = contents_of(self.container)
+        now = contents_of(self.container, self.only)
         return now is not None and now.keys == self.keys and all(map(operator.is_, now.values, self.values))
 
     def restore(self) -> None:
         container, pairs = self.container, zip(self.keys, self.values, strict=False)
         if self.is_current():
             return
-        if isinstance(container, list | deque):
+        kind, now = kind_of(type(container)), contents_of(container, self.only)
+        assert now is not None
+        if kind == "sequence":
             container.clear()
             container.extend(self.values)
-        elif isinstance(container, dict):
-            container.clear()
-            container.update(dict(pairs))
-        elif _summary(container) is None:
-            for name in attributes_of(container).keys() - self.keys:
+        elif kind == "mapping":
+            # A function's globals stay in use meanwhile, so only a dictionary that is read whole is put in order.
+            for key in now.keys if self.only is None else set(now.keys).difference(self.keys):
+                del container[key]
+            for key, value in pairs:
+                container[key] = value
+        elif kind == "record":
+            for name in set(now.keys).difference(self.keys):
                 object.__delattr__(container, name)
             for name, value in pairs:
                 object.__setattr__(container, name, value)
@@ -67,73 +111,123 @@ class Contents(NamedTuple):
 
 
 def cannot_change(container: object) -> CompileError:
-    kind = "nonlocal variable" if isinstance(container, CellType) else type(container).__name__
+    if isinstance(container, type):
+        what = f"an attribute of the class `{container.__name__}`"
+    elif isinstance(container, Iterator):
+        what = "a Python iterator"
+    else:
+        what = "a Python " + ("nonlocal variable" if isinstance(container, CellType) else type(container).__name__)
     return CompileError(
-        f"a Python {kind} changed under run-time control in a way that only compile time can: "
+        f"{what} changed under run-time control in a way that only compile time can: "
         "build it beforehand, loop with `coopmat.unroll`, or use `coopmat.private`"
     )
 
 
+def _is_frozen(kind: type) -> bool:
+    return bool(getattr(getattr(kind, "__dataclass_params__", None), "frozen", False))
+
+
 def is_frozen(item: object) -> bool:
-    return bool(getattr(getattr(type(item), "__dataclass_params__", None), "frozen", False))
+    return _is_frozen(type(item))
 
 
-def contents_of(item: Any) -> Contents | None:
+def contents_of(item: Any, only: Only = None) -> Contents | None:
     """None unless it is mutable."""
-    if isinstance(item, list | deque):
+    kind = kind_of(type(item))
+    if kind == "sequence":
         return Contents(item, (len(item),), tuple(item))
-    if isinstance(item, dict):
-        return Contents(item, tuple(item), tuple(item.values()))
-    if (summary := _summary(item)) is not None:
-        return Contents(item, (summary,), ())
-    module = type(item).__module__
-    foreign = is_standard(module) or module.startswith(("coopmat.lang", "coopmat.ir"))
-    if (foreign and type(item) is not SimpleNamespace) or isinstance(item, tuple) or is_frozen(item):
-        return None
-    attributes = attributes_of(item)
-    return Contents(item, tuple(attributes), tuple(attributes.values()))
+    if kind in ("mapping", "record"):
+        held = item if kind == "mapping" else attributes_of(item)
+        keys = tuple(held) if only is None else tuple(key for key in only if key in held)
+        return Contents(item, keys, tuple(held.values()) if only is None else tuple(held[key] for key in keys), only)
+    if kind == "class" and not is_stable(item.__module__):
+        return Contents(item, tuple((name, _mark(value)) for name, value in _class_data(item, only).items()), (), only)
+    return Contents(item, _summary(item, only), (), only) if kind == "native" else None
 
 
-def _summary(item: Any) -> object:
+def _mark(item: object) -> object:
+    return spell(item) if is_leaf(item) else identity(item)
+
+
+def _class_data(kind: type, only: Only) -> dict[str, object]:
+    own = vars(kind)
+    return {name: own[name] for name in (own if only is None else only) if name in own and name[:2] != "__"}
+
+
+def _summary(item: Any, only: Only) -> tuple[object, ...]:
     """For an object whose changes can be seen but not carried, something that changes with it."""
     if isinstance(item, set):
-        return frozenset(item)
-    if isinstance(item, bytearray | np.ndarray):
-        return np.asarray(item).tobytes()
-    if isinstance(item, type | ModuleType):
-        return [(name, id(value)) for name, value in vars(item).items() if type(value) in (bool, int, float, Value)]
-    if isinstance(item, CellType):
-        return repr(item)
-    if isinstance(item, GeneratorType):
-        frame = item.gi_frame
-        return [frame.f_lasti, *map(id, frame.f_locals.values())] if frame else []
-    return (repr(item), operator.length_hint(item)) if isinstance(item, Iterator) else None
+        return (frozenset(item),)
+    if isinstance(item, np.ndarray) and only is not None and not item.dtype.hasobject:
+        return tuple(np.asarray(item[key]).tobytes() for key in only if not isinstance(key, str))
+    summary, referents = hidden_state(item)
+    # Some iterators keep a tuple to reuse for their results.
+    held = [each for each in (*referents, *attributes_of(item).values()) if type(each) is not tuple]
+    return summary, *map(_mark, held)
 
 
-def reachable(roots: Iterable[object]) -> dict[int, Contents]:
-    """The contents of every mutable object that these lead to, by its id."""
+def reachable(
+    roots: Iterable[object], only: Mapping[int, Only] | None = None, unread: Container[int] = ()
+) -> dict[int, Contents]:
+    """The contents of every mutable object that these lead to, by its id. It does not look into the `unread`."""
     found: dict[int, Contents] = {}
     seen: set[int] = set()
-    pending = list(roots)
+    kinds: dict[type, Kind] = {}
+    pending, only = list(roots), only or {}
     while pending:
         item = pending.pop()
-        if item is None or isinstance(item, (int, float, Traced, *ATOMS)) or id(item) in seen:
+        kind = kinds.get(type(item)) or kinds.setdefault(type(item), kind_of(type(item)))
+        if kind == "atom" or (number := id(item)) in seen or number in unread:
             continue
-        seen.add(id(item))
-        if (contents := contents_of(item)) is not None:
-            found[id(item)] = contents
-        pending += contents.values if contents else _members(item)
+        seen.add(number)
+        if kind != "immutable" and (contents := contents_of(item, only.get(number))) is not None:
+            found[number] = contents
+            pending += contents.values
+        if number not in only or only[number] is None:
+            pending += members(item, kind)
     return found
 
 
-def _members(item: Any) -> Iterable[object]:
-    """What an immutable object refers to."""
-    if isinstance(item, tuple):
-        return item
-    if isinstance(item, FunctionType):
-        return [*closure_values(item), *nonlocal_cells(item)] if is_kernel_code(item.__code__.co_filename) else ()
+def members(item: Any, kind: Kind) -> Iterable[object]:
+    """What an object refers to, apart from its `Contents`."""
+    own = type(item)
+    if own in (tuple, list):
+        return item if own is tuple else ()
+    if own is FunctionType:
+        return _captures(item)
+    if kind == "class":
+        return () if is_stable(item.__module__) else [*_class_data(item, None).values(), *item.__bases__]
+    found: list[object] = [] if _is_stable_type(own) else [own]
+    if kind == "native":
+        return [*found, *(item if isinstance(item, set) else hidden_state(item)[1]), *attributes_of(item).values()]
+    if kind != "immutable":
+        return found if kind == "record" or _is_stable_type(own) else [*found, getattr(item, "__dict__", None)]
+    if _is_frozen(own):
+        return [*found, *(getattr(item, name, None) for name in _field_names(own))]
+    if isinstance(item, tuple | frozenset):
+        return [*found, *item]
     if isinstance(item, functools.partial):
         return item.func, *item.args, *item.keywords.values()
-    if is_frozen(item):
-        return [getattr(item, each.name) for each in dataclasses.fields(item)]
-    return (item.__self__,) if isinstance(item, MethodType | BuiltinMethodType) else ()
+    return [getattr(item, name, None) for name in ("__self__", "__func__", "fget", "fset")]
+
+
+@for_each_type
+def _is_stable_type(kind: type) -> bool:
+    return is_stable(kind.__module__)
+
+
+@for_each_type
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(each.name for each in dataclasses.fields(kind))
+
+
+def _captures(function: FunctionType) -> list[object]:
+    code, cells = function.__code__, function.__closure__ or ()
+    if not is_kernel_code(code.co_filename):
+        # One of Python's decorators may stand in front of a function that is part of the kernel.
+        return [getattr(function, "__wrapped__", None)]
+    found = [*map(cell_value, cells), function.__defaults__, function.__kwdefaults__]
+    if not is_ours(function.__module__):
+        found.append(function.__dict__)
+    assigned = uses_of(code).shared if cells else ()
+    return found + [cell for name, cell in zip(code.co_freevars, cells, strict=True) if name in assigned]

@@ -38,16 +38,29 @@ def decide(test: object) -> bool | ops.Value:
     return bool(node.value) if isinstance(node, ops.Constant) else node
 
 
-def choose(test: object, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
-    """`then() if test else otherwise()`, for functions that change no Python state."""
+def choose(test: object, then: Callable[[], T], otherwise: Callable[[], T], frame: FrameType | None = None) -> T:
+    """`then() if test else otherwise()`. Only with the `frame` that they are in may they change Python state."""
     condition, build = decide(test), builder()
     if isinstance(condition, bool):
         return then() if condition else otherwise()
-    arms, exits = [], []
+    watch = None if frame is None else Watch(frame, ())
+    arms, exits, has_changed = [], [], False
     for arm in (then, otherwise):
         with build.nested() as block:
-            exits.append(end_path({RESULT: arm()}))
+            state: State = {RESULT: arm()}
+            if watch is not None and frame is not None and watch.has_changed():
+                state = watch.capture(frame, {RESULT: state[RESULT]})
+                watch.forget_memos([state])
+                restore(state)
+                has_changed |= watch.has_changed()
+                restore(dict(watch.outer.items()))
+            exits.append(end_path(state))
         arms.append(block)
+    if has_changed and watch is not None:
+        for exit in exits:
+            exit.state = dict([*watch.outer.items(), *exit.state.items()])
+        build.emit(ops.If(condition, *arms))
+        return cast(T, (_meet(watch, exits) or {})[RESULT])
     results: list[Any] = [exit.state[RESULT] for exit in exits]
     if all(map(is_number, results)) and all(isinstance(each, ops.Pure) for arm in arms for each in arm[:-1]):
         # Nothing in either arm can fault, so compute both.
@@ -88,6 +101,7 @@ def _meet(watch: Watch, exits: Sequence[Exit]) -> State | None:
     """The state where these paths meet; None if there are none."""
     if not exits:
         return None
+    watch.forget_memos([exit.state for exit in exits])
     state = join(exits, watch.outer)
     restore(state)
     return state
@@ -134,7 +148,20 @@ class Range(Traced):
     step: Index
 
     def __iter__(self) -> NoReturn:
-        raise CompileError("this range's bounds are known only at run time, so only a `for` statement can take it")
+        raise CompileError(
+            "this range's bounds are known only at run time, so only a `for` statement can take it, as it is or "
+            "`reversed`; a comprehension, `enumerate`, `zip` and `len` need constants"
+        )
+
+    __len__ = __iter__
+
+    def __reversed__(self) -> Range:
+        start, stop, step = (Value(as_index(each)) for each in (self.start, self.stop, self.step))
+        toward = choose(step > 0, lambda: 1, lambda: -1)
+        # An empty range may end so far from its start that the distance overflows.
+        is_empty = choose(step > 0, lambda: stop <= start, lambda: stop >= start)
+        last = choose(is_empty, lambda: start - toward, lambda: stop - toward - (stop - toward - start) % step)
+        return Range(simplify(last), simplify(start - toward), simplify(-step))
 
     def begin(self) -> tuple[ops.For, Callable[[], Value]]:
         """The loop, with no body yet, and a function that computes Python's loop variable inside it."""
@@ -203,7 +230,9 @@ class RunTimeLoop:
         if alive:
             self._repeats.append(end_path(self._watch.capture(frame)))
         self._operation.body = trace.builder.leave()
-        self._settled = self._carried.write_back([exit for exit in self._repeats if not exit.abandoned])
+        exits = [exit for exit in self._repeats if not exit.abandoned]
+        self._watch.forget_memos([exit.state for exit in exits])
+        self._settled = self._carried.write_back(exits)
         if not self._settled:
             first_exit, trace.shared_bytes, trace.scratch, trace.sealed = self._before
             for exit in trace.exits[first_exit:]:
@@ -288,6 +317,8 @@ def unchanged(watch: Watch, frame: FrameType) -> Iterator[None]:
     before = watch.capture(frame)
     yield
     after = watch.capture(frame)
+    watch.forget_memos([after])
+    restore(after)
     for place, item in before.items():
         if isinstance(place, int):
             if not item.is_current():

@@ -15,7 +15,17 @@ from coopmat.lang.context import builder, current, locate
 from coopmat.lang.trace.containers import cannot_change
 from coopmat.lang.trace.jumps import Exit
 from coopmat.lang.trace.slots import Slot, Slotted
-from coopmat.lang.trace.state import MismatchError, Place, State, common_type, is_number, same, seal, take_apart
+from coopmat.lang.trace.state import (
+    MismatchError,
+    Place,
+    State,
+    common_type,
+    is_copied,
+    is_number,
+    same,
+    seal,
+    take_apart,
+)
 from coopmat.lang.values import TwoFormed, Value, as_node
 
 # The place of a function's or an expression's result.
@@ -105,7 +115,7 @@ def _merge(place: Place, items: list[Any], exits: Sequence[Exit], state: State) 
         raise MismatchError(items)
     columns = zip(*(piece.items for piece in pieces), strict=True)
     merged = [_merge(place, list(column), exits, state) for column in columns]
-    if isinstance(first, list | dict) and any(item is not first for item in items):
+    if is_copied(first) and any(item is not first for item in items):
         seal([duplicate := pieces[0].rebuild(merged), *items])
         return duplicate
     return items[0] if _are_identical(merged, pieces[0].items) else pieces[0].rebuild(merged)

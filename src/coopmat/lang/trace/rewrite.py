@@ -7,15 +7,18 @@
                         if _coopmat.end_if(): x, = _coopmat.values
 
 `break`, `continue` and `return` become calls too, and what follows them runs only `if _coopmat.alive`.
-Nested functions are left alone; they are rewritten if and when they are called.
+`match` first becomes a chain of `if`s. Nested functions are left alone; they are rewritten if and when they are called.
 """
 
 from __future__ import annotations
 
 import ast
+import copy
+import itertools
 from collections.abc import Iterable, Iterator
 
 from coopmat.errors import CompileError, Location
+from coopmat.lang.context import is_users
 from coopmat.lang.trace.source import Definition
 
 ACTIVATION = "_coopmat"
@@ -24,6 +27,8 @@ FACTORY = "_coopmat_activation"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 # These run a generator to its end, so its pace tells what it will cost.
 _EXHAUSTIVE = ("sum", "min", "max", "list", "tuple")
+# Under these a running total soon outgrows a narrow type.
+_GROWING = (ast.Add, ast.Sub, ast.Mult, ast.LShift)
 _UNSUPPORTED = {ast.Try: "try", ast.TryStar: "try", ast.Global: "global", ast.Nonlocal: "nonlocal"}
 
 
@@ -31,7 +36,8 @@ def rewrite(node: Definition, file: str) -> ast.FunctionDef:
     statements: list[ast.stmt]
     statements = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
     early = statements[:-1] if isinstance(statements[-1], ast.Return) else statements
-    rewriter = _Rewriter(file, returns_early=_contains(early, ast.Return))
+    first = next((each.arg for each in (*node.args.posonlyargs, *node.args.args)), None)
+    rewriter = _Rewriter(file, first, returns_early=_contains(early, ast.Return))
     body = [_at(node, ast.Assign([_name(ACTIVATION, ast.Store())], ast.Call(_name(FACTORY), [], [])))]
     if rewriter.returns_early:
         body += [_at(node, ast.Expr(_call("begin_function")))]
@@ -57,7 +63,7 @@ def _call(method: str, *arguments: ast.expr) -> ast.expr:
     return ast.Call(_member(method), list(arguments), [])
 
 
-def _at(model: ast.stmt | ast.expr, statement: ast.stmt) -> ast.stmt:
+def _at(model: ast.stmt | ast.expr | ast.pattern, statement: ast.stmt) -> ast.stmt:
     """Places a new statement on the first line of `model`, which is where errors should point."""
     statement.lineno = statement.end_lineno = model.lineno
     statement.col_offset = statement.end_col_offset = model.col_offset
@@ -88,6 +94,10 @@ def _assigned(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
             names[node.id] = None
         elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.MatchAs | ast.MatchStar) and node.name:
             names[node.name] = None
+        elif isinstance(node, ast.MatchMapping) and node.rest:
+            names[node.rest] = None
+        elif isinstance(node, ast.alias):
+            names[node.asname or node.name.partition(".")[0]] = None
     return tuple(names)
 
 
@@ -105,14 +115,58 @@ def _rebind_if(method: str, names: tuple[str, ...]) -> ast.stmt:
     return ast.If(_call(method), body, [])
 
 
+def _thunk(node: ast.expr) -> ast.expr:
+    return ast.Lambda(ast.arguments([], [], None, [], [], None, []), node)
+
+
+def _pattern(node: ast.pattern) -> ast.expr:
+    """An expression that builds it from the functions in `patterns`."""
+
+    def make(function: str, *arguments: ast.expr) -> ast.expr:
+        return ast.Call(ast.Attribute(_member("patterns"), function, ast.Load()), list(arguments), [])
+
+    match node:
+        case ast.MatchValue(value):
+            return make("value", _thunk(value))
+        case ast.MatchSingleton(constant):
+            return make("singleton", ast.Constant(constant))
+        case ast.MatchAs(pattern, name):
+            return make("capture", ast.Constant(name), *map(_pattern, [pattern] if pattern else []))
+        case ast.MatchStar(name):
+            return make("capture", ast.Constant(name))
+        case ast.MatchOr(patterns):
+            return make("either", *map(_pattern, patterns))
+        case ast.MatchSequence(patterns):
+            star = next((at for at, each in enumerate(patterns) if isinstance(each, ast.MatchStar)), None)
+            return make("sequence", ast.Constant(star), *map(_pattern, patterns))
+        case ast.MatchMapping(keys, patterns, rest):
+            return make("mapping", ast.Constant(rest), ast.Tuple(keys, ast.Load()), *map(_pattern, patterns))
+    assert isinstance(node, ast.MatchClass)
+    parts = map(_pattern, (*node.patterns, *node.kwd_patterns))
+    return make("instance", _thunk(node.cls), _constant(tuple(node.kwd_attrs)), *parts)
+
+
+def _assign(name: str, value: ast.expr) -> ast.stmt:
+    return ast.Assign([_name(name, ast.Store())], value)
+
+
+def _terms(node: ast.expr) -> Iterator[ast.expr]:
+    if isinstance(node, ast.BinOp) and isinstance(node.op, _GROWING):
+        yield from (*_terms(node.left), *_terms(node.right))
+    else:
+        yield node
+
+
 def _pace(comprehension: ast.ListComp | ast.GeneratorExp) -> None:
     for each in comprehension.generators:
         each.iter = ast.copy_location(_call("paced", each.iter), each.iter)
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, file: str, returns_early: bool) -> None:
+    def __init__(self, file: str, first_parameter: str | None, returns_early: bool) -> None:
         self.file = file
+        self.first_parameter = first_parameter
+        self.temporaries = (f"{ACTIVATION}_{number}" for number in itertools.count())
         self.returns_early = returns_early
 
     def refuse(self, node: ast.stmt | ast.expr, what: str) -> CompileError:
@@ -143,8 +197,69 @@ class _Rewriter(ast.NodeTransformer):
         node.items, node.body = [self.visit(item) for item in node.items], self.block(node.body)
         return node
 
-    def visit_match_case(self, node: ast.match_case) -> ast.AST:
-        node.body = self.block(node.body)
+    def visit_Match(self, node: ast.Match) -> list[ast.stmt]:
+        subject = next(self.temporaries)
+        chain: list[ast.stmt] = []
+        for case in reversed(node.cases):
+            chain = self.case(case, subject, chain)
+        return self.block([_at(node, _assign(subject, node.subject)), *chain])
+
+    def case(self, node: ast.match_case, subject: str, otherwise: list[ast.stmt]) -> list[ast.stmt]:
+        outcome, taken = next(self.temporaries), next(self.temporaries)
+
+        def bind(names: Iterable[str]) -> list[ast.stmt]:
+            captures = ast.Attribute(_name(outcome), "captures", ast.Load())
+            return [at(_assign(name, ast.Subscript(captures, ast.Constant(name), ast.Load()))) for name in names]
+
+        def at(statement: ast.stmt) -> ast.stmt:
+            return _at(node.pattern, statement)
+
+        names, holds = _assigned([node.pattern]), ast.Attribute(_name(outcome), "holds", ast.Load())
+        tried = at(_assign(outcome, ast.Call(_pattern(node.pattern), [_name(subject)], [])))
+        if node.guard is None:
+            return [tried, at(ast.If(holds, [*bind(names), *node.body], otherwise))]
+        guard = at(_assign(taken, ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), node.guard))))
+        # The names are bound again, since they are lost where the paths with and without the guard meet.
+        again = bind(name for name in names if name not in _assigned([node.guard]))
+        return [
+            tried,
+            at(_assign(taken, ast.Constant(False))),
+            at(ast.If(holds, [*bind(names), guard], [])),
+            at(ast.If(_name(taken), [*again, *node.body], otherwise)),
+        ]
+
+    def visit_Assert(self, node: ast.Assert) -> list[ast.stmt]:
+        message = [self.deferred(self.visit(node.msg))] if node.msg else []
+        return [ast.If(_name("__debug__"), [ast.Expr(_call("assert_", self.condition(node.test), *message))], [])]
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        target, value = node.targets[0], node.value
+        grows = isinstance(target, ast.Name) and isinstance(value, ast.BinOp) and isinstance(value.op, _GROWING)
+        own = [each for each in _terms(value) if grows and getattr(each, "id", None) == getattr(target, "id", None)]
+        self.generic_visit(node)
+        if own and is_users(self.file):
+            node.value = _call("accumulated", own[0], node.value, ast.Constant(f"`{ast.unparse(target)}`"))
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST | list[ast.stmt]:
+        name = ast.Constant(f"`{ast.unparse(node.target)}`")
+        self.generic_visit(node)
+        if not isinstance(node.op, _GROWING) or not is_users(self.file):
+            return node
+        # The target's parts are evaluated once, as Python does.
+        steps, target = [], node.target
+        for field in {ast.Attribute: ("value",), ast.Subscript: ("value", "slice")}.get(type(target), ()):
+            steps.append(_assign(temporary := next(self.temporaries), getattr(target, field)))
+            setattr(target, field, _name(temporary))
+        current, before, after = copy.copy(target), next(self.temporaries), next(self.temporaries)
+        current.ctx = ast.Load()
+        steps += [ast.Assign([_name(before, ast.Store()), _name(after, ast.Store())], current)]
+        steps += [ast.AugAssign(ast.Name(after, ast.Store()), node.op, node.value)]
+        return [*steps, ast.Assign([target], _call("accumulated", _name(before), _name(after), name))]
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        node.iter = self.visit(node.iter)
+        node.ifs = [ast.copy_location(_call("filter", self.condition(each)), each) for each in node.ifs]
         return node
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
@@ -194,7 +309,11 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if getattr(node.func, "id", None) in _EXHAUSTIVE and node.args and isinstance(node.args[0], ast.GeneratorExp):
             _pace(node.args[0])
-        node.func = ast.copy_location(_call("callee", node.func), node.func)
+        name = getattr(node.func, "id", None)
+        if name == "super" and not node.args and self.first_parameter:  # it may end up inside a lambda
+            node.args = [_name("__class__"), _name(self.first_parameter)]
+        prepare = "summing" if name == "sum" and is_users(self.file) else "callee"
+        node.func = ast.copy_location(_call(prepare, node.func), node.func)
         return node
 
     def condition(self, node: ast.expr) -> ast.expr:
@@ -207,7 +326,7 @@ class _Rewriter(ast.NodeTransformer):
     def deferred(self, node: ast.expr) -> ast.expr:
         if any(isinstance(each, ast.NamedExpr) for each in ast.walk(node)):
             raise self.refuse(next(each for each in ast.walk(node) if isinstance(each, ast.NamedExpr)), "`:=` here")
-        return ast.Lambda(ast.arguments([], [], None, [], [], None, []), node)
+        return _thunk(node)
 
     def short_circuit(self, node: ast.BoolOp, operands: list[ast.expr]) -> ast.expr:
         method = "both" if isinstance(node.op, ast.And) else "either"
@@ -230,11 +349,12 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
-        if len(node.ops) == 1:
+        right = node.comparators[0]
+        # Python does these well enough: a number is never compared item by item, and no run-time value is None.
+        is_plain = isinstance(right, ast.Constant) and not isinstance(right.value, bool)
+        if len(node.ops) == 1 and is_plain and not isinstance(node.ops[0], ast.In | ast.NotIn):
             return node
         links: list[ast.expr] = []
         for operator, operand in zip(node.ops, node.comparators, strict=True):
-            relation = ast.Compare(_name("left"), [operator], [_name("right")])
-            parameters = ast.arguments([], [ast.arg("left"), ast.arg("right")], None, [], [], None, [])
-            links += [ast.Lambda(parameters, relation), self.deferred(operand)]
-        return ast.copy_location(_call("chain", node.left, *links), node)
+            links += [ast.Constant(type(operator).__name__), self.deferred(operand) if links else operand]
+        return ast.copy_location(_call("compare", node.left, *links), node)

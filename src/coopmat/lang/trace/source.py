@@ -1,4 +1,4 @@
-"""Finds the syntax tree that a function was compiled from, and what its code refers to."""
+"""Finds the syntax tree that a function was compiled from."""
 
 from __future__ import annotations
 import __future__
@@ -12,10 +12,8 @@ import itertools
 import linecache
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
-from inspect import ismemberdescriptor
-from types import CellType, CodeType, FrameType, FunctionType
-from typing import Any
+from functools import lru_cache
+from types import CodeType, FrameType
 
 from coopmat.cache import Bounded
 from coopmat.edits import is_edited
@@ -38,6 +36,10 @@ def remember(file: str) -> list[str]:
         texts = [text, *(each for each in texts if each != text)][:_MAX_VERSIONS]
         _versions.put(file, texts)
     return texts
+
+
+def has_source(file: str) -> bool:
+    return bool(remember(file))
 
 
 def find_definition(code: CodeType) -> Definition | None:
@@ -65,8 +67,8 @@ def _copy(node: Definition, code: CodeType) -> Definition:
     node = copy.deepcopy(node)
     owners = re.findall(r"(?:^|\.)_*(\w+)(?=\.(?!<locals>))", code.co_qualname)
     for each in ast.walk(node) if owners else ():
-        field = {ast.Attribute: "attr", ast.Name: "id", ast.arg: "arg"}.get(type(each))
-        if field and (name := getattr(each, field)).startswith("__") and not name.endswith("__"):
+        field = {ast.Attribute: "attr", ast.Name: "id", ast.arg: "arg", ast.MatchAs: "name"}.get(type(each))
+        if field and (name := getattr(each, field) or "").startswith("__") and not name.endswith("__"):
             setattr(each, field, f"_{owners[-1]}{name}")
     return node
 
@@ -131,28 +133,6 @@ def _outline(code: CodeType) -> list[object]:
     return [(step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(step)) for step in steps]
 
 
-@lru_cache(maxsize=4096)
-def _names(code: CodeType, opnames: tuple[str, ...]) -> tuple[str, ...]:
-    own = (step.argval for step in dis.get_instructions(code) if step.opname in opnames and type(step.argval) is str)
-    return tuple(dict.fromkeys((*own, *(name for inner in _nested(code) for name in _names(inner, opnames)))))
-
-
-def global_names(code: CodeType) -> tuple[str, ...]:
-    return _names(code, ("LOAD_GLOBAL",))
-
-
-def attribute_names(code: CodeType) -> tuple[str, ...]:
-    """Strings count too, for `getattr`."""
-    return _names(code, ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "LOAD_CONST"))
-
-
-def nonlocal_cells(function: FunctionType) -> list[CellType]:
-    """The variables of enclosing functions that it may assign."""
-    code = function.__code__
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    return [cell for name, cell in cells if name in _names(code, ("STORE_DEREF",))]
-
-
 def leaves_with_early(frame: FrameType) -> bool:
     """Whether the `with` block that is ending was left by `break`, `continue` or `return`.
 
@@ -176,30 +156,3 @@ def leaves_with_early(frame: FrameType) -> bool:
     handlers = (at for at, step in steps.items() if step.opname == "WITH_EXCEPT_START" and lines[at] == frame.f_lineno)
     here = max(offset for offset in steps if offset <= frame.f_lasti)
     return next_line(next(handlers, here)) != next_line(here)
-
-
-def imported_names(code: CodeType) -> tuple[str, ...]:
-    return _names(code, ("IMPORT_NAME",))
-
-
-@lru_cache(maxsize=1024)
-def _slots(kind: type) -> tuple[str, ...]:
-    members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
-    return tuple(name for name, member in members if ismemberdescriptor(member))
-
-
-def attributes_of(item: object) -> dict[str, object]:
-    """An instance's own, less those that only cache a property."""
-    kind: Any = type(item)
-    found = {name: getattr(item, name) for name in _slots(kind) if hasattr(item, name)} | getattr(item, "__dict__", {})
-    return {name: value for name, value in found.items() if not isinstance(getattr(kind, name, None), cached_property)}
-
-
-def closure_values(function: FunctionType) -> list[object]:
-    values = []
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:  # not assigned yet
-            values.append(None)
-    return values

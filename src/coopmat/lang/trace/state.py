@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,9 @@ import numpy as np
 from coopmat.errors import CompileError
 from coopmat.ir import Type
 from coopmat.lang.context import current, locate
-from coopmat.lang.trace.containers import ATOMS, Contents, contents_of, is_frozen, reachable
-from coopmat.lang.trace.source import global_names
-from coopmat.lang.values import Value, describe, result_type
+from coopmat.lang.trace.containers import ATOMS, Contents, contents_of, is_frozen, kind_of, reachable
+from coopmat.lang.trace.objects import is_ours
+from coopmat.lang.values import Traced, Value, describe, result_type
 
 # A local name, or the id of a mutable object, whose item is then its `Contents`.
 Place = str | int
@@ -61,20 +62,51 @@ class Parts(NamedTuple):
     rebuild: Callable[[Sequence[object]], object]
 
 
-def take_apart(item: Any, state: State) -> Parts | None:
-    """A tuple, a frozen dataclass, `Contents`, or a list or dict as it was in `state`."""
+def is_copied(item: object) -> bool:
+    """Whether it is a mutable object for which a copy can stand, where paths have chosen different ones."""
+    if isinstance(item, list | dict):
+        return True
     kind = type(item)
+    if kind_of(kind) != "record" or is_ours(kind.__module__) or isinstance(item, enum.Enum):
+        return False
+    return current().outer.may_copy_instances and (kind.__new__ is object.__new__ or kind is SimpleNamespace)
+
+
+def _note_copy(item: object) -> object:
+    trace = current()
+    trace.copies[id(item)] = item
+    return item
+
+
+def _contents_in(state: State, item: object) -> Contents:
+    """All of them, though `state` has only those that are read."""
+    then: Contents | None = state.get(id(item))
+    if then is not None and then.only is None:
+        return then
+    now = contents_of(item)
+    assert now is not None
+    if then is None or then.only is None:
+        return now
+    held = {key: value for key, value in zip(now.keys, now.values, strict=True) if key not in then.only}
+    held |= zip(then.keys, then.values, strict=True)
+    keys = tuple(dict.fromkeys(key for key in (*now.keys, *then.keys) if key in held))
+    return Contents(item, keys, tuple(map(held.get, keys)))
+
+
+def take_apart(item: Any, state: State) -> Parts | None:
+    """A tuple, a frozen dataclass, `Contents`, or a list, dict or plain object as it was in `state`."""
+    kind: Any = type(item)
     if kind is Contents:
         return Parts(item.keys, item.values, lambda items: item._replace(values=tuple(items)))
     if isinstance(item, tuple):
         return Parts((kind, len(item)), item, getattr(kind, "_make", kind))
-    if isinstance(item, list | dict):
-        _, keys, values = state.get(id(item)) or contents_of(item)  # type: ignore[misc]
+    if is_copied(item):
+        _, keys, values, _ = _contents_in(state, item)
 
         def duplicate(items: Sequence[object]) -> object:
-            result = Contents(copy.copy(item), keys, tuple(items))
+            result = Contents(copy.copy(item) if isinstance(item, list | dict) else kind.__new__(kind), keys, (*items,))
             result.restore()
-            return result.container
+            return _note_copy(result.container)
 
         return Parts((kind, keys), values, duplicate)
     if isinstance(item, ATOMS) or not is_frozen(item):
@@ -87,7 +119,7 @@ def take_apart(item: Any, state: State) -> Parts | None:
         result = object.__new__(kind)
         for name, value in (*fixed.items(), *zip(names, items, strict=True)):
             object.__setattr__(result, name, value)
-        return result
+        return result if isinstance(result, Traced) else _note_copy(result)
 
     return Parts((kind, fixed), [getattr(item, name) for name in names], rebuild)
 
@@ -97,15 +129,26 @@ class Watch:
 
     def __init__(self, frame: FrameType, names: Sequence[str]) -> None:
         self.names = names
+        self._code, self._outer = frame.f_code, current().outer
         # These outlive the block, whatever becomes of its names.
-        self.outer = reachable([*frame.f_locals.values(), *map(frame.f_globals.get, global_names(frame.f_code))])
+        self.outer = self._reachable([*frame.f_locals.values(), *self._outer.roots])
+
+    def _reachable(self, roots: Iterable[object]) -> dict[int, Contents]:
+        return reachable(roots, self._outer.only, self._outer.unread)
 
     def capture(self, frame: FrameType, extra: Mapping[str, object] | None = None) -> State:
         check_sealed()
         local = frame.f_locals
         named = {name: local[name] for name in self.names if name in local} | dict(extra or {})
         roots = [*named.values(), *(each.container for each in self.outer.values())]
-        return dict([*named.items(), *reachable(roots).items()])
+        return dict([*named.items(), *self._reachable(roots).items()])
+
+    def has_changed(self) -> bool:
+        check_sealed()
+        return not all(each.is_current() for each in self.outer.values())
+
+    def forget_memos(self, states: Sequence[State]) -> None:
+        self._outer.forget_memos(self.outer, states, self._code)
 
 
 def restore(state: State) -> None:
@@ -115,14 +158,15 @@ def restore(state: State) -> None:
         if isinstance(place, int):
             contents.restore()
             if place in sealed:
-                sealed[place] = contents, sealed[place][1]
+                sealed[place] = contents_of(contents.container) or contents, sealed[place][1]
 
 
 def seal(containers: Iterable[object]) -> None:
-    """A copy stands for whichever of several lists a path chose, and would miss a change to them, as they to it."""
+    """A copy stands for whichever of several objects a path chose, and would miss a change to them, as they to it."""
     for container in containers:
         if (contents := contents_of(container)) is not None:
             current().sealed[id(container)] = contents, locate()
+            current().outer.has_copied_instances |= not isinstance(container, list | dict)
 
 
 def check_sealed() -> None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import inspect
 import operator
-import re
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +13,7 @@ from coopmat import ir
 from coopmat.dtypes import DType, bool_, float32, float64, uint8
 from coopmat.errors import (
     CompileError,
-    CoopmatError,
     InvalidConfigError,
-    LocatedError,
     Location,
     TargetLimitError,
     UnavailableError,
@@ -25,11 +21,16 @@ from coopmat.errors import (
 from coopmat.ir import Buffer, Geometry, Type, ViewType, ops
 from coopmat.ir.facts import Facts, unknown
 from coopmat.ir.passes import without_dead_code
-from coopmat.lang.context import Trace, active, is_kernel_code
+from coopmat.ir.printer import format_kernel
+from coopmat.lang.context import Trace, active
 from coopmat.lang.conversions import convert, working_type
 from coopmat.lang.storage import Strided
 from coopmat.lang.trace import jumps
 from coopmat.lang.trace.activation import traced
+from coopmat.lang.trace.containers import cannot_change
+from coopmat.lang.trace.diagnosis import locate_error
+from coopmat.lang.trace.outer import Outer
+from coopmat.lang.trace.reads import find_reads
 from coopmat.lang.trace.state import check_sealed
 from coopmat.lang.values import Index, Value
 from coopmat.lang.views import View
@@ -38,8 +39,6 @@ from coopmat.targets.nvidia import MAX_CLUSTER
 
 # Sizes, strides and offsets stay this far inside their type, which leaves room to round them up.
 HEADROOM_BITS = 2
-# These have no file, so an error in one belongs to its caller.
-_DATACLASS_METHOD = "__create_fn__."
 
 
 @dataclass(frozen=True)
@@ -107,27 +106,64 @@ def trace(
     types = [(name, each.type) for argument in given for name, each in run_time_arguments(*argument)]
     declared = tuple((name + suffix, part) for name, type in types for suffix, part in parts_of(type).items())
     doubles = any(isinstance(type, ViewType) and type.dtype is float64 for _, type in declared)
-    state = Trace(target, geometry, float64 if doubles else float32, fast_math)
-    token = active.set(state)
-    try:
-        inputs = iter([_declare(state, number, name, type, home) for number, (name, type) in enumerate(declared)])
-        values = [_fill_in(item, inputs) for _, item in given]
+    constants = [None if isinstance(item, RunTime) else item for _, item in given]
 
-        def body() -> None:
-            named = dict(zip(keywords, values[len(arguments) :], strict=True))
-            if traced(function)(*values[: len(arguments)], **named) is not None:
-                raise CompileError("a kernel returns nothing; write results to an array argument")
+    def split(items: Sequence[object]) -> tuple[Sequence[object], dict[str, object]]:
+        return items[: len(arguments)], dict(zip(keywords, items[len(arguments) :], strict=True))
 
-        run(body)
-        check_sealed()
-    except Exception as error:
-        located = _locate_error(error, state, home)
-        raise located from (error.__cause__ if located is error else error)
-    finally:
-        active.reset(token)
-    body = jumps.resolve(state.builder.region.block)
-    kernel = without_dead_code(ir.Kernel(function.__name__, target, geometry, declared, body, tuple(state.notes)))
+    def attempt(outer: Outer) -> ir.Kernel:
+        state = Trace(target, geometry, float64 if doubles else float32, fast_math)
+        state.outer = outer
+        token = active.set(state)
+        try:
+            inputs = iter([_declare(state, number, name, type, home) for number, (name, type) in enumerate(declared)])
+            positional, named = split([_fill_in(item, inputs) for _, item in given])
+
+            def call() -> None:
+                outer.begin_call()
+                if traced(function)(*positional, **named) is not None:
+                    raise CompileError("a kernel returns nothing; write results to an array argument")
+
+            run(call)
+            check_sealed()
+            outer.check_large_arrays()
+        except Exception as error:
+            located = locate_error(error, state, code)
+            raise located from (error.__cause__ if located is error else error)
+        finally:
+            active.reset(token)
+            outer.release()
+        body = jumps.resolve(state.builder.region.block)
+        return without_dead_code(ir.Kernel(function.__name__, target, geometry, declared, body, tuple(state.notes)))
+
+    kernel = _trace_soundly(attempt, lambda: Outer(find_reads(function, *split(constants), importing=True)))
     ir.validate(kernel)
+    return kernel
+
+
+def _trace_soundly(attempt: Callable[[Outer], ir.Kernel], find_outer: Callable[[], Outer]) -> ir.Kernel:
+    """Traces a second time in the two cases where the first does not settle the matter."""
+    outer = find_outer()
+    try:
+        kernel = attempt(outer)
+    except CompileError as error:
+        if not outer.has_copied_instances:
+            raise
+        # The name that held a copy may never have been used, and then nothing need stand for it.
+        outer.rewind()
+        outer.may_copy_instances = False
+        try:
+            kernel = attempt(outer)
+        except CompileError:
+            raise error from error.__cause__
+    if outer.memos:
+        memo, line = outer.memos[0]
+        outer.fill_memos()
+        filled = find_outer()
+        filled.may_copy_instances = outer.may_copy_instances
+        if format_kernel(attempt(filled)) != format_kernel(kernel) or filled.memos:
+            outer.rewind()
+            raise CompileError(cannot_change(memo.container).message, line)
     return kernel
 
 
@@ -180,26 +216,3 @@ def _declare(state: Trace, number: int, name: str, type: ViewType | DType, home:
         raise TargetLimitError(f"{state.target.name} has no 64-bit types, which argument `{name}` needs")
     buffer = Buffer(name, "global", uint8 if type.dtype is bool_ else type.dtype, home, argument=number)
     return View._of(Strided(buffer, type.dtype, shape, strides, offset, type))
-
-
-def _locate_error(error: Exception, state: Trace, home: Location) -> CoopmatError:
-    """Any failure while tracing is the kernel's, at the innermost line that belongs to it."""
-    lines = [
-        Location(frame.f_code.co_filename, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if is_kernel_code(frame.f_code.co_filename) and not frame.f_code.co_qualname.startswith(_DATACLASS_METHOD)
-    ] or [home]
-    location = lines[-1]
-    if isinstance(error, RecursionError):
-        message = "this calls itself under run-time control, or too deeply; write it as a loop"
-        return CompileError(message, max(lines, key=lines.count))
-    if isinstance(error, LocatedError):
-        error.location = error.location or location
-        return error
-    if isinstance(error, CoopmatError):
-        return (TargetLimitError if isinstance(error, UnavailableError) else CompileError)(str(error), location)
-    unbound = re.search(r"variable '(.+?)'", str(error)) if isinstance(error, NameError) else None
-    if unbound:
-        reason = state.unbound.get(unbound[1], "it is not assigned on every run-time path that leads here")
-        return CompileError(f"`{unbound[1]}` has no value: {reason}", location)
-    return CompileError(f"{type(error).__name__}: {error}", location)
