@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from coopmat.dtypes import tfloat32
+from coopmat.errors import DeviceError
 from coopmat.library.gemm.precision import Precision
 
 # Hopper's fp8 products keep 13 bits of a running sum.
@@ -30,3 +31,9 @@ def worst_error(result: Any, exact: Any, norm: Any, depth: int, precision: Preci
     elif precision.epilogue.is_float:
         allowed = allowed + 1  # for the truncation
     return float((abs(result - exact) / (allowed + 1e-300)).max())
+
+
+def check_close(case: object, result: Any, exact: Any, allowed: Any) -> None:
+    error = float((abs(result - exact) / (allowed + 1e-300)).max())
+    if not error <= 1:
+        raise DeviceError(f"{case} is wrong: {error:.3g} times the allowed error")

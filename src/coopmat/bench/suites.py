@@ -6,7 +6,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
 
-from coopmat.bench import decode, matvec, overhead, quantized
+from coopmat.bench import decode, matvec, overhead, quantized, tiles
 from coopmat.bench.cases import LAYERS, Case
 from coopmat.bench.products import Product
 from coopmat.bench.trials import Trial
@@ -73,5 +73,6 @@ SUITES: dict[str, Callable[[], Sequence[Trial]]] = {
     "quantized": quantized.trials,
     "decode": decode.trials,
     "cpu": lambda: [*_products(_cpu()), quantized.Layer(quantized.FOUR_BITS, 1, 4096, 14336, float32)],
+    "tiles": tiles.trials,
     "overhead": overhead.trials,
 }

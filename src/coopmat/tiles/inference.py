@@ -35,6 +35,7 @@ from coopmat.tiles.team import team
 _ELEMENTS_EACH, _MOST_THREADS = 16, 512
 # More stages than these gain nothing.
 _MOST_SPECIALIZED, _MOST_IN_LOCKSTEP = 6, 3
+_FEWEST_THAT_HIDE_A_LOAD = 3
 # A block's lines wait in registers only if they take no more than this share of them.
 _WAITING_SHARE = 3
 
@@ -282,7 +283,9 @@ class Inferred(Choices):
         """This one, and then ever smaller ones."""
         for stages in range(budget.stages, 1, -1):
             yield (budget := budget._replace(stages=stages))
-        yield (budget := budget._replace(stages_stores=False))
+            if stages <= _FEWEST_THAT_HIDE_A_LOAD:  # quicker stores are not worth one of these
+                yield budget._replace(stages_stores=False)
+        budget = budget._replace(stages_stores=False)
         yield (budget := budget._replace(stages=1))
         yield budget._replace(widens=False)
 

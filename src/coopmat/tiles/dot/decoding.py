@@ -97,7 +97,7 @@ class DecodingWarpgroups(Warpgroups):
             lefts = self._decode(a.source, weights, depths)
             self._issue(
                 dict(enumerate(home.each)), lambda *at: lefts[at], b, depths, adds=adds or first > 0, lingers=True
-            )  # noqa: B023
+            )
             if not first:
                 a._turn.fence()  # which would also wait for the loads below, so it comes first
                 fetch_next()

@@ -16,8 +16,8 @@ from coopmat import cache
 from coopmat.errors import CoopmatError, DeviceError, InvalidConfigError, UnavailableError
 from coopmat.lang.conversions import working_type
 from coopmat.library.copy import copy
-from coopmat.library.gemm.planning import planner
 from coopmat.library.gemm.epilogue import Epilogue
+from coopmat.library.gemm.planning import planner
 from coopmat.library.gemm.problem import Operands, Problem, Sizes
 from coopmat.library.gemm.sequence import LaunchSequence
 from coopmat.library.gemm.strategy import CPU_LOOPS, Strategy
