@@ -11,8 +11,10 @@ ROOT = Path(__file__).parent.parent
 # The WebGPU tests run their own examples, which need that back end's tools.
 EXAMPLES = sorted(each for each in (ROOT / "examples").glob("*.py") if not each.name.startswith("webgpu_"))
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# It runs PyTorch's own compiler.
+SLOW_PAGE = "operators.md"
 PAGES = [
-    each
+    pytest.param(each, marks=[pytest.mark.slow] if each.name == SLOW_PAGE else [])
     for each in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
     if BLOCK.search(each.read_text("utf-8"))
 ]

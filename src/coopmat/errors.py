@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import warnings
 from typing import NamedTuple
 
 
@@ -19,6 +20,11 @@ class Location(NamedTuple):
         """The line's text, indented to stand under a message; empty if the file cannot be read."""
         text = linecache.getline(self.file, self.line).strip()
         return f"\n    {text}" if text else ""
+
+
+def warn_at(location: Location, message: str) -> None:
+    """For what is found only after that line has run."""
+    warnings.warn_explicit(message, UserWarning, location.file, location.line)
 
 
 class CoopmatError(Exception):

@@ -38,6 +38,7 @@ from coopmat.lang import *  # noqa: F403
 from coopmat.lang import __all__ as _language
 from coopmat.launch.kernel import Const, Kernel, kernel
 from coopmat.launch.spec import Spec
+from coopmat.launch.timing import time
 from coopmat.library.gemm.strategy import Strategy, strategies
 from coopmat.quant.scheme import QuantScheme
 from coopmat.runtime import Device, device, devices, simulator
@@ -98,6 +99,7 @@ __all__ = [
     "strategies",
     "target",
     "tfloat32",
+    "time",
     "uint8",
     "uint16",
     "uint32",

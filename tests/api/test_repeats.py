@@ -28,7 +28,7 @@ def long_ways(monkeypatch):
     """Grows by one for each call that is checked and planned."""
     made = []
     repeats._repeats.clear()  # another test may have made the same call
-    for module, name in [(products, "Call"), (kernel, "_Call")]:
+    for module, name in [(products, "Call"), (kernel, "_launch")]:
         make = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *given, make=make, **named: made.append(0) or make(*given, **named))
     return made

@@ -4,7 +4,8 @@ import gc
 import struct
 
 import pytest
-from cuda_fake import Driver
+from cuda_fake import OK, Driver, api
+from launch.test_options import count_visits
 
 import coopmat as cm
 from coopmat import cache
@@ -154,3 +155,21 @@ def test_the_compiler_is_known_without_loading_it_until_it_changes(tmp_path, mon
     other.unlink()
     monkeypatch.setattr(cache, "read", lambda *_: bytes(other))
     assert nvrtc.identity() == installed
+
+
+@pytest.mark.parametrize(("cluster", "expected"), [(1, 5 * 132), (2, 2 * 61)])
+def test_a_resident_grid_is_what_the_driver_counts(driver, gpu, monkeypatch, cluster, expected):
+    monkeypatch.setattr(api, "cuOccupancyMaxActiveBlocksPerMultiprocessor", lambda _, threads, __: (OK, 320 // threads))
+    monkeypatch.setattr(api, "cuOccupancyMaxActiveClusters", lambda _, config: (OK, 61))
+    count_visits.launch(*[cm.empty(9, "i32", device=gpu)] * 2, grid="resident", workgroup=64, cluster=cluster)
+    assert driver.launches[0].grid == (expected, 1, 1)
+
+
+def test_timing_puts_the_calls_between_two_events_behind_some_ballast(driver, gpu, monkeypatch):
+    monkeypatch.setattr(api, "cuMemsetD8Async", lambda *_: (OK, driver.log.append(("fill", 0))))
+    monkeypatch.setattr(api, "cuEventSynchronize", lambda _: (OK,))
+    monkeypatch.setattr(api, "cuEventElapsedTime", lambda *_: (OK, 4.0))
+    arrays = [cm.empty(9, "i32", device=gpu)] * 2
+    assert cm.time(lambda: count_visits.launch(*arrays, grid=1), device=gpu) == 0.004
+    kinds = ["launch" if each in driver.launches else each[0] for each in driver.log]
+    assert kinds[-5:] == ["fill", "record", "launch", "record", "free"]

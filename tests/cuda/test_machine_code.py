@@ -5,9 +5,11 @@ import subprocess
 from importlib import metadata
 
 import pytest
+from launch.test_reports import rotate
 from quantized import random_quantized
 
 import coopmat as cm
+from coopmat.codegen.cuda import sass
 from coopmat.codegen.cuda.cooperative import CudaWriter
 from coopmat.codegen.cuda.nvrtc import compile_source
 from coopmat.ir.passes import without_checks
@@ -141,3 +143,23 @@ def test_the_check_for_serialized_wgmma_can_fail():
     source = reads_too_early.compile(mma, cm.Spec((64, 64), "f32"), target="sm_90a", subgroups=4).source
     with pytest.raises(AssertionError, match="serialized"):
         assert_clean(compile_source(source, "sm_90a")[1])
+
+
+@pytest.mark.parametrize(
+    "target", ["sm_90a", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm_75", "sm_89", "sm_120"))]
+)
+def test_our_reading_of_branches_and_local_accesses_is_nvdisasms(disassemble, target):
+    with pytest.warns(UserWarning, match="spills"):
+        spilling = rotate.compile(*[cm.Spec(4096, "f32")] * 2, 80, target=target, workgroup=1024).binary
+    for binary in (spilling, build(target, "f16", (1000, 1000, 1000))[0]):
+        text = disassemble(binary)
+        labels = {name: int(at, 16) // 16 for name, at in re.findall(r"^(\.L\w+):(?=[^/]*/\*(\w+)\*/)", text, re.M)}
+        expected = [
+            (
+                bool(re.search(r"\b(LDL|STL)\b", line)),
+                labels[re.search(r"`\((.*)\)", line)[1]] if re.search(r"\bBRA\b", line) else None,
+                not re.match(r"(EXIT|BRA `\S+) ?;", line),
+            )
+            for line in re.findall(r"^ +/\*\w{4,}\*/ +(.*;)", text, re.M)
+        ]
+        assert sass.instructions(binary, re.search(r"\.text\.(\w+)", text)[1], nvidia.version(target)) == expected

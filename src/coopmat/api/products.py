@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from coopmat import debug
 from coopmat.api import export
 from coopmat.api.arguments import Arguments
 from coopmat.api.array import BaseArray
@@ -41,6 +42,12 @@ def _choose(strategy: str | Strategy, call: Call) -> LaunchSequence:
     tunes = strategy == "tuned" and all(sizes)
 
     def design() -> LaunchSequence:
+        chosen = pick()
+        if debug.shows(debug.Level.PLANS):
+            debug.say(f"{chosen.strategy!r} for {sizes} on {device or target.name}: {chosen.reason}")
+        return chosen
+
+    def pick() -> LaunchSequence:
         if tunes and device is not None:
             return tuner.recall(problem, sizes, device) or tuner.tune(problem, call.operands, device, call.stream)
         if strategy in ("auto", "tuned"):

@@ -4,9 +4,19 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from coopmat import ir
+
+
+class Registers(NamedTuple):
+    """What the assembler made of one thread's values."""
+
+    used: int
+    # The bytes that the code stores because they did not fit, and the most instructions that move such bytes in any one
+    # innermost loop.
+    spilled_bytes: int
+    inner_loop_spills: int
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,8 @@ class Code:
     binary: bytes | None = None
     # Whatever else a host needs in order to launch it, as JSON.
     details: dict[str, Any] = field(default_factory=dict)
+    # None where a driver, or the target's own tools, assign them.
+    registers: Registers | None = None
 
 
 def _stem(name: str) -> str:

@@ -87,6 +87,15 @@ class Kernel:
         return frozenset(buffer for buffer in direct | mapped if buffer.space == "global")
 
     @cached_property
+    def read(self) -> frozenset[Buffer]:
+        """The global buffers whose contents it may depend on."""
+        loads = ops.Load | ops.Atomic | ops.MatrixLoad
+        direct = {each.buffer for each in self.operations if isinstance(each, loads)}
+        copied = {each.source for each in self.operations if isinstance(each, ops.CopyAsync)}
+        mapped = {each.map.buffer for each in self.operations if isinstance(each, ops.TensorLoad)}
+        return frozenset(buffer for buffer in direct | copied | mapped if buffer.space == "global")
+
+    @cached_property
     def shared_offsets(self) -> dict[Buffer | Mbarriers, int]:
         """Where each shared array starts, in bytes, on targets that have one block of shared memory."""
         offsets: dict[Buffer | Mbarriers, int] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,21 @@ from coopmat.dtypes import DType
 from coopmat.ir import ViewType
 from coopmat.lang.trace.tracing import parts_of
 from coopmat.lang.workgroup import MAX_GRID
+from coopmat.launch.geometry import GridRequest
 from coopmat.launch.manifest import Manifest, longest_axis, numbered, write
+from coopmat.launch.report import Report, report_of
+from coopmat.runtime.device import resident_workgroups
+from coopmat.runtime.origin import Interface
 
 
 class CompiledKernel:
     """A kernel's code for one target."""
 
-    def __init__(self, code: codegen.Code, types: Sequence[ViewType | DType]) -> None:
+    _grid: GridRequest | None = None
+
+    def __init__(self, code: codegen.Code, types: Sequence[ViewType | DType], grid: GridRequest | None) -> None:
         # The code knows an encoded argument only as its planes, so the arguments' own types come with it.
-        self._code, self._types = code, types
+        self._code, self._types, self._grid = code, types, grid
 
     def __repr__(self) -> str:
         return f"<coopmat kernel {self._code.kernel.name} compiled for {self._code.kernel.target.name}>"
@@ -41,24 +48,36 @@ class CompiledKernel:
         """The intermediate representation, as text to read."""
         return ir.format_kernel(self._code.kernel)
 
+    @cached_property
+    def assembly(self) -> str:
+        """PTX, the CPU's assembly or SPIR-V's; for other targets, the source."""
+        return codegen.assembly(self._code)
+
+    @property
+    def report(self) -> Report:
+        """Its registers, spills, shared memory and threads, and the route of each of its blocks. Print it."""
+        return report_of(self._code)
+
     @property
     def metadata(self) -> dict[str, Any]:
         """How to launch it: what `export` writes as JSON, with the one launch's keys at the top level."""
-        document = _describe_kernel(self._code, self._types).document
+        document = _describe_kernel(self._code, self._types, self._grid).document
         (launch,) = document.pop("launches")
         return {**document, **launch}
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the code and a manifest into `folder`, and returns the manifest's path."""
-        return write(folder, _describe_kernel(self._code, self._types))
+        return write(folder, _describe_kernel(self._code, self._types, self._grid))
 
 
-def _describe_kernel(code: codegen.Code, types: Sequence[ViewType | DType]) -> Manifest:
-    """The host chooses every size of a lone kernel, and its grid."""
+def _describe_kernel(code: codegen.Code, types: Sequence[ViewType | DType], fixed: GridRequest | None) -> Manifest:
+    """The host chooses every size of a lone kernel, and its grid unless that is `fixed`."""
     kernel = code.kernel
     manifest = Manifest(kernel.target, kernel.name)
     multiples = (kernel.geometry.cluster, 1, 1)
-    grid = [manifest.size(f"grid.{axis}", 0, MAX_GRID, multiple) for axis, multiple in enumerate(multiples)]
+    if fixed == "resident":
+        fixed = resident_workgroups(kernel.target, Interface.of(kernel)), 1, 1
+    grid = fixed or [manifest.size(f"grid.{axis}", 0, MAX_GRID, multiple) for axis, multiple in enumerate(multiples)]
     written = {buffer.argument for buffer in kernel.written}
     mapped = {each.buffer.argument for each in kernel.tensor_maps}  # TMA cannot address an empty array
     arguments: list[Any] = []

@@ -3,111 +3,42 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from types import FunctionType
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, Literal, overload
 
-from coopmat import codegen
-from coopmat.dtypes import DType, float32, float64
 from coopmat.errors import OperandTypeError
-from coopmat.lang import View, context
+from coopmat.lang import context
 from coopmat.lang.trace import source
 from coopmat.lang.trace.activation import traced
 from coopmat.lang.trace.fingerprint import fingerprint
-from coopmat.lang.trace.tracing import RunTime
-from coopmat.launch import repeats
+from coopmat.launch import repeats, tuning
+from coopmat.launch.calls import Call, Definition, arrays_behind, arrays_in, structure_of, with_arrays
 from coopmat.launch.compiled import CompiledKernel
 from coopmat.launch.frameworks import NUMPY, framework_of
-from coopmat.launch.geometry import Options, Shape, as_grid
-from coopmat.launch.numbers import as_number, is_number, number_type
+from coopmat.launch.geometry import GridRequest, Options, Shape, as_grid
 from coopmat.launch.placement import Placement
-from coopmat.launch.roles import UNRESOLVED, enclosing_names, role_of
 from coopmat.launch.roles import Const as Const
 from coopmat.launch.spec import Spec
-from coopmat.launch.specialization import Specialization
-from coopmat.quant.tensor import Matrix, flatten
-from coopmat.runtime import Argument, Device, Tensor
+from coopmat.runtime import Device
 from coopmat.targets import Target, as_target
-
-
-class _Mark(NamedTuple):
-    """Stands for an argument, to see where the signature binds it."""
-
-    position: int
-
-
-class _Call:
-    """A call's arguments, sorted into arrays, numbers and compile-time objects."""
-
-    def __init__(self, kernel: Kernel, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
-        try:
-            bound = kernel._signature.bind(*arguments, **keywords)
-        except TypeError as error:
-            raise OperandTypeError(f"{kernel.__name__}: {error}") from None
-        bound.apply_defaults()
-        self.keywords = tuple(bound.kwargs)
-        self.items = [*bound.args, *bound.kwargs.values()]
-        variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-        names = [
-            name
-            for name, value in bound.arguments.items()
-            for _ in (value if kernel._signature.parameters[name].kind in variadic else [value])
-        ]
-        # Positions among `items`; for numbers, with the parameter's name and role.
-        self.arrays: list[int] = []
-        self.numbers: list[tuple[int, str, object]] = []
-        for position, (name, item) in enumerate(zip(names, self.items, strict=True)):
-            role = kernel._role(name, item)
-            if role is not Const and (isinstance(item, Spec) or framework_of(item)) and not isinstance(role, DType):
-                self.arrays.append(position)
-            elif role is not Const and role is not View and is_number(item):
-                self.numbers.append((position, name, role))
-            elif role is not Const and role is not None and item is not None:
-                wanted = "an array" if role is View else "a number"
-                raise OperandTypeError(f"`{name}` must be {wanted}, not {type(item).__name__}")
-
-    def bind(self, tensors: Sequence[Tensor], target: Target) -> tuple[list[Any], list[Argument]]:
-        """What the tracer is given for each argument, and the values of the run-time ones."""
-        placeholders = list(self.items)
-        values: dict[int, Argument] = dict(zip(self.arrays, tensors, strict=True))
-        for position, tensor in zip(self.arrays, tensors, strict=True):
-            placeholders[position] = RunTime(tensor.view_type(target))
-        default_float = float64 if any(tensor.dtype is float64 for tensor in tensors) else float32
-        for position, name, role in self.numbers:
-            dtype = number_type(name, self.items[position], role, default_float)
-            placeholders[position], values[position] = RunTime(dtype), dtype.round(as_number(self.items[position]))
-        return placeholders, [values[position] for position in sorted(values)]
-
-    def specialize(self, kernel: Kernel, placeholders: list[Any], options: Options, target: Target) -> Specialization:
-        geometry = options.geometry(target)
-        return Specialization(
-            kernel._function, tuple(placeholders), geometry, self.keywords, kernel._fast_math, options.is_default
-        )
 
 
 class Kernel:
     """A Python function that compiles for whichever device launches it.
 
-    Arrays and numbers are run-time arguments. Parameters marked `Const`, and all other objects, are
-    compile-time: each new value, like each change to a helper or a captured constant, compiles anew.
+    Arrays, also in tuples and lists, and numbers are run-time arguments. Parameters marked `Const`, and all other
+    objects, are compile-time: each new value, like each change to a helper or a captured constant, compiles anew.
     """
 
     __name__: str
-    _fast_math = False
 
     def __init__(self, function: Callable[..., None], *, fast_math: bool = False) -> None:
         if not isinstance(function, FunctionType):
             raise OperandTypeError(f"`coopmat.kernel` decorates a Python function, not {type(function).__name__}")
         functools.update_wrapper(self, function)
         source.remember(function.__code__.co_filename)
-        self._function, self._fast_math = function, bool(fast_math)
-        self._signature = inspect.signature(function, follow_wrapped=False)
-        names, parameters = enclosing_names(function), self._signature.parameters
-        self._roles = {name: role_of(each.annotation, function, names) for name, each in parameters.items()}
-        # Stands for it among the repeated calls, which would otherwise keep all that it captures alive.
-        self._token = object()
+        self._function, self._definition = function, Definition(function, bool(fast_math))
 
     def __repr__(self) -> str:
         return f"<coopmat kernel {self.__name__}>"
@@ -133,65 +64,47 @@ class Kernel:
         `grid="resident"` fills the device once. `occupancy=n` has the compiler leave room for `n` workgroups on each
         processor, unless the kernel takes a keyword of that name itself.
         """
-        options, counts = Options.of(workgroup, subgroups, cluster, self._pop("occupancy", keywords)), as_grid(grid)
+        definition, counts = self._definition, as_grid(grid)
+        options = Options.of(workgroup, subgroups, cluster, definition.pop_option("occupancy", keywords))
         given = (*arguments, *keywords.values())
+        key: list[Any] = [(definition.token, counts, options, device, *keywords, *map(type, given))]
         items, others = repeats.split(given)
-        read = self._fingerprint(arguments, keywords) if others else fingerprint(self._function)
-        key: list[Any] = [(self._token, counts, options, device, *keywords, *map(type, given)), read]
+        if others:
+            items, constants = self._sketch(given, tuple(keywords))
+        key.append(constants if others else fingerprint(self._function))
         repeat, places = repeats.find(key, items)
-        if repeat is not None and repeat.run(items, places):
-            return
-        call = _Call(self, arguments, keywords)
-        placement = Placement([call.items[position] for position in call.arrays], device)
-        chosen = placement.device
-        placeholders, values = call.bind(placement.bring(), chosen.target)
-        specialization = call.specialize(self, placeholders, options, chosen.target)
-        routine, program = specialization.launch(values, counts, chosen, placement.stream), specialization.load(chosen)
-        # An encoded array is several of the program's arguments, so their numbers are not the arrays'.
-        arrays = itertools.accumulate(isinstance(value, Matrix) for value in values)
-        owners = [count - 1 for count, value in zip(arrays, values, strict=True) for _ in flatten([value])]
-        written = [owners[number] for number in program.interface.written]
-        placement.send_back(written)
-        if key and not placement.has_copies and (positions := self._positions(call, arguments, keywords)) is not None:
-            repeat = repeats.Repeat(routine, placement, items, positions, [positions[number] for number in written])
-            repeats.remember(key, items, repeat)
+        if repeat is None or not repeat.run(items, places):
+            definition.call(arguments, keywords, lambda call: _launch(call, options, counts, device, key, items))
 
-    def _role(self, name: str, argument: object) -> object:
-        annotation = self._signature.parameters[name].annotation
-        if self._roles[name] is UNRESOLVED:  # its module may have defined the name since
-            self._roles[name] = role_of(annotation, self._function, {})
-        if self._roles[name] is not UNRESOLVED:
-            return self._roles[name]
-        if is_number(argument):
-            context.warn(
-                f"`{name}: {annotation}` in `{self.__name__}` is ignored, since that name cannot be found; "
-                "define it in the module, or write coopmat's own type"
-            )
-        return None
+    def _sketch(self, given: Sequence[Any], keywords: Sequence[str]) -> tuple[list[Any], Hashable]:
+        """The arguments that have a sketch, with the arrays in the others; and a key for what it reads of the rest."""
+        items, constants, structures = [], list[Any](), []
+        for each in given:
+            if repeats.sketcher_of(each):
+                items.append(each)
+                each = None
+            elif arrays := arrays_in(each):
+                items += arrays
+                structures.append(structure_of(each))
+                each = with_arrays(each, lambda _: None)
+            constants.append(each)
+        count = len(given) - len(keywords)
+        read = fingerprint(self._function, constants[:count], dict(zip(keywords, constants[count:], strict=True)))
+        return items, (read, *structures)
 
-    def _fingerprint(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Hashable:
-        """Of what it reads of the arguments that have no sketch."""
-        constants = [None if repeats.sketcher_of(each) else each for each in (*arguments, *keywords.values())]
-        count = len(arguments)
-        return fingerprint(self._function, constants[:count], dict(zip(keywords, constants[count:], strict=True)))
+    def tune(
+        self,
+        *arguments: Any,
+        configs: Iterable[Mapping[str, Any]],
+        device: str | Device | None = None,
+        **keywords: Any,
+    ) -> dict[str, Any]:
+        """The fastest of `configs`, each of which holds keywords for `launch`. No argument is written.
 
-    def _pop(self, option: str, keywords: dict[str, Any]) -> Any:
-        """Takes out an option of the launch, unless the kernel's own parameters would take it."""
-        if option not in keywords or option in self._signature.parameters:
-            return None
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in self._signature.parameters.values())
-        return None if takes_any else keywords.pop(option)
-
-    def _positions(self, call: _Call, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[int] | None:
-        """Of the call's arrays, among the items that were sketched; None if any array is a constant or a default."""
-        given = [*arguments, *keywords.values()]
-        marks = [_Mark(count - 1) for count in itertools.accumulate(bool(repeats.sketcher_of(each)) for each in given)]
-        count = len(arguments)
-        bound = self._signature.bind(*marks[:count], **dict(zip(keywords, marks[count:], strict=True)))
-        bound.apply_defaults()
-        found = [(*bound.args, *bound.kwargs.values())[position] for position in call.arrays]
-        positions = [each.position for each in found if isinstance(each, _Mark)]
-        return positions if len(positions) == len(found) == len([*filter(framework_of, given)]) else None
+        It skips those that do not fit the device, raises if the rest give different results, and remembers the
+        winner on disk.
+        """
+        return tuning.tune(self._definition, arguments, keywords, configs, device)
 
     def compile(
         self,
@@ -202,16 +115,38 @@ class Kernel:
         cluster: int = 1,
         **keywords: Any,
     ) -> CompiledKernel:
-        """Its code for a target that need not be present. A `Spec` may stand for any array."""
-        options = Options.of(workgroup, subgroups, cluster, self._pop("occupancy", keywords))
-        call, chosen = _Call(self, arguments, keywords), as_target(target)
-        arrays = [call.items[position] for position in call.arrays]
-        tensors = [
-            each._tensor if isinstance(each, Spec) else (framework_of(each) or NUMPY).adopt(each) for each in arrays
-        ]
-        placeholders, _ = call.bind(tensors, chosen)
-        specialization = call.specialize(self, placeholders, options, chosen)
-        return CompiledKernel(codegen.generate(specialization.trace(chosen)), specialization.types)
+        """Its code for a target that need not be present. A `Spec` may stand for any array.
+
+        It takes `occupancy=` as `launch` does. A `grid=` goes into the manifest, whose host otherwise chooses one.
+        """
+        definition, chosen = self._definition, as_target(target)
+        options = Options.of(workgroup, subgroups, cluster, definition.pop_option("occupancy", keywords))
+        grid = definition.pop_option("grid", keywords)
+        counts = None if grid is None else as_grid(grid)
+
+        def compile_call(call: Call) -> CompiledKernel:
+            arrays = (each.item for each in call.arrays)
+            tensors = [
+                each._tensor if isinstance(each, Spec) else (framework_of(each) or NUMPY).adopt(each) for each in arrays
+            ]
+            specialization, _ = call.specialize(tensors, options, chosen)
+            return CompiledKernel(specialization.compile(chosen), specialization.types, counts)
+
+        return definition.call(arguments, keywords, compile_call)
+
+
+def _launch(
+    call: Call, options: Options, grid: GridRequest, device: str | Device | None, key: list[Any], items: Sequence[Any]
+) -> None:
+    """The long way, which leaves a `Repeat` under `key`."""
+    placement = Placement([each.item for each in call.arrays], device)
+    specialization, values = call.specialize(placement.bring(), options, placement.device.target)
+    routine = specialization.launch(values, grid, placement.device, placement.stream)
+    written = arrays_behind(specialization.load(placement.device).interface.written, values)
+    placement.send_back(written)
+    if key and not placement.has_copies and (positions := call.positions(items)) is not None:
+        repeat = repeats.Repeat(routine, placement, items, positions, [positions[number] for number in written])
+        repeats.remember(key, items, repeat)
 
 
 @overload

@@ -39,6 +39,11 @@ def _stream_finder(frameworks: Iterable[Framework], device: Device) -> Callable[
     return lambda: find() or device._stream
 
 
+def current_stream(device: Device) -> int:
+    """Where the frameworks that are loaded would queue work on the device now."""
+    return _stream_finder((framework for _, framework in imported()), device)()
+
+
 class Placement:
     """Work happens where the data lives. NumPy's arrays travel there; others on the host do only when told to."""
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from time import perf_counter
 from typing import Any
 
-from coopmat import ir
+from coopmat import codegen, debug, ir
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
 from coopmat.lang.trace.fingerprint import fingerprint
@@ -69,9 +70,24 @@ class Specialization:
 
         return trace_kernel(tracer, target, self.geometry, picks_workgroup=self.default_workgroup)
 
-    def load(self, device: Device) -> Program:
+    def compile(self, target: Target) -> codegen.Code:
+        start = perf_counter()
+        kernel, traced = self.trace(target), perf_counter()
+        code = codegen.generate(kernel)
+        _narrate(kernel, traced - start, perf_counter() - traced)
+        return code
+
+    def load(self, device: Device, traced: ir.Kernel | None = None) -> Program:
+        """`traced` is what `trace` gave, if the caller has it."""
+
         def make() -> Program:
-            return device._load(Origin(lambda: self.trace(device.target), self.key.on_disk(device.target)))
+            origin = Origin(lambda: traced or self.trace(device.target), self.key.on_disk(device.target))
+            if not debug.shows(debug.Level.PLANS):
+                return device._load(origin)
+            start, kernel, ready = perf_counter(), origin.kernel, perf_counter()
+            program = device._load(origin)
+            _narrate(kernel, ready - start, perf_counter() - ready)
+            return program
 
         return _programs.get((self.key, device), make)
 
@@ -87,6 +103,20 @@ class Specialization:
         arrays = (each for each in values if isinstance(each, Matrix))
         routine.run([plane.memory for each in arrays for plane in planes_of(each)], stream)
         return routine
+
+
+def _narrate(kernel: ir.Kernel, tracing_seconds: float, compiling_seconds: float) -> None:
+    if not debug.shows(debug.Level.PLANS):
+        return
+    name, geometry = f"{kernel.name} for {kernel.target.name}", kernel.geometry
+    debug.say("\n  ".join([f"{name}: {geometry.threads} threads, {kernel.shared_bytes:,} shared bytes", *kernel.notes]))
+    if debug.shows(debug.Level.TIMES):
+        debug.say(f"{name}: traced in {tracing_seconds:.3f} s, compiled or read from disk in {compiling_seconds:.3f} s")
+    if debug.shows(debug.Level.IR):
+        debug.say(ir.format_kernel(kernel))
+    if debug.shows(debug.Level.CODE):
+        code = codegen.generate(kernel)
+        debug.say(f"{name}:\n{code.source or codegen.assembly(code)}")
 
 
 def open_up(routine: Routine, arguments: Iterable[Any]) -> list[Any]:

@@ -30,6 +30,8 @@ def resident_workgroups(target: Target, interface: Interface) -> int:
     each = 1
     if not (target.serial or target.software):
         each = max(1, min(_RESIDENT_THREADS // interface.threads, _RESIDENT_WORKGROUPS))
+    if target.language in ("cuda", "hip") and interface.shared_bytes:  # one workgroup may take all of a processor's
+        each = max(1, min(each, target.max_shared_bytes // interface.shared_bytes))
     return max(1, target.processors * each // interface.cluster) * interface.cluster
 
 
@@ -114,6 +116,10 @@ class Device(ABC):
         work(0)
         self.synchronize()
         return time.perf_counter() - start
+
+    def _clock(self, work: Callable[[], object], stream: int, host_seconds: float) -> float:
+        """As `_time`, for work that may be anyone's, and that runs exactly once. The host needs so long to queue it."""
+        return self._time(lambda _: work())
 
     def _reserve(self, nbytes: int, stream: int = 0) -> Memory:
         if nbytes > self.target.max_buffer_bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from coopmat import cache as caches
 from coopmat.errors import CompileError, UnavailableError
@@ -38,6 +38,14 @@ def architectures() -> list[int]:
 
 def compile_source(source: str, architecture: str) -> tuple[bytes, str]:
     """The cubin, and the assembler's report of registers, spills and serialized wgmma."""
+    return _compile(source, architecture, "CUBIN")
+
+
+def ptx(source: str, architecture: str) -> str:
+    return _compile(source, architecture, "PTX")[0].rstrip(b"\0").decode()
+
+
+def _compile(source: str, architecture: str, output: Literal["CUBIN", "PTX"]) -> tuple[bytes, str]:
     nvrtc, _ = _library()
     if nvidia.version(architecture) not in nvrtc.nvrtcGetSupportedArchs()[1]:
         raise UnavailableError(f"NVRTC {version()} does not know {architecture}; {INSTALL_HINT}")
@@ -52,8 +60,8 @@ def compile_source(source: str, architecture: str) -> tuple[bytes, str]:
         report = log.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CompileError(f"NVRTC could not compile the kernel for {architecture}:\n{report}")
-        binary = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, binary)
+        binary = bytearray(getattr(nvrtc, f"nvrtcGet{output}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{output}")(program, binary)
         return bytes(binary), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -83,6 +91,12 @@ def identity() -> str:
     return repr((path, status.st_size, status.st_mtime_ns))
 
 
-def cubin(source: str, architecture: str) -> bytes:
-    key = "cubin", version(), architecture, source
-    return caches.remembered(lambda: compile_source(source, architecture)[0], *key)
+def cubin(source: str, architecture: str) -> tuple[bytes, str]:
+    """What `compile_source` gives, from the disk if it is there."""
+
+    def build() -> bytes:
+        binary, report = compile_source(source, architecture)
+        return report.encode() + b"\0" + binary
+
+    report, _, binary = caches.remembered(build, "report and cubin", version(), architecture, source).partition(b"\0")
+    return binary, report.decode()

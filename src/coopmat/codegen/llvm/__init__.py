@@ -19,3 +19,7 @@ def generate(kernel: ir.Kernel) -> Code:
     details = {"argument_format": argument_format(kernel), "scratch_bytes": module.scratch_bytes}
     binary = toolchain.object_code(source, instruction_set(kernel.target))
     return Code(kernel, entry_point(kernel), source, binary, details)
+
+
+def assembly(code: Code) -> str:
+    return toolchain.assembly(code.source, instruction_set(code.kernel.target))

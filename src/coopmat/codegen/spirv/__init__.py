@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from coopmat import ir
 from coopmat.codegen.code import Code, entry_point
+from coopmat.codegen.spirv.disassembly import disassemble
 from coopmat.codegen.spirv.spec import VERSION
 from coopmat.codegen.spirv.writer import Writer
 from coopmat.targets import vulkan
@@ -28,3 +29,7 @@ def generate(kernel: ir.Kernel, overlapping: Collection[int] | None = None) -> C
         "push_constants": writer.pushes,
     }
     return Code(kernel, name, "", binary, details)
+
+
+def assembly(code: Code) -> str:
+    return disassemble(code.binary or b"")

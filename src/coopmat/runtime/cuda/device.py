@@ -29,6 +29,8 @@ from coopmat.targets import as_target, nvidia
 _POOL_KEEPS_BYTES = 1 << 30
 # Even from the pool, scratch takes longer to get than a launch does. So a few streams each keep this much.
 _WORKSPACE_BYTES, _WORKSPACES = 16 << 20, 8
+# Filling this much keeps even the fastest memory busy for so long, which is far longer than it takes to ask for.
+_BALLAST_BYTES, _BALLAST_SECONDS, _MOST_FILLS = 128 << 20, 25e-6, 400
 # This one handle is another stream in each thread.
 _PER_THREAD_STREAM = 2
 
@@ -228,6 +230,25 @@ class CudaDevice(Device):
             check(api.cuGraphLaunch(executable, stream))  # the first replay also uploads the graph
             check(api.cuEventRecord(start, stream))
             check(api.cuGraphLaunch(executable, stream))
+            check(api.cuEventRecord(stop, stream))
+            check(api.cuEventSynchronize(stop))
+            milliseconds: float = check(api.cuEventElapsedTime(start, stop))
+        return milliseconds / 1000
+
+    @in_context
+    def _clock(self, work: Callable[[], object], stream: int, host_seconds: float) -> float:
+        """A graph would miss other libraries' launches. So the GPU is kept busy while the host gets ahead of it."""
+        if self._is_capturing(stream):
+            raise DeviceError("nothing can be timed while a CUDA graph is captured")
+        ballast = self._reserve(_BALLAST_BYTES, stream)
+        with contextlib.ExitStack() as cleanup:
+            start, stop = (check(api.cuEventCreate(0)) for _ in range(2))
+            for event in (start, stop):
+                cleanup.callback(api.cuEventDestroy, event)
+            for _ in range(min(1 + int(2 * host_seconds / _BALLAST_SECONDS), _MOST_FILLS)):
+                check(api.cuMemsetD8Async(ballast.address, 0, _BALLAST_BYTES, stream))
+            check(api.cuEventRecord(start, stream))
+            work()
             check(api.cuEventRecord(stop, stream))
             check(api.cuEventSynchronize(stop))
             milliseconds: float = check(api.cuEventElapsedTime(start, stop))
