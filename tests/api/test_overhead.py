@@ -19,6 +19,6 @@ def test_a_trial_runs_on_the_cpu(trial):
 
 
 def test_a_result_that_goes_wrong_only_when_repeated_is_caught(monkeypatch):
-    monkeypatch.setattr(cm.api.repeats.Repeat, "run", lambda *_: True)
+    monkeypatch.setattr(cm.launch.repeats.Repeat, "run", lambda *_: True)
     with pytest.raises(cm.DeviceError, match="wrong result"):
         overhead.Repeated("plan", overhead.Bench.planned, (2, 8, 128)).measure(cm.device("cpu"))

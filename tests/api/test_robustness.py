@@ -159,7 +159,7 @@ def memory_in_use(device):
 def test_a_long_run_from_four_threads_stays_right_and_flat(where, monkeypatch):
     """COOPMAT_SOAK_CALLS sets its length. There are more shapes and addresses than the caches hold."""
     device, generator = open_device(where), np.random.default_rng(0)
-    for each in (cm.api.repeats._repeats, cm.api.repeats._launches):
+    for each in (cm.launch.repeats._repeats, cm.launch.repeats._launches):
         each.clear()
         monkeypatch.setattr(each, "_capacity", min(each._capacity, SOAK_CALLS // 120))
     monkeypatch.setattr(cm.api.products, "_pipelines", cache.Recent(min(1024, SOAK_CALLS // 120)))

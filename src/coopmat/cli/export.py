@@ -15,6 +15,7 @@ from coopmat.dtypes import DType, as_dtype
 from coopmat.launch.spec import Spec
 from coopmat.library.gemm import precision as precisions
 from coopmat.quant.scheme import QuantScheme
+from coopmat.tiles.dot.types import operand_types
 
 
 class Layout(enum.StrEnum):
@@ -48,7 +49,7 @@ def export(
         b = _matrix(k, n, a.dtype, b_layout or Layout.row)
     else:
         b = _matrix(k, n, QuantScheme(scheme), b_layout or Layout.column)
-    types = precisions.operand_types(a.dtype, b.dtype if scheme is None else None)
+    types = operand_types(a.dtype, b.dtype if scheme is None else None)
     result = as_dtype(out_dtype or precisions.resolve(*types, None, None, precision).result)
     out = _matrix(m, n, result, out_layout)
     chosen = plan(a, b, out=out, precision=precision, strategy=strategy, target=target)

@@ -24,6 +24,7 @@ from coopmat.launch.spec import as_array_dtype
 from coopmat.library.gemm import precision as precisions
 from coopmat.library.gemm.problem import result_shape
 from coopmat.runtime import Device
+from coopmat.tiles.dot.types import operand_types
 
 _CHECKED_ROWS = 256
 _TIMED_SECONDS = 0.05
@@ -53,7 +54,7 @@ def matmul(
         right = np.asfortranarray(right) if transpose_b else right
     wanted = None if out_dtype is None else as_array_dtype(out_dtype)
     given = [None if isinstance(each, QuantArray) else as_dtype(each.dtype) for each in (left, right)]
-    types = precisions.resolve(*precisions.operand_types(*given), wanted, None, precision)
+    types = precisions.resolve(*operand_types(*given), wanted, None, precision)
     if output is not None:
         files.check_array_destination(output, types.result)
     out = empty(result_shape(left.shape, right.shape), types.result, device=chosen)

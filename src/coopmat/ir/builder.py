@@ -51,6 +51,9 @@ class Region:
         """The body of the innermost loop that it lies in."""
         return self if self.repeats else self.parent.loop if self.parent else None
 
+    def lies_in(self, outer: Region | None) -> bool:
+        return self is outer or (self.parent is not None and self.parent.lies_in(outer))
+
     @property
     def is_visible(self) -> bool:
         """Whether every path to the point that is being built has passed through it."""

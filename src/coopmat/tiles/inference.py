@@ -35,7 +35,6 @@ from coopmat.tiles.team import team
 _ELEMENTS_EACH, _MOST_THREADS = 16, 512
 # More stages than these gain nothing.
 _MOST_SPECIALIZED, _MOST_IN_LOCKSTEP = 6, 3
-_FEWEST_THAT_HIDE_A_LOAD = 3
 # A block's lines wait in registers only if they take no more than this share of them.
 _WAITING_SHARE = 3
 
@@ -192,8 +191,11 @@ class Inferred(Choices):
             ]
         stages = piped.stages or self.budget.stages
         if specialized:
+            stages = max(stages, 1 if piped.stages else 2)
+            nests = any(each.depth > piped.depth for each in self._survey.pipelines.values())
+            takes_turns = self._threads > WARPGROUP_SIZE and stages > 1 and not nests
             by_mma = all(isinstance(unit, Fragments) for unit in units)
-            return Specialized(_with_stages(found, max(stages, 1 if piped.stages else 2)), weaves and by_mma)
+            return Specialized(_with_stages(found, stages), weaves and by_mma, takes_turns=takes_turns)
         if piped.is_left_early or self._in_memory or piped.stages == 1:
             return Simple(tuple(found))
         in_background = any(isinstance(copy, Background) for _, copy in found)
@@ -283,7 +285,8 @@ class Inferred(Choices):
         """This one, and then ever smaller ones."""
         for stages in range(budget.stages, 1, -1):
             yield (budget := budget._replace(stages=stages))
-            if stages <= _FEWEST_THAT_HIDE_A_LOAD:  # quicker stores are not worth one of these
+            # A lone product holds on to its stage for a turn longer, so it needs three more than quicker stores.
+            if stages == 2 or (stages == 3 and len(self._units) == 1):
                 yield budget._replace(stages_stores=False)
         budget = budget._replace(stages_stores=False)
         yield (budget := budget._replace(stages=1))

@@ -25,6 +25,7 @@ from coopmat.tiles.stages import Task, Turn
 from coopmat.tiles.steps import Steps
 from coopmat.tiles.team import team
 
+MODE = "provided"
 Targets = Iterator[tuple[Any, ...]]
 
 
@@ -40,10 +41,6 @@ class Position:
         wraps = slot == self._stages - 1
         self.slot.set(where(wraps, 0, slot + 1))
         self.parity.set(self.parity.get() ^ wraps.astype("i32"))
-
-    def before(self, slot: Value) -> Value:
-        previous: Value = where(slot == 0, self._stages - 1, maximum(slot - 1, 0))
-        return previous
 
 
 @dataclass(frozen=True)
@@ -209,22 +206,35 @@ class Prefetching(Lockstep):
             run(filler.start(start, 0, True))
             return tuple(filler.fetch(start + each * stride) for each in range(1, self.ahead))
 
-        waiting = Cells.given("lines", steps.has(start), begin)
+        waiting = Cells.given("lines", steps.may_begin, begin)
         if not current_target().software:  # where a second loop would only add to the time spent compiling
-            edge = Cells.given("edge", steps.has(start), lambda: as_value(steps.first_near_an_edge() - start)).get()
+            edge = Cells.given("edge", steps.may_begin, lambda: as_value(steps.first_near_an_edge() - start)).get()
             middle = start + maximum(cdiv(edge, stride) // self.ahead - 1, 0) * (self.ahead * stride)
             for step in flow.repeat(Range(start, middle, self.ahead * stride)):
                 yield from self._round(flow, steps, filler, step, waiting, checked=False)
+        if MODE == "single":
+            for step in flow.repeat(Range(middle, steps.stop, stride)):
+                yield from self._round(flow, steps, filler, step, waiting, checked=True, count=1)
+            return
         for step in flow.repeat(Range(middle, steps.stop, self.ahead * stride)):
             yield from self._round(flow, steps, filler, step, waiting, checked=True)
 
     def _round(
-        self, flow: ScriptedLoop, steps: Steps, filler: Filler, first: Value, cells: Cells[Any], *, checked: bool
+        self,
+        flow: ScriptedLoop,
+        steps: Steps,
+        filler: Filler,
+        first: Value,
+        cells: Cells[Any],
+        *,
+        checked: bool,
+        count: int = 0,
     ) -> Targets:
         waiting = cells.get()
-        for number in range(self.ahead):
+        count = count or self.ahead
+        for number in range(count):
             step = first + number * steps.stride
-            for _ in flow.provided(steps.has(step) if checked and number else True):
+            for _ in flow.provided(steps.has(step) if checked and number and MODE == "provided" else True):
                 filler.finish(None)
                 barrier()
                 lines, *waiting = *waiting, filler.fetch(step + self.ahead * steps.stride, checked=checked)
@@ -234,7 +244,7 @@ class Prefetching(Lockstep):
                 turn.is_urgent = True
                 with self._staging(turn, filler.rings, 0) as targets:
                     yield targets
-                if number == self.ahead - 1:
+                if number == count - 1:
                     cells.set(tuple(waiting))
 
 
@@ -250,18 +260,19 @@ class Ring(Lockstep):
 
     def _turns(self, flow: ScriptedLoop, steps: Steps, filler: Filler) -> Targets:
         ahead, own = self.stages - 1, team()
-        with branch(steps.has(steps.start)), branch(negated(own.is_member) if own.roles.loaders else True):
+        with branch(steps.may_begin), branch(negated(own.is_member) if own.roles.loaders else True):
             for slot in range(ahead):
                 run(filler.start(steps.start + slot * steps.stride, slot))
-        position = Position(self.stages)
+        position, free = Position(self.stages), Cell.of("free", ahead, Facts(0, ahead))
         for step in flow.repeat(steps.range):
             filler.finish(position, later=ahead - 1)
             barrier()
             slot, tasks = position.slot.get(), []
             position.advance()
             with branch(negated(own.is_member) if own.roles.loaders else True):
-                refill = filler.start(step + ahead * steps.stride, position.before(slot))
+                refill = filler.start(step + ahead * steps.stride, free.get())
                 run(refill) if own.roles.loaders else tasks.extend(refill)
+            free.set(slot)
             if any(route.slab.stages == 1 for route in self.routes):
                 tasks.insert(0, functools.partial(barrier, "subgroup"))
             for _ in flow.provided(own.is_member):

@@ -100,9 +100,9 @@ def blocks(shape: Index | Sequence[Index], block: int | Sequence[int]) -> Any:
     return Items(first, math.prod(counts), stride, corner)  # type: ignore[arg-type]
 
 
-def corner_of(number: Value, size: Index, extent: int) -> Value:
+def corner_of(number: Index, size: Index, extent: int) -> Value:
     """Where a block starts, which is no more than a few blocks past `size`. Its range spares its users some tests."""
-    corner = number * extent
+    corner = as_value(number) * extent
     if not isinstance(corner._node, ops.Leaf):
         most = as_value(size)._node.facts.high + MAX_CLUSTER * extent
         corner._node.facts = corner._node.facts._replace(low=0, high=most).wrapped(corner.dtype)

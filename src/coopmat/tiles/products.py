@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from coopmat.ir.builder import Region
 from coopmat.lang.context import builder
-from coopmat.lang.products import wgmma_commit, wgmma_wait
+from coopmat.lang.products import wgmma_commit, wgmma_fence, wgmma_wait
 from coopmat.lang.trace.anchors import Anchor
 
 
@@ -15,6 +18,9 @@ class _Group(NamedTuple):
     region: Region | None
     # Whether it may run on into the loop's next turn, which it cannot if that would rewrite registers that it reads.
     may_linger: bool = True
+    # Just before it is issued, and just after.
+    before: Anchor | None = None
+    after: Anchor | None = None
 
 
 class _Wait(NamedTuple):
@@ -30,10 +36,13 @@ class RunningProducts:
         self._groups: list[_Group] = []
         self._waits: list[_Wait] = []
 
-    def commit(self, *, may_linger: bool) -> int:
+    @contextmanager
+    def group(self, *, may_linger: bool) -> Iterator[None]:
+        before = Anchor()
+        wgmma_fence()
+        yield
         wgmma_commit()
-        self._groups.append(_Group(builder().region, may_linger))
-        return len(self._groups)
+        self._groups.append(_Group(builder().region, may_linger, before, Anchor()))
 
     def mark(self) -> int:
         """For a place where paths meet, which groups from elsewhere may reach."""
@@ -62,3 +71,16 @@ class RunningProducts:
     def running_after(self, mark: int) -> list[_Group]:
         finished = max((each.finished for each in self._waits if each.after.region.is_visible), default=0)
         return [group for group in self._groups[max(mark, finished) :] if group.region]
+
+    def pause_after(self, mark: int) -> tuple[Anchor, Anchor] | None:
+        """If some group since the mark is issued only once an earlier one has finished: the places around that gap."""
+        numbers = self.surely_after(mark)
+        for earlier, later in itertools.pairwise(numbers):
+            after, before, waited = (
+                self._groups[earlier].after,
+                self._groups[later].before,
+                self.wait_for(numbers[0] + 1),
+            )
+            if after and before and waited and after.precedes(waited) and waited.precedes(before):
+                return after, before
+        return None

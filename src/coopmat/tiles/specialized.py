@@ -11,18 +11,19 @@ import operator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from coopmat.ir.facts import Facts
 from coopmat.lang.functions import where
 from coopmat.lang.pipelines import Mbarrier, MbarrierArray, copy_commit, copy_wait
 from coopmat.lang.tma import proxy_fence
+from coopmat.lang.trace.anchors import Anchor
 from coopmat.lang.trace.control import Range
 from coopmat.lang.trace.scripts import ScriptedLoop
-from coopmat.lang.values import Value
 from coopmat.lang.views import View, all_of
 from coopmat.lang.workgroup import barrier, lane_id, named_barrier, subgroup_id, subgroup_size, thread_index
 from coopmat.targets import Feature, Target
 from coopmat.targets.nvidia import WARPGROUP_SIZE
 from coopmat.tiles.copies import Background, ThroughRegisters, Tma, issue_all
-from coopmat.tiles.flow import branch, negated, repeated
+from coopmat.tiles.flow import Cell, branch, negated, repeated
 from coopmat.tiles.loops import Loop, Position, Targets
 from coopmat.tiles.patterns import Crew
 from coopmat.tiles.slabs import OUTER
@@ -52,6 +53,8 @@ class Buffers(NamedTuple):
 class Specialized(Loop):
     # Whether nothing but wgmma reads the stages, so that one thread can release them for its whole warpgroup.
     only_wgmma: bool = False
+    # Whether warpgroups take turns at the tensor cores, if the body has to pause between two products.
+    takes_turns: bool = False
 
     name: ClassVar[str] = "warp-specialized"
 
@@ -135,9 +138,13 @@ class Specialized(Loop):
 
     def _consume(self, flow: ScriptedLoop, steps: Steps, buffers: Buffers, position: Position) -> Targets:
         products, rests = team().products, self._rests(steps)
-        stop, is_late = where(rests, steps.start, steps.stop), False
+        stop, begun, previous = (
+            where(rests, steps.start, steps.stop),
+            Anchor(),
+            Cell.of("previous", position.slot.get()),
+        )
         for step in flow.repeat(Range(steps.start, stop, steps.stride)):
-            slot = position.slot.get()
+            slot, before = position.slot.get(), previous.get()
             buffers.full[slot].wait(position.parity.get())
             if self._has(Background) and team().roles.fences:
                 proxy_fence()
@@ -145,13 +152,16 @@ class Specialized(Loop):
             turn = Turn(steps, step, [release] if self.weaves else [], weaves=self.weaves)
             with self._staging(turn, buffers.rings, slot) as targets:
                 yield targets
-            is_late = self._end_turn(turn, buffers.empty, position, slot)
+            pause = products.pause_after(turn.mark) if self.takes_turns else None
+            is_late = self._end_turn(turn, buffers.empty[slot], buffers.empty[before])
+            previous.set(slot)
             position.advance()
+        # One that waited at the team's barrier with the right to issue would keep the others from getting there.
+        if pause and not any(region.lies_in(turn.loop) for region in team().meetings):
+            _take_turns(begun, *pause)
         if is_late:
             products.wait(products.mark())
-            self._release(
-                buffers.empty[position.before(position.slot.get())], steps.start < stop, loaded=turn.was_loaded
-            )
+            self._release(buffers.empty[previous.get()], steps.start < stop, loaded=turn.was_loaded)
         if rests is not False:
             self._rest(rests, steps, buffers, position)
 
@@ -162,7 +172,7 @@ class Specialized(Loop):
             self._release(buffers.empty[position.slot.get()])
             position.advance()
 
-    def _end_turn(self, turn: Turn, empty: MbarrierArray, position: Position, slot: Value) -> bool:
+    def _end_turn(self, turn: Turn, empty: Mbarrier, last_empty: Mbarrier) -> bool:
         """Whether products are left running. If so, each stage is released one turn late."""
         products = team().products
         running = products.running_after(turn.mark)
@@ -170,14 +180,14 @@ class Specialized(Loop):
             if running:
                 products.wait(products.mark())
             if not self.weaves:
-                self._release(empty[slot], loaded=turn.was_loaded)
+                self._release(empty, loaded=turn.was_loaded)
             return False
         products.wait(turn.mark)
         free = products.wait_for(turn.mark)
         assert free is not None
         with free.resumed():
             wanted = turn.step > turn.steps.start
-            self._release(empty[position.before(slot)], wanted, loaded=turn.was_loaded, fenced=turn.was_fenced)
+            self._release(last_empty, wanted, loaded=turn.was_loaded, fenced=turn.was_fenced)
         return True
 
     def _release(self, empty: Mbarrier, wanted: Any = True, *, loaded: bool = False, fenced: bool = False) -> None:
@@ -198,3 +208,40 @@ class Specialized(Loop):
                     block._corner[OUTER] + band * (slab.shape[OUTER] // copy.bands) < block._view.shape[OUTER]
                 )
         return False
+
+
+class _Baton:
+    """The right to issue products, which goes round the warpgroups: "ping-pong".
+
+    Left alone they keep in step: all multiply at once, and then all leave the tensor cores idle while they work on
+    the results. These are mbarriers because ptxas would move a named barrier up past that work.
+    """
+
+    def __init__(self) -> None:
+        count, subgroups = team().threads // WARPGROUP_SIZE, WARPGROUP_SIZE // subgroup_size()
+        number, barriers = subgroup_id() // subgroups % count, SharedMemory.mbarriers(count, subgroups)
+        self._own, self._next = barriers[number], barriers[(number + 1) % count]
+        # A new barrier passes a wait for parity 1, so the first warpgroup starts with it.
+        self._parity = Cell.of("baton", (number == 0).astype("i32"), Facts(0, 1))
+
+    def take(self) -> None:
+        self._own.wait(parity := self._parity.get())
+        self._parity.set(parity ^ 1)
+
+    def pass_on(self) -> None:
+        with branch(lane_id() == 0):
+            self._next.arrive()
+
+
+def _take_turns(begun: Anchor, paused: Anchor, resumed: Anchor) -> None:
+    """For the loop that has just ended. A warpgroup holds the baton throughout it, except during its pauses."""
+    own = team()
+    if _Baton not in own.kept:
+        with own.start.resumed():
+            own.kept[_Baton] = _Baton()
+    baton = own.kept[_Baton]
+    for anchor, action in ((begun, baton.take), (paused, baton.pass_on), (resumed, baton.take)):
+        with anchor.resumed():
+            action()
+    baton.pass_on()
+    own.note("its warpgroups take turns at the tensor cores")

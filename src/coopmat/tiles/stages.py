@@ -166,5 +166,5 @@ class CodedStage(Stage):
             return fetch(self._oriented(steps.blocks(at)[self._number]))
 
         with steps.anchor.resumed():
-            cells = Cells.given("ahead", steps.has(steps.start), lambda: load(steps.start))
+            cells = Cells.given("ahead", steps.may_begin, lambda: load(steps.start))
         return cells.get(), lambda: cells.set(load(steps.clamped(step + steps.stride)))

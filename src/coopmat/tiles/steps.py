@@ -14,6 +14,7 @@ from coopmat.lang.functions import cdiv, maximum, minimum, where
 from coopmat.lang.trace.activation import traced
 from coopmat.lang.trace.anchors import Anchor
 from coopmat.lang.trace.control import Range
+from coopmat.lang.trace.jumps import Exit
 from coopmat.lang.values import Index, Value, describe, simplify
 from coopmat.lang.views import all_of
 from coopmat.tiles.flow import as_value, values_in
@@ -44,6 +45,9 @@ class Steps:
             self.start, self.stop, self.stride = 0, simplify(count), 1
             self.value = lambda number: as_value(first + number * step)
         self._last = self.start + maximum(self.stop - self.start - 1, 0) // self.stride * self.stride
+        with self.sample() as (_, _, code):
+            # If naming the blocks is mere arithmetic, nobody can tell that it was done for a step too many.
+            self._is_total = all(isinstance(each, ops.Pure | Exit) for each in code)
         # Just before the loop.
         self.anchor = Anchor()
 
@@ -54,9 +58,14 @@ class Steps:
     def has(self, step: Index) -> Any:
         return simplify(step < self.stop)
 
+    @property
+    def may_begin(self) -> Any:
+        """Whether `fetch` may be called for the first step."""
+        return self._is_total or self.has(self.start)
+
     def clamped(self, step: Index) -> Index:
         """The last step in place of one past it, so that there is no branch, and `fetch` still sees only real ones."""
-        nearest: Index = minimum(step, self._last)
+        nearest: Index = step if self._is_total else minimum(step, self._last)
         return nearest
 
     def blocks(self, step: Index) -> tuple[Block, ...]:

@@ -265,7 +265,7 @@ def _signature(steps: Steps) -> Hashable:
             if not isinstance(item, ops.Operation) or item is step._node:
                 return "step" if item is step._node else None if isinstance(item, ops.Variable) else item
             home = builder().home(item) if isinstance(item, ops.Value) else builder().region
-            if not isinstance(item, ops.Pure) and (home is None or not _lies_in(home, inside)):
+            if not isinstance(item, ops.Pure) and (home is None or not home.lies_in(inside)):
                 return item
             return type(item), *(each(part) for part in ops.attributes(item) if not isinstance(part, list))
 
@@ -279,7 +279,3 @@ def _signature(steps: Steps) -> Hashable:
 
         control = [describe(each) for each in ops.walk(code) if isinstance(each, ops.If | ops.Assign | ops.For)]
         return *map(of_block, blocks), *control
-
-
-def _lies_in(region: Any, outer: Any) -> bool:
-    return region is not None and (region is outer or _lies_in(region.parent, outer))

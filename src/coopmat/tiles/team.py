@@ -82,6 +82,8 @@ class Team:
         self.turns: list[Any] = []
         # The bodies of the loops under way that take another block on each turn.
         self.block_loops: list[Region | None] = []
+        # Where its threads meet at a barrier.
+        self.meetings: list[Region] = []
         # The threads' digits of the layouts that products have, which other tiles give way to.
         self.product_lanes: set[object] = set()
         self._notes: list[tuple[Anchor, str]] = []
@@ -98,6 +100,7 @@ class Team:
 
     def meet(self) -> None:
         """A barrier among the threads that hold tiles."""
+        self.meetings.append(builder().region)
         if self.role == "consumer":
             named_barrier(CONSUMERS_BARRIER, self.threads)
         else:

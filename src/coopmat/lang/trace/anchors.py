@@ -17,7 +17,11 @@ class Anchor(Slotted):
         # An exit that jumps nowhere leaves only its assignments behind.
         self._marker = Exit(self.region, {})
         self.region.block.append(self._marker)
+        self._number = len(current().exits)
         current().exits.append(self._marker)
+
+    def precedes(self, other: Anchor) -> bool:
+        return self._number < other._number
 
     @property
     def is_abandoned(self) -> bool:

@@ -26,6 +26,7 @@ from coopmat.tiles.dot.warpgroups import Warpgroups
 from coopmat.tiles.joins import Join
 from coopmat.tiles.loops import Loop
 from coopmat.tiles.nodes import Form
+from coopmat.tiles.order import corner_of
 from coopmat.tiles.stores import Writer
 from coopmat.tiles.tile import lazily, read_late
 
@@ -35,6 +36,7 @@ def gemm(design: Tiled, a: View, b: View, output: Output) -> None:
     bm, bn, bk = design.schedule.block
     for work in design.schedule.works(a, b, output):
         corner = work.top, work.left
+        start, stop = (corner_of(step, a.shape[-1], bk) for step in (work.first, work.last))
 
         def fetch(k: Any, work: Work = work) -> Any:
             return work.a.block((work.top, k), (bm, bk)), work.b.block((work.left, k), (bn, bk))
@@ -42,7 +44,7 @@ def gemm(design: Tiled, a: View, b: View, output: Output) -> None:
         # A pipeline asks for its first scales as it is made. If they never change, it need not wait to do so.
         if not design.starts_early:
             take_over()
-        steps = pipeline(range(work.first * bk, work.last * bk, bk), fetch)
+        steps = pipeline(range(start, stop, bk), fetch)
         if design.starts_early:
             take_over()
         early = work.output.read_ahead(corner, (bm, bn)) if design.reads_ahead else {}

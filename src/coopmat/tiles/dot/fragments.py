@@ -14,10 +14,10 @@ from coopmat.lang.values import Index
 from coopmat.lang.views import View
 from coopmat.lang.workgroup import subgroup_id
 from coopmat.targets import LaneLayout, MmaConfig, Target
-from coopmat.targets.layouts import Digit, across, copies, down
+from coopmat.targets.layouts import Digit, across, copies, down, spread
 from coopmat.tiles import holding
-from coopmat.tiles.dot.opaque import Opaque, spread_layout
-from coopmat.tiles.dot.unit import Sums, Unit, Wants, as_plain, is_zero, tasks_of, weave
+from coopmat.tiles.dot.opaque import Opaque
+from coopmat.tiles.dot.unit import Sums, Unit, Wants, as_plain, tasks_of, weave
 from coopmat.tiles.layouts import Part, Shape, over
 from coopmat.tiles.nodes import Form, Held, Node, converted, covers
 from coopmat.tiles.slabs import with_pitch
@@ -123,10 +123,13 @@ class Fragments(OnFragments):
 
     def layout(self, threads: int) -> LaneLayout:
         layouts = self.mma._layouts
-        return self._sums_layout(threads, layouts.acc if layouts else spread_layout(self.mma, self.subgroup_size))
+        return self._sums_layout(
+            threads, layouts.acc if layouts else spread(self.mma.m, self.mma.n, self.subgroup_size)
+        )
 
     def way(self, threads: int) -> Form | LaneLayout:
-        return self.layout(threads) if self.mma._layouts else Opaque(self.mma, self.layout(threads))
+        is_opaque = self.mma._layouts is None and self.sum_dtype is self.mma.acc_dtype
+        return self.layout(threads) if not is_opaque else Opaque(self.mma, self.layout(threads))
 
     def wants(self, side: int) -> Wants:
         by_ldmatrix = self.mma.kind == "mma"
@@ -148,8 +151,6 @@ class Fragments(OnFragments):
         if isinstance(way, Opaque):
             return [Fragment(self.mma.acc, True, (value,)) for value in way.values_of(acc)]
         assert isinstance(way, LaneLayout)
-        if is_zero(acc):
-            return [self.mma.acc.astype(acc.dtype).fill(0)] * count
         return fragments_of(holding.held(acc, way), self.mma.acc, count)
 
     def _result(self, totals: Sequence[Fragment]) -> Node:

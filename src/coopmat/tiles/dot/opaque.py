@@ -24,26 +24,20 @@ from coopmat.targets.layouts import position
 from coopmat.tiles import holding
 from coopmat.tiles.dot.unit import Deferred, Sums
 from coopmat.tiles.flow import branch
-from coopmat.tiles.layouts import LINE_BYTES, Part, by_subgroups, elements_of, in_lines, is_first_copy
+from coopmat.tiles.layouts import Part, by_subgroups, elements_of, is_first_copy
 from coopmat.tiles.nodes import Applied, Filled, Node
 from coopmat.tiles.team import team
-
-
-def spread_layout(mma: MmaConfig, lanes: int) -> LaneLayout:
-    """How a subgroup holds one fragment of sums once it has left the driver's hands."""
-    line = max(1, min(LINE_BYTES // mma.acc_dtype.itemsize, mma.m * mma.n // lanes))
-    return in_lines((mma.m, mma.n), lanes, line, 1)
 
 
 @dataclass(frozen=True)
 class Opaque(Deferred):
     mma: MmaConfig
-    # It repeats `spread_layout`, once for each fragment.
+    # It repeats the layout in which the language spreads one fragment.
     layout: LaneLayout
 
     @functools.cached_property
     def _one(self) -> LaneLayout:
-        return spread_layout(self.mma, subgroup_size())
+        return self.mma.acc._layout
 
     @property
     def _count(self) -> int:

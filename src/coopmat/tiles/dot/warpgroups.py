@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from coopmat.dtypes import DType, float32
 from coopmat.errors import CompileError
 from coopmat.lang.context import builder
 from coopmat.lang.fragments import Fragment
-from coopmat.lang.products import Accumulator, shared_operand, wgmma_fence
+from coopmat.lang.products import Accumulator, shared_operand
 from coopmat.lang.values import Index
 from coopmat.lang.views import View
 from coopmat.lang.workgroup import subgroup_id, subgroup_size
@@ -147,15 +148,14 @@ class Warpgroups(OnFragments):
         *,
         adds: bool,
         lingers: bool = False,
-    ) -> int:
-        """One group of products, into accumulators that are given by their numbers. It returns the group's mark."""
+    ) -> None:
+        """One group of products, into accumulators that are given by their numbers."""
         (_, n, k), places = self.mma.shape, self._places()
         steps = [(depth, number, left(number // self._repeats[1], depth)) for depth in depths for number in targets]
-        wgmma_fence()
-        for depth, number, operand in steps:
-            right = b.window((places[number][1], depth), (n, k)).mT
-            targets[number].mul_add(operand, right, accumulate=adds or depth > depths[0])
-        return team().products.commit(may_linger=lingers or isinstance(steps[0][2], View))
+        with team().products.group(may_linger=lingers or isinstance(steps[0][2], View)):
+            for depth, number, operand in steps:
+                right = b.window((places[number][1], depth), (n, k)).mT
+                targets[number].mul_add(operand, right, accumulate=adds or depth > depths[0])
 
     def _home_for(self, acc: Node) -> tuple[Accumulators, bool]:
         """Where the sums go, and whether there are any there to add to."""
@@ -172,7 +172,7 @@ class Warpgroups(OnFragments):
         if self.promotes:
             return self._promoted(a, b, acc, turn)
         (home, adds), depths = self._home_for(acc), range(0, a.shape[1], self.mma.k)
-        self._issue(dict(enumerate(home.each)), lambda row, depth: self._left(a, row, depth), b, depths, adds=adds)
+        self._issue(dict(enumerate(home.each)), functools.partial(self._left, a), b, depths, adds=adds)
         for task in tasks_of(turn):
             task()
         return home.read()
@@ -187,14 +187,14 @@ class Warpgroups(OnFragments):
         )
         for first, number in itertools.product(range(0, depth, stretch), range(len(places))):
             depths = range(first, min(first + stretch, depth), self.mma.k)
-            mark = self._issue(
+            self._issue(
                 {number: part}, lambda row, at: self._left(self._codes(a), row, at), self._codes(b), depths, adds=False
             )
             if first + stretch >= depth and number == len(places) - 1:
                 for task in tasks_of(turn):
                     task()
             promote = self._promote(a, b, places[number], first)
-            team().products.wait(mark)
+            team().products.wait(team().products.mark())
             totals[number] += promote(part.value)
         return Held(self.shape, self.sum_dtype, layout, tuple(each for total in totals for each in total._registers))
 
