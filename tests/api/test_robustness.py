@@ -17,7 +17,8 @@ from support import DEVICES, open_device
 import coopmat as cm
 from coopmat import cache
 from coopmat.codegen.llvm import toolchain
-from coopmat.library.gemm import pipeline, tuner
+from coopmat.library.gemm.planning import tuner
+from coopmat.library.gemm.sequence import LaunchSequence
 from coopmat.runtime import registry
 
 REAL_DEVICES = [name for name in DEVICES if not name.startswith("sim")]
@@ -83,7 +84,7 @@ def test_after_a_fork_the_cpu_works_and_a_gpu_says_to_spawn(device):
 def test_ctrl_c_during_tuning_writes_nothing_and_leaves_the_device_usable(device, tmp_path, monkeypatch):
     monkeypatch.setenv("COOPMAT_CACHE_DIR", str(tmp_path))
     a, out = cm.asarray(np.ones((13, 13), "f4"), device=device), cm.zeros((13, 13), device=device)
-    run, count = pipeline.Pipeline.run, iter(range(10**6))
+    run, count = LaunchSequence.run, iter(range(10**6))
 
     def interrupted(*given):
         run(*given)
@@ -92,7 +93,7 @@ def test_ctrl_c_during_tuning_writes_nothing_and_leaves_the_device_usable(device
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(pipeline.Pipeline, "run", interrupted)
+        patch.setattr(LaunchSequence, "run", interrupted)
         cm.matmul(a, a, out=out, strategy="tuned")
     signal.signal(signal.SIGINT, handler)
     planned = cm.plan(a, a, out=out)

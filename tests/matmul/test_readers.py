@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import coopmat as cm
-from coopmat.library.gemm.patterns import Crew
-from coopmat.library.gemm.readers import Route
+from coopmat.tiles.copies import Background, Tma, Transfer, issue_all
+from coopmat.tiles.patterns import Crew
+from coopmat.tiles.team import SharedMemory
 
 # Four subgroups fill slabs of f16 with 32 of K, whose rows are 4 lines of 8 elements, in tiles of 16×16.
 DEPTH, THREADS = 32, 128
@@ -58,27 +59,34 @@ EXPECTED = {
 @cm.kernel
 def one_thread_reads(loop, a: cm.View, b: cm.View, out: cm.View):
     """In workgroup w only thread w does its part, and the stages are then copied out."""
-    slabs, stages, barriers = (loop.a, loop.b), (loop.a.allocate()[0], loop.b.allocate()[0]), loop.reader.barriers(1)
+    slabs = [route.slab for route in loop.routes]
+    stages = [slab.view(SharedMemory.new("stages", slab.dtype, slab.size, slab.alignment))[0] for slab in slabs]
+    barrier = cm.mbarriers(1, arrivals=1)[0]
     # Each thread's share of the clearing and the copying: a slab, a line's place in it, and the slab's first row.
     own = [
         (side, (cm.local_id() // 4 + row, cm.local_id() % 4 * 8), 64 * side) for side, row in [(0, 0), (0, 32), (1, 0)]
     ]
     for side, place, _ in own:
-        matrix, index = slabs[side].locate(stages[side], *place)
-        matrix.store(index, cm.vector([0.0] * 8))
+        stages[side].store(place, cm.vector([0.0] * 8))
     cm.proxy_fence()
     cm.barrier()
     if cm.local_id() == cm.workgroup_id():
-        routes = [Route(slab, source, (0, 0), stage) for slab, source, stage in zip(slabs, (a, b), stages, strict=True)]
-        barrier = None if barriers is None else barriers[0]
-        for task in loop.reader.start(routes, Crew(cm.local_id(), THREADS, 32), True, barrier):
-            task()
-        if barrier is None or cm.local_id() == 0:
-            loop.reader.wait(barrier, 0, 0)
+        copies = [
+            (route.copy, Transfer(route.slab, each, (0, 0), stage))
+            for route, each, stage in zip(loop.routes, (a, b), stages, strict=True)
+        ]
+        if not isinstance(copies[0][0], Tma):
+            for copy, transfer in copies:
+                copy.copy(transfer, Crew(cm.local_id(), THREADS, 32))
+        elif cm.local_id() == 0:
+            issue_all(copies, barrier)
+            barrier.wait(0)
+        if isinstance(copies[0][0], Background):
+            cm.copy_commit()
+            cm.copy_wait()
     cm.barrier()
     for side, place, first in own:
-        matrix, index = slabs[side].locate(stages[side], *place)
-        out[cm.workgroup_id(), first:].store(place, matrix.load(index, 8))
+        out[cm.workgroup_id(), first:].store(place, stages[side].load(place, 8))
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -86,7 +94,7 @@ def test_each_reader_moves_the_elements_that_it_says(name):
     source = (1 + np.arange(sum(ROWS) * DEPTH) % 2000).astype(np.float16).reshape(-1, DEPTH)
     a, b = np.split(source, ROWS[:1])
     strategy = cm.Strategy(f"{name}/cmma", block=(*ROWS, DEPTH), subgroup_tile=(16, 32))
-    loop = cm.plan(a, b.T, strategy=strategy, target="sm_90a")._pipeline.design.algorithm
+    loop = cm.plan(a, b.T, strategy=strategy, target="sm_90a")._pipeline.design.algorithm.main_loop
     out = np.empty((THREADS, *source.shape), np.float16)
     one_thread_reads.launch(loop, a, b, out, grid=THREADS, workgroup=THREADS, device="sim:sm_90a")
     assert ((out != 0).sum(0) == 1).all()

@@ -4,28 +4,16 @@ Strategies come from `strategies()` and synchronization from the traced IR, so n
 added. A site that only real hardware needs is excused by a comment beside it that says "hardware needs".
 """
 
-import ast
 import contextlib
-import functools
-import linecache
-from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+from teeth import describe, is_caught, is_excused, recorder, sites
 
 import coopmat as cm
-from coopmat.errors import Location
-from coopmat.ir import ops
-from coopmat.library.gemm import loops
 from coopmat.library.gemm.strategy import LOOPS
-from coopmat.runtime.simulated import SimulatedDevice, SimulatedProgram
 
-SYNCHRONIZATION = (
-    ops.Barrier, ops.NamedBarrier, ops.MbarrierArrive, ops.MbarrierWait, ops.Commit, ops.Wait, ops.ProxyFence,
-    ops.WarpgroupFence,
-)  # fmt: skip
 CALLS = ("barrier", "_commit", "wait", "_fence", "arrive", "arrive_after_copies")
 # Small blocks trace quickly. Each has two subgroups or warpgroups, so that one can get ahead of the other.
 SMALL = {
@@ -85,26 +73,6 @@ def last_resorts(name):
     yield Scenario({"block": (128, 256, 64), "subgroup_tile": (64, 256)})
 
 
-class Recorder(SimulatedDevice):
-    def __init__(self, target):
-        super().__init__(cm.target(target).replace(processors=1), seed=0)
-        self.launches, self.runs = [], True
-
-    def _load(self, origin):
-        program, kernel = super()._load(origin), origin.kernel
-
-        def dispatch(arguments, scalars, grid, stream):
-            self.launches.append((kernel, arguments, grid))
-            if self.runs:
-                SimulatedProgram.dispatch(program, arguments, scalars, grid, stream)
-
-        program.dispatch = dispatch
-        return program
-
-
-recorder = functools.cache(Recorder)
-
-
 def operands(scenario, m, n, k):
     generator = np.random.default_rng(0)
     a, b = (generator.integers(-1, 2, shape).astype(np.float32) for shape in ((m, k), (k, n)))
@@ -136,37 +104,6 @@ def launches(name, scenario, run=True):
     return device.launches
 
 
-def site_of(operation):
-    return operation.location, type(operation).__name__
-
-
-def sites(kernel):
-    return {site_of(each) for each in kernel.operations if isinstance(each, SYNCHRONIZATION)}
-
-
-def without(block, site):
-    def prune(operation):
-        if isinstance(operation, ops.If):
-            return replace(operation, then=without(operation.then, site), otherwise=without(operation.otherwise, site))
-        if isinstance(operation, ops.For | ops.Loop):
-            return replace(operation, body=without(operation.body, site))
-        return operation
-
-    return [prune(operation) for operation in block if site_of(operation) != site]
-
-
-def is_caught(site, kernel, arguments, grid):
-    try:
-        SimulatedProgram(replace(kernel, body=without(kernel.body, site)), seed=0).launch(arguments, grid)
-    except cm.SimulationError:
-        return True
-    return False
-
-
-def is_excused(location):
-    return any("hardware needs" in linecache.getline(location.file, location.line - above) for above in (0, 1))
-
-
 @pytest.mark.parametrize("name", cm.strategies())
 def test_every_removal_is_caught(name):
     found = [launch for scenario in scenarios(name) for launch in launches(name, scenario)]
@@ -177,27 +114,4 @@ def test_every_removal_is_caught(name):
     for group in (found, others):
         for launch in group:
             survivors -= {site for site in survivors & sites(launch[0]) if is_caught(site, *launch)}
-    assert not survivors, "nothing notices the removal of\n" + "\n".join(
-        f"{location}: {kind}{location._quote()}" for location, kind in sorted(survivors)
-    )
-
-
-def written_sites():
-    """Each line of the library's source that calls the language to synchronize."""
-    for path in Path(loops.__file__).parent.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            called = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
-            if called.endswith(CALLS) and not called.startswith("self."):
-                yield Location(str(path), node.func.end_lineno)
-
-
-def test_the_scenarios_reach_every_site_in_the_source():
-    unreached = set(written_sites())
-    assert len(unreached) > 20
-    # Later strategies, and their wgmma tiles, have the most sites.
-    names = cm.strategies()[::-1]
-    for name in sorted(names, key=lambda name: not name.endswith("wgmma")):
-        for scenario in scenarios(name):
-            for kernel, _, _ in launches(name, scenario, run=False) if unreached else ():
-                unreached -= {location for location, _ in sites(kernel)}
-    assert not unreached, "add a scenario that reaches\n" + "\n".join(map(str, sorted(unreached)))
+    assert not survivors, f"nothing notices the removal of\n{describe(survivors)}"

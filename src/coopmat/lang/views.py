@@ -365,6 +365,10 @@ class TakenView(View):
         for lanes, at, real, inner in self._runs(start, len(data), axis, guard):
             self._storage.source._write(at, data[lanes], inner, real)
 
+    def _nearby(self, position: Sequence[Index]) -> tuple[Buffer, ops.Value]:
+        source, at, _ = self._find(position)
+        return source._nearby(at)
+
     def _find(self, position: Sequence[Index]) -> tuple[View, Sequence[Index], Any]:
         at, real = self._storage.place(self._coordinates(position), self._contains(position, [1] * self.ndim))
         source, at, inside = self._storage.source._find(at)

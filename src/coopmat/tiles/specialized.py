@@ -148,8 +148,9 @@ class Specialized(Loop):
             buffers.full[slot].wait(position.parity.get())
             if self._has(Background) and team().roles.fences:
                 proxy_fence()
-            release = functools.partial(self._release, buffers.empty[slot], loaded=True)
-            turn = Turn(steps, step, [release] if self.weaves else [], weaves=self.weaves)
+            turn = Turn(steps, step, weaves=self.weaves)
+            if self.weaves:
+                turn.tasks.append(functools.partial(self._release, buffers.empty[slot], turn))
             with self._staging(turn, buffers.rings, slot) as targets:
                 yield targets
             pause = products.pause_after(turn.mark) if self.takes_turns else None
@@ -161,7 +162,7 @@ class Specialized(Loop):
             _take_turns(begun, *pause)
         if is_late:
             products.wait(products.mark())
-            self._release(buffers.empty[previous.get()], steps.start < stop, loaded=turn.was_loaded)
+            self._release(buffers.empty[previous.get()], turn, steps.start < stop)
         if rests is not False:
             self._rest(rests, steps, buffers, position)
 
@@ -169,7 +170,7 @@ class Specialized(Loop):
         with branch(rests), repeated(steps.start, steps.stop, steps.stride):
             buffers.full[position.slot.get()].wait(position.parity.get())
             named_barrier(thread_index() // WARPGROUP_SIZE, WARPGROUP_SIZE)  # so that none misses a phase
-            self._release(buffers.empty[position.slot.get()])
+            self._release(buffers.empty[position.slot.get()], None)
             position.advance()
 
     def _end_turn(self, turn: Turn, empty: Mbarrier, last_empty: Mbarrier) -> bool:
@@ -180,20 +181,19 @@ class Specialized(Loop):
             if running:
                 products.wait(products.mark())
             if not self.weaves:
-                self._release(empty, loaded=turn.was_loaded)
+                self._release(empty, turn)
             return False
         products.wait(turn.mark)
         free = products.wait_for(turn.mark)
         assert free is not None
         with free.resumed():
-            wanted = turn.step > turn.steps.start
-            self._release(last_empty, wanted, loaded=turn.was_loaded, fenced=turn.was_fenced)
+            self._release(last_empty, turn, turn.step > turn.steps.start)
         return True
 
-    def _release(self, empty: Mbarrier, wanted: Any = True, *, loaded: bool = False, fenced: bool = False) -> None:
-        if loaded:
-            if not fenced:
-                proxy_fence()  # an arrival can overtake loads that are still on their way
+    def _release(self, empty: Mbarrier, turn: Turn | None, wanted: Any = True) -> None:
+        if turn and turn.needs_fence:
+            proxy_fence()  # an arrival can overtake loads that are still on their way
+        if turn and turn.was_loaded:
             barrier("subgroup")
         with branch(all_of([wanted, thread_index() % self._releasers < self._cluster])):
             empty.arrive(rank=lane_id() if self._cluster > 1 else None)

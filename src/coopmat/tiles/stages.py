@@ -32,13 +32,13 @@ class Turn:
     def __init__(self, steps: Steps, step: Value, tasks: Sequence[Task] = (), *, weaves: bool = False) -> None:
         """With `weaves`, the stages have one reader, which may run `tasks` as soon as it has read them."""
         self.steps, self.step, self.blocks = steps, step, steps.blocks(step)
-        self._tasks, self._weaves = list(tasks), weaves
+        self.tasks, self._weaves = list(tasks), weaves
         # Whether the tasks would like to come as early as they can. Usually they wait for loads, and would not.
         self.is_urgent = False
         self.loop = builder().region.loop
         self.is_open = True
-        # Whether threads have read the stages by ordinary loads, and whether they have fenced the last turn's.
-        self.was_loaded = self.was_fenced = False
+        # Whether threads have read the stages by ordinary loads: at all, and since their last proxy fence.
+        self.was_loaded = self.needs_fence = False
         self.mark = team().products.mark()
 
     @contextmanager
@@ -48,21 +48,24 @@ class Turn:
         stages = [Stage.of(self, number, *each) for number, each in enumerate(zip(slabs, views, strict=True))]
         yield self.steps.value(self.step), *stages
         team().turns.pop()
-        for task in self._tasks:
+        for task in self.tasks:
             task()
         self.is_open = False
 
     def take_tasks(self) -> list[Task]:
         if not self._weaves:
             return []
-        tasks, self._tasks = self._tasks, []
+        tasks, self.tasks = self.tasks, []
         return tasks
 
+    def note_loads(self) -> None:
+        self.was_loaded = self.needs_fence = True
+
     def fence(self) -> None:
-        """Lets a product say where the fence goes that must precede the release of the last turn's stage."""
-        if team().role == "consumer" and team().products.wait_for(self.mark) is None:
+        """Lets a product say where the fence goes that must come between its loads and the stage's release."""
+        if team().role == "consumer" and builder().region is self.loop:
             proxy_fence()
-            self.was_fenced = True
+            self.needs_fence = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -118,7 +121,7 @@ class Stage(View):
 
     def _loaded(self) -> View:
         """A plain view, for loads that will be made within this turn."""
-        self._turn.was_loaded = True
+        self._turn.note_loads()
         stored = self._as_stored()
         return View(stored._storage, stored._origin, stored._axes, stored.shape)
 
@@ -154,7 +157,8 @@ class CodedStage(Stage):
         return block
 
     def codes(self, *, loaded: bool = True) -> View:
-        self._turn.was_loaded |= loaded
+        if loaded:
+            self._turn.note_loads()
         view: View = self._oriented(self._storage.codes)
         return view
 

@@ -10,11 +10,15 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from coopmat.dtypes import Number, float32, float64, int32, int64, uint32, uint64
 from coopmat.errors import OperandValueError
+from coopmat.lang.storage import CHUNK_BYTES
 from coopmat.runtime.cuda.driver import Context, api, check, despite_captures, in_context
 from coopmat.runtime.origin import Image, Map
 from coopmat.runtime.program import Argument, Binder, Bound, Grid, Program, addresses_of
+from coopmat.runtime.tensor import Memory
 
 if TYPE_CHECKING:
     from coopmat.runtime.cuda.device import CudaDevice
@@ -65,7 +69,7 @@ class CudaProgram(Program):
 
     def binder(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Binder:
         interface, context = self.interface, self._context
-        maps = [(each.argument, *self._map_of(each, arguments)) for each in interface.maps]
+        maps = [self._map_of(each, arguments) for each in interface.maps]
 
         def bind(addresses: Sequence[int], stream: int) -> Bound:
             start = ctypes.addressof(block := self._block_type())
@@ -73,7 +77,10 @@ class CudaProgram(Program):
                 block,
                 0,
                 *map(start.__add__, self._offsets),
-                *[_encode(context, layout, addresses[number] + offset) for number, offset, layout in maps],
+                *[
+                    _encode(context, layout, at if number is None else addresses[number] + at)
+                    for number, at, layout in maps
+                ],
                 *map(addresses.__getitem__, interface.buffers),
                 *scalars,
             )
@@ -87,14 +94,25 @@ class CudaProgram(Program):
         if api.cuLaunchKernelEx(config, self._function, parameters, 0)[0]:
             check(self._context.run(api.cuLaunchKernelEx, config, self._function, parameters, 0))
 
-    def _map_of(self, description: Map, arguments: Sequence[Argument]) -> tuple[int, _MapLayout]:
-        """Where the array starts in its memory, and the rest of its tensor map."""
+    def _map_of(self, description: Map, arguments: Sequence[Argument]) -> tuple[int | None, int, _MapLayout]:
+        """The argument whose memory it maps and the offset there, or None and an address; and the rest of the map."""
         tensor = self.tensor(arguments, description.argument)
-        if 0 in tensor.shape:
+        itemsize, rank = tensor.dtype.itemsize, len(tensor.shape)
+        if 0 not in tensor.shape:
+            layout = _map_layout(description, itemsize, tensor.shape, tensor.strides)
+            return description.argument, tensor.offset * itemsize, layout
+        if description.is_stored:
             name = self.interface.argument_names[description.argument]
-            raise OperandValueError(f"TMA cannot address `{name}`, which is empty")
-        itemsize = tensor.dtype.itemsize
-        return tensor.offset * itemsize, _map_layout(description, itemsize, tensor.shape, tensor.strides)
+            raise OperandValueError(f"TMA cannot store to `{name}`, which is empty")
+        # No map can be empty. One of a single zero reads as zeros everywhere, just the same.
+        return None, self._zero.address, _map_layout(description, itemsize, (1,) * rank, (0,) * rank)
+
+    @functools.cached_property
+    @in_context
+    def _zero(self) -> Memory:
+        memory = self._device._allocate(CHUNK_BYTES, 0)
+        self._device._upload(memory, np.zeros(CHUNK_BYTES, np.uint8), 0)
+        return memory
 
 
 def _unload(context: Context, module: Any) -> None:

@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from coopmat.dtypes import DType
+from coopmat.ir.facts import Facts
 from coopmat.lang.blocks import Block
 from coopmat.lang.functions import minimum
 from coopmat.lang.trace.activation import traced
 from coopmat.lang.trace.control import decide
+from coopmat.lang.values import Index, Value
 from coopmat.lang.views import View
 from coopmat.lang.workgroup import dense_view
 from coopmat.targets import LaneLayout
@@ -18,6 +20,7 @@ from coopmat.tiles import arrays, holding
 from coopmat.tiles.cores.microkernel import InPlace, MicroKernel
 from coopmat.tiles.cores.panels import at_most
 from coopmat.tiles.dot.unit import Unit, Wants, as_plain
+from coopmat.tiles.flow import Cell
 from coopmat.tiles.homes import Resident
 from coopmat.tiles.nodes import Form, Node, Read
 from coopmat.tiles.stages import Turn
@@ -65,12 +68,20 @@ class Core(Unit):
         buffers = [own.memory.take("panels", stored, size)[0] for size in map(math.prod, shapes)]
         panels = [dense_view(buffer, stored, shape) for buffer, shape in zip(buffers, shapes, strict=True)]
         # What lies past either operand's edge is zero, and adds nothing.
-        k = traced(at_most)(minimum(a.shape[1], b.shape[1]), depth)
-        a, b = (each.window((0, 0), (each.shape[0], k)) for each in (a, b))
+        k = _unknown(minimum(a.shape[1], b.shape[1]), depth)
+        a, b = (
+            each.window((0, 0), (_unknown(each.shape[0], most), k))
+            for each, most in zip((a, b), self.shape, strict=True)
+        )
         traced(self.kernel.multiply)(a, b, *panels, InPlace(self.kernel, home.view))
         for buffer in buffers:
             own.memory.give_back(buffer)
         return home.read()
+
+
+def _unknown(size: Index, most: int) -> Value:
+    """With constant sizes, the tracer would refuse the indices of packing's loops that never run."""
+    return Cell.of("size", size, Facts(0, most)).get()
 
 
 def _reads(home: arrays.Array, *views: View) -> bool:

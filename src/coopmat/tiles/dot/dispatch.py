@@ -20,6 +20,7 @@ from coopmat.tiles.copies import Background, ByThreads, Route, Transfer
 from coopmat.tiles.dot.cores import Core
 from coopmat.tiles.dot.types import operand_types, sum_type
 from coopmat.tiles.dot.unit import Factor, Product, Unit
+from coopmat.tiles.homes import Resident
 from coopmat.tiles.layouts import collapsed
 from coopmat.tiles.nodes import Hollow, Node, broadcast, converted, filled, stretched
 from coopmat.tiles.patterns import Crew
@@ -121,6 +122,7 @@ def _multiply(unit: Unit, a: Operand, b: Operand, acc: Node) -> Node:
         # Only a specialized pipeline knows to wait for a product before its operands are written again.
         if (fresh or turn is None or own.role != "consumer") and own.products.running_after(0):
             own.products.wait(own.products.mark())
+            total = total.home.read() if isinstance(total, Resident) else total
     if any(isinstance(each, View) and not isinstance(each, Stage) for each in (a, b)):
         own.meet()  # the kernel's own threads may write it again
     return total

@@ -53,6 +53,7 @@ class Accumulators(Home):
         self._mark: int | None = None
 
     def read(self) -> Resident:
+        # In lockstep, every product is waited for at once.
         self._mark = team().products.mark() if team().role == "consumer" else None
         return super().read()
 
