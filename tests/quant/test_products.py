@@ -363,3 +363,17 @@ def test_only_the_factors_may_be_quantized():
     for options in ({"c": weights}, {"out": weights}):
         with pytest.raises(TypeError, match="must be a plain array"):
             cm.matmul(x, x, **options)
+
+
+@pytest.mark.parametrize("m", [1, 24])
+@pytest.mark.parametrize(("scheme", "largest"), [("mxfp4", 6), ("mxfp8", 448)])
+def test_the_least_scale_is_not_flushed(device, scheme, largest, m):
+    """It is 2^-127. A tiled product decodes weights first, and a shader may flush those that are subnormal."""
+    generator = np.random.default_rng(0)
+    values = generator.choice([-6, -3, 0, 2, 4, *([-0.5, 1] if m == 1 else [])], (8, 64)) * largest / 6
+    values[:, ::32] = largest
+    weights = cm.quantize(np.float32(values * 2.0**-127), scheme, device="cpu")
+    assert not weights.planes()["scales"].any()
+    x = np.float32(generator.integers(1, 9, (m, 64)) * 2.0**100)
+    product = cm.matmul(x, cm.asarray(weights, device=device).mT)
+    np.testing.assert_allclose(product, x.astype("f8") @ weights.numpy().astype("f8").T, rtol=64 * cm.float32.epsilon)

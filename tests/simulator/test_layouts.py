@@ -8,6 +8,7 @@ import re
 
 import numpy as np
 import pytest
+from simulator.planted import caught, numbers
 from typer.testing import CliRunner
 
 import coopmat as cm
@@ -137,3 +138,19 @@ def test_a_picture_is_written(tmp_path):
 def test_a_bad_request_is_explained(arguments, says):
     error = layout(*arguments.split()).exception
     assert isinstance(error, cm.CoopmatError) and re.search(says, str(error))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("what", ["row", "column", "fill"])
+def test_a_corner_or_fill_that_differs_by_lane_is_caught_where_lanes_hold_their_own_elements(target, what):
+    @cm.kernel
+    def kernel(bug: cm.Const[bool], x, out, mma):
+        index = cm.lane_id() // 2 % 2 if bug else cm.subgroup_id() + cm.workgroup_id(0)
+        acc = mma.acc.load(x, index if what == "row" else 0, 0)  # row
+        acc += mma.acc.fill(index if what == "fill" else 0)  # fill
+        acc.store(out, 0, index if what == "column" else 0)  # column
+
+    mma = cm.target(target).find_mma("f16")
+    caught(
+        kernel, numbers((32, 32)), numbers((32, 32)), mma, target=target, at=[what], says="non-uniform operand: lane 2"
+    )

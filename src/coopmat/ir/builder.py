@@ -225,6 +225,8 @@ class Builder:
             return self.binary("add", left, -number)
         if not offset:
             return None
+        if name in ("add", "multiply") and not facts.exactly(_EVALUATE[name](offset, number)).fits(left.type.dtype):
+            return None  # a constant that has wrapped could not be computed again in 64 bits
         if name == "add":
             return self.binary("add", base, offset + number)
         if name == "multiply" or (name == "shift_right" and exact and offset % (1 << number) == 0):

@@ -336,6 +336,15 @@ class Assert(Operation):
 
 
 @dataclass(eq=False, repr=False)
+class CheckUniform(Operation):
+    """The claim that a scalar is the same in every lane of a subgroup. It fares as `CheckIndex` does."""
+
+    value: Value
+    # What it is to the user.
+    role: str
+
+
+@dataclass(eq=False, repr=False)
 class Print(Operation):
     """One line for each thread: users' text, and scalars that are not narrow."""
 
@@ -678,6 +687,8 @@ class LaunchOrder(Operation):
 
 # ---- Reflection
 
+# Those that only the simulator runs.
+Check = CheckIndex | CheckUniform | Assert
 # The operations by which a portable kernel reaches a buffer.
 Access = Load | Store | Atomic | MatrixLoad | MatrixStore
 

@@ -107,6 +107,10 @@ class Trace:
         self.fast_math = fast_math
         # What the kernel's report says of the choices made while tracing.
         self.notes: list[str] = []
+        # Whether an array argument has 64-bit sizes.
+        self.has_long_axis = False
+        # Each `mul_add` of the user's, and the values that make up its result.
+        self.products: list[tuple[Location, list[ops.Value]]] = []
         self.shared_bytes = 0
         # For `limits`: the passes unrolled so far, the loops under way, and calls within calls by the id of their code.
         self.passes = 0

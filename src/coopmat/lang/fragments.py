@@ -85,6 +85,7 @@ class FragmentType:
         element = Value(as_node(value, Type(self.dtype)))
         if self._opaque is not None:
             return Fragment(self, True, (Value(builder().emit(ops.MatrixFill(self._opaque, element._node))),))
+        _check_uniform(element, "a fragment's every element")
         return self._of([element] * self.length)
 
     def load(self, view: View, row: Index = 0, column: Index = 0, *, checked: bool = True) -> Fragment:
@@ -172,7 +173,16 @@ def check_available(config: MmaConfig) -> None:
 def _corner(view: View, row: Index, column: Index) -> tuple[Index, ...]:
     if not isinstance(view, View) or view.ndim != 2:
         raise CompileError(f"a fragment moves to or from a view with two axes, not {describe(view)}")
-    return view._position((row, column))
+    corner = view._position((row, column))
+    for index, name in zip(corner, ("row", "column"), strict=True):
+        _check_uniform(index, f"a fragment's first {name}")
+    return corner
+
+
+def _check_uniform(value: Scalar, role: str) -> None:
+    """Lanes that hold their own elements would each go their own way, and no hardware would complain."""
+    if isinstance(value, Value) and subgroup_size() > 1 and not isinstance(value._node, ops.Constant | ops.Parameter):
+        builder().emit(ops.CheckUniform(value._node, role))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

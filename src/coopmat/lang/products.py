@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from coopmat.dtypes import float32, tfloat32, uint8, uint32
 from coopmat.errors import CompileError
 from coopmat.ir import Buffer, Type, ops
-from coopmat.lang.context import builder, locate
+from coopmat.lang.context import builder, current, is_users, locate
 from coopmat.lang.conversions import working_type
 from coopmat.lang.fragments import Fragment, FragmentType, check_available
 from coopmat.lang.functions import bitcast, fma
@@ -42,6 +43,20 @@ def mul_add(
     A block-scaled configuration needs `scales`: two u8 views of codes whose top left corners hold A's
     `[m, k / scale_block]` and B's `[k / scale_block, n]`.
     """
+    result = _product(a, b, acc, scales)
+    if is_users(sys._getframe(1).f_code.co_filename):
+        current().products.append((locate(), [part for each in result._registers for part in _parts(each._node)]))
+    return result
+
+
+def _parts(node: ops.Value) -> list[ops.Value]:
+    """What it was regrouped from, since whoever uses it may be handed those instead."""
+    if isinstance(node, ops.Extract | ops.Concatenate):
+        return [part for each in ops.operands(node) for part in _parts(each)]
+    return [node]
+
+
+def _product(a: Fragment | View, b: Fragment | View, acc: Fragment, scales: tuple[View, View] | None) -> Fragment:
     config = _config_of(acc)
     if (scales is None) != (config.scale_dtype is None):
         raise CompileError(f"{config} {'needs' if scales is None else 'takes no'} `scales`")

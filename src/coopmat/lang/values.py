@@ -16,6 +16,7 @@ from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang import arithmetic
 from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import convert
+from coopmat.lang.widening import widened
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -302,7 +303,8 @@ def as_node(operand: object, type: Type | None = None) -> ops.Value:
             return node
         if node.type.lanes not in (1, type.lanes):
             raise CompileError(f"expected {type}, not {node.type}")
-        return builder().concatenate([convert(node, type.dtype)] * (type.lanes // node.type.lanes))
+        converted = widened(node) if type.dtype is int64 else convert(node, type.dtype)
+        return builder().concatenate([converted] * (type.lanes // node.type.lanes))
     number = literal(operand)
     type = type or result_type([number])
     if type.dtype.is_integer and isinstance(number, int) and type.dtype.round(number) != number:
@@ -320,7 +322,7 @@ def as_index(operand: object, dtype: DType | None = None) -> ops.Value:
     node = as_node(operand)
     if not node.type.dtype.is_integer or node.type.lanes > 1:
         raise CompileError(f"expected an integer, not {node.type}")
-    return convert(node, dtype or (int64 if node.type.dtype.bits == 64 else int32))
+    return widened(node) if dtype is int64 else convert(node, dtype or (int64 if node.type.dtype.bits == 64 else int32))
 
 
 def as_condition(operand: object) -> ops.Value:

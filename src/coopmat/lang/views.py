@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
-from coopmat.dtypes import DType, bool_
+from coopmat.dtypes import DType, bool_, int32, int64
 from coopmat.errors import CompileError
 from coopmat.ir import Buffer, Type, ops
 from coopmat.ir.types import VECTOR_LANES
@@ -33,6 +33,7 @@ from coopmat.lang.values import (
     unify,
     vector,
 )
+from coopmat.lang.widening import as_long_index
 from coopmat.targets import Feature
 
 Position = Index | Sequence[Index]
@@ -203,7 +204,16 @@ class View(Traced):
         position = tuple(map(as_integer, index if isinstance(index, tuple | list) else (index,)))
         if len(position) != self.ndim:
             raise CompileError(f"{self!r} takes {self.ndim} indices, not {len(position)}")
-        return position
+        return tuple(map(self._along, range(self.ndim), position)) if current().has_long_axis else position
+
+    def _along(self, axis: int, index: Any) -> Any:
+        """An index, or a slice's bounds, in 64 bits if the axis may be too long for 32."""
+        if isinstance(index, slice):
+            return slice(self._along(axis, index.start), self._along(axis, index.stop), index.step)
+        size = self._storage.shape[self._axes[axis].storage]
+        if isinstance(index, Value) and index.dtype is int32 and isinstance(size, Value) and size.dtype is int64:
+            return Value(as_long_index(index._node))
+        return index
 
     def _coordinates(self, position: Sequence[Index]) -> tuple[Index, ...]:
         coordinates = list(self._origin)
@@ -256,6 +266,7 @@ class View(Traced):
                 shape.append(1)
                 continue
             axis, size = len(start), self.shape[len(start)]
+            each = self._along(axis, each) if current().has_long_axis else each
             if isinstance(each, slice):
                 first, count, step = _resolve_slice(each, size)
                 for bound in (each.start, each.stop):

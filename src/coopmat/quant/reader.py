@@ -17,6 +17,7 @@ from coopmat.lang.values import Index
 from coopmat.quant import decoding
 from coopmat.quant.encoding import Encoding, place_in
 from coopmat.quant.formats import GROUPS, Codebook, Factor, Role
+from coopmat.targets.codes import ue8m0
 
 _WORD_BITS = 32
 
@@ -149,6 +150,19 @@ class Factors:
         ]
         return functools.reduce(operator.mul, entries) if entries else None
 
+    def scaled(self, value: Value, offset: int, addend: Value | None) -> Value:
+        """`value` times its block's scale, plus `addend`."""
+        scale, (first, *others) = self.product("scale", offset), self.pattern.encoding.quantized.having("scale")
+        if first.format is ue8m0 and cm.current_target()._flushes_subnormals:
+            # The least scale is a subnormal, though its products need not be. So it is taken as ½ × 2^-126.
+            codes = cm.vector([self.stored(first, offset + lane) for lane in self.lanes])
+            value, scale = (
+                value * cm.where(codes == 0, 0.5, cm.cast(1, float32)),
+                decoding.factor(first, cm.maximum(codes, 1)),
+            )
+            scale = scale * self.product("scale", offset, others) if others else scale
+        return value * scale if addend is None else cast(Value, cm.fma(value, scale, addend))
+
 
 def _fetch_entries(
     pattern: Pattern, factor: Factor, plane: View, start: Sequence[Index], guard: Any, groups: View | None = None
@@ -229,9 +243,7 @@ class Weights:
 
     def weight(self, offset: int) -> Value:
         """What `dequantize` gives."""
-        scale, addend = self.factors.product("scale", offset), self.factors.product("offset", offset)
-        weight: Value = self.value(offset) * scale if addend is None else cm.fma(self.value(offset), scale, addend)
-        return weight
+        return self.factors.scaled(self.value(offset), offset, self.factors.product("offset", offset))
 
     def dot(self, offset: int, others: Sequence[Value], total: Value) -> Value:
         """Adds the products of neighbours in one block with as many f32. The sum is scaled, not each weight."""
@@ -241,7 +253,7 @@ class Weights:
         for number, other in enumerate(others[chains:], chains):
             parts[number % chains] = cm.fma(self.value(offset + number), other, parts[number % chains])
         part = functools.reduce(operator.add, parts)
-        total = cast(Value, cm.fma(part, self.factors.product("scale", offset), total))
+        total = self.factors.scaled(part, offset, total)
         if (addend := self.factors.product("offset", offset)) is not None:
             total = cast(Value, cm.fma(functools.reduce(operator.add, others), addend, total))
         return total

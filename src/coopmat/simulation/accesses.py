@@ -41,6 +41,12 @@ def _assert(agent: Agent, operation: ops.Assert) -> None:
         raise agent.error(operation, "failed assertion", text, int(failed.argmax()))
 
 
+@executes(ops.CheckUniform)
+def _check_uniform(agent: Agent, operation: ops.CheckUniform) -> None:
+    if agent.in_whole_subgroups():
+        agent.require_uniform(operation, operation.value, operation.role)
+
+
 @executes(ops.Prefetch)
 def _prefetch(agent: Agent, operation: ops.Prefetch) -> None:
     """It is only a hint to the caches."""

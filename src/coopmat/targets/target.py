@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import sys
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -130,6 +132,11 @@ class Target:
         return LACKING.get(self.language, frozenset())
 
     @property
+    def _flushes_subnormals(self) -> bool:
+        """Whether its f32 arithmetic may."""
+        return self.language in ("spirv", "wgsl", "metal")
+
+    @property
     def _atomic_adds(self) -> frozenset[DType]:
         """The 16-bit floats that one instruction adds atomically."""
         if self.language != "cuda":
@@ -182,11 +189,23 @@ class Target:
         for config in similar:
             sums = config.acc_dtype.bits == widest if acc is None else config.acc_dtype is as_dtype(acc)
             if sums and (shape is None or config.shape == tuple(shape)):
+                if config.emulated and self.hardware_mma:
+                    self._warn_of_emulation(config, shape)
                 return config
         request = f"{a_dtype} × {b_dtype}" + (f" -> {as_dtype(acc)}" if acc else "")
         request += f" at {'×'.join(map(str, shape))}" if shape else ""
         offer = "; ".join(map(str, similar[:6])) or "see `target.mma` or `coopmat devices`"
         raise UnavailableError(f"{self.name} has no {kind} configuration for {request} (it has: {offer})")
+
+    def _warn_of_emulation(self, config: MmaConfig, shape: object) -> None:
+        """At the caller of `find_mma`, unless that is coopmat itself."""
+        if not sys._getframe(2).f_globals.get("__name__", "").startswith("coopmat."):
+            wanted = f"{config.a_dtype} × {config.b_dtype} → {config.acc_dtype}{' of that shape' if shape else ''}"
+            warnings.warn(
+                f"{self.name}'s matrix unit has no {wanted}, so plain arithmetic stands in for it, many times slower; "
+                "`target.hardware_mma` lists what it has",
+                stacklevel=3,
+            )
 
     def replace(self, **changes: Any) -> Target:
         """A target of your own. A new subgroup size drops the instructions that are tied to the old one."""

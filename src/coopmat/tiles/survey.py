@@ -31,7 +31,7 @@ from coopmat.tiles.team import SharedMemory, team
 
 # Every thread may do these, in both roles of a specialized kernel, and none is the worse.
 _HARMLESS = (
-    ops.Pure, ops.Read, ops.Assign, ops.Load, ops.CheckIndex, ops.Prefetch, ops.If, ops.For, ops.Loop, ops.Break,
+    ops.Pure, ops.Read, ops.Assign, ops.Load, ops.Check, ops.Prefetch, ops.If, ops.For, ops.Loop, ops.Break,
     ops.Continue, Exit,
 )  # fmt: skip
 _WRITES = ops.Store, ops.Atomic, ops.MatrixStore, ops.StoreMatrices

@@ -10,17 +10,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from coopmat import ir
-from coopmat.dtypes import DType, bool_, float32, float64, uint8
+from coopmat.dtypes import DType, bool_, float32, float64, int64, uint8
 from coopmat.errors import (
     CompileError,
     InvalidConfigError,
     Location,
     TargetLimitError,
     UnavailableError,
+    warn_at,
 )
 from coopmat.ir import Buffer, Geometry, Type, ViewType, ops
 from coopmat.ir.facts import Facts, unknown
-from coopmat.ir.passes import without_dead_code
+from coopmat.ir.passes import used_values, without_dead_code
 from coopmat.ir.printer import format_kernel
 from coopmat.lang.context import Trace, active
 from coopmat.lang.conversions import convert, working_type
@@ -134,7 +135,9 @@ def trace(
             active.reset(token)
             outer.release()
         body = jumps.resolve(state.builder.region.block)
-        return without_dead_code(ir.Kernel(function.__name__, target, geometry, declared, body, tuple(state.notes)))
+        kernel = ir.Kernel(function.__name__, target, geometry, declared, body, tuple(state.notes))
+        _warn_of_unused_products(kernel, state)
+        return without_dead_code(kernel)
 
     kernel = _trace_soundly(attempt, lambda: Outer(find_reads(function, *split(constants), importing=True)))
     ir.validate(kernel)
@@ -165,6 +168,15 @@ def _trace_soundly(attempt: Callable[[Outer], ir.Kernel], find_outer: Callable[[
             outer.rewind()
             raise CompileError(cannot_change(memo.container).message, line)
     return kernel
+
+
+def _warn_of_unused_products(kernel: ir.Kernel, state: Trace) -> None:
+    if state.products:
+        # A loop's body may have been traced more than once, and only the last time counts.
+        present, used = set(kernel.operations), used_values(kernel)
+        lines = {line: None for line, values in state.products if not present.isdisjoint(values)}
+        for line in lines.keys() - {line for line, values in state.products if not used.isdisjoint(values)}:
+            warn_at(line, "this product is never used. `mul_add` changes nothing: write `acc = mul_add(a, b, acc)`")
 
 
 def _fill_in(argument: Any, inputs: Iterator[Any]) -> object:
@@ -206,6 +218,7 @@ def _declare(state: Trace, number: int, name: str, type: ViewType | DType, home:
         parameter = ops.Parameter(Type(dtype), label, source, number, axis)
         return Value(state.leaf(parameter, Facts(-limit if signed else 0, limit, divisor)))
 
+    state.has_long_axis |= type.size_dtype is int64
     shape = [field("size", axis, type.size_dtype, False, 1) for axis in range(type.rank)]
     strides: list[Index] = [
         1 if axis == type.unit_axis else field("stride", axis, type.index_dtype, type.alignment == 1, type.alignment)
