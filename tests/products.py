@@ -46,8 +46,21 @@ class Framed:
         return result
 
 
+def assert_has_teeth(exact, allowed):
+    """A result of zeros must fail, and not only by luck in a few elements."""
+    nonzero = np.isfinite(exact) & (exact != 0)
+    caught = np.count_nonzero(nonzero & (abs(exact) > allowed))
+    assert 2 * caught >= np.count_nonzero(nonzero), (
+        f"this tolerance would pass zeros in all but {caught} of {np.count_nonzero(nonzero)} elements"
+    )
+
+
 def assert_product(result, a, b, *, total="f32", factor_epsilon=0.0, finish=lambda exact: exact, gain=1.0):
-    """Holds each element to the worst that summing in `total`, and rounding once, can do."""
+    """Holds each element to the worst that summing in `total`, and rounding once, can do.
+
+    That bound grows faster than a sum of mixed signs does. A test whose bound would let zeros through checks nothing,
+    so it fails: it needs a shorter sum, or terms of one sign.
+    """
     result, out = np.asarray(result), as_dtype(result.dtype)
     if out.is_integer:
         np.testing.assert_array_equal(result, finish(a.astype(np.int64) @ b.astype(np.int64)).astype(out.numpy))
@@ -57,6 +70,7 @@ def assert_product(result, a, b, *, total="f32", factor_epsilon=0.0, finish=lamb
     assert result.shape == exact.shape
     summing = gain * (factor_epsilon + (a.shape[-1] + 4) * as_dtype(total).epsilon) * (abs(a) @ abs(b))
     allowed = summing + max(out.epsilon, 4 * as_dtype(total).epsilon) * (abs(exact) + 2.0 ** (1 - out.bias))
+    assert_has_teeth(exact, allowed)
     wrong = ~(abs(result.astype(np.float64) - exact) <= allowed)
     assert not wrong.any(), f"{wrong.sum()} of {wrong.size} are wrong, first at {np.argwhere(wrong)[0].tolist()}"
 

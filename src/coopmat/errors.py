@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import linecache
+import os
 import warnings
 from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 class Location(NamedTuple):
@@ -27,8 +30,26 @@ def warn_at(location: Location, message: str) -> None:
     warnings.warn_explicit(message, UserWarning, location.file, location.line)
 
 
+def _is_plumbing(file: str) -> bool:
+    return f"{os.sep}IPython{os.sep}" in file or os.path.dirname(file) == os.path.dirname(os.__file__)
+
+
 class CoopmatError(Exception):
     """The base of every error that coopmat raises."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython and Jupyter show: the user's frames, and none of ours."""
+        import traceback
+
+        # A failure in a kernel's own Python has the frames that lead on from the launch.
+        errors = (self, self.__cause__) if self.__cause__ and isinstance(self, LocatedError) else (self,)
+        lines = [
+            f'  File "{frame.filename}", line {frame.lineno}, in {frame.name}\n    {frame.line}'
+            for error in errors
+            for frame in traceback.extract_tb(error.__traceback__)
+            if not frame.filename.startswith(_PACKAGE) and not _is_plumbing(frame.filename)
+        ]
+        return ["Traceback (most recent call last):", *lines, f"{type(self).__name__}: {self}"]
 
 
 class UnavailableError(CoopmatError):

@@ -1,5 +1,9 @@
 """A mistake in a kernel is reported at compile time, at the user's line."""
 
+import math
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from language.kit import refused
@@ -276,9 +280,64 @@ def failing_helper(a, n):
 # ---- Run-time values where Python needs a constant
 
 
-@mistake("needs a constant")
+@mistake(r"needs a constant.*annotate it as `n: coopmat.Const\[int\]`")
 def run_time_size(a, n):
-    cm.shared((n, 4), cm.float32)  # here
+    cm.shared((n * 2, 4), cm.float32)  # here
+
+
+@mistake(r"comes from `a.shape\[1\]`.*coopmat.Const")
+def size_of_an_argument(a, n):
+    cm.shared(a.shape[1], cm.float32)  # here
+
+
+@mistake("`math.exp` needs a constant.*Use `coopmat.exp`")
+def pythons_math(a, n):
+    math.exp(a[0, 0])  # here
+
+
+@mistake(r"`math.sqrt` needs a constant.*Use `coopmat.sqrt`.*`n: coopmat.Const\[int\]`")
+def pythons_math_on_an_argument(a, n):
+    math.sqrt(n)  # here
+
+
+@mistake("`numpy.maximum` needs a constant.*Use `coopmat.maximum`")
+def numpys_math(a, n):
+    np.maximum(0, a[0, 0])  # here
+
+
+@mistake(r"`numpy.clip` needs a constant.*min\(max")
+def numpys_clip(a, n):
+    np.clip(a[0, 0], 0, 1)  # here
+
+
+@mistake("`sorted`")
+def sorting(a, n):
+    sorted([n, 2])  # here
+
+
+@mistake("`size` cannot branch on it, since Python calls it for you")
+def branching_property(a, n):
+    class Box:
+        @property
+        def size(self):
+            return n if n > 0 else 0  # here
+
+    return Box().size
+
+
+@mistake("A generator cannot branch")
+def branching_generator(a, n):
+    def positives():
+        if n > 0:  # here
+            yield n
+
+    list(positives())
+
+
+@mistake("only a `for` statement can take it.*`enumerate`")
+def enumerating_a_run_time_range(a, n):
+    for _ in enumerate(range(n)):  # here
+        pass
 
 
 @mistake("needs a constant")
@@ -287,7 +346,7 @@ def run_time_unroll(a, n):
         pass
 
 
-@mistake("needs a constant")
+@mistake("needs a constant.*variable of a `range` loop.*coopmat.unroll")
 def run_time_list_index(a, n):
     for i in range(2):
         a[i, 0] = [1, 2][i]  # here
@@ -313,7 +372,7 @@ def numpy_table(a, n):
     np.arange(4)[n]  # here
 
 
-@mistake("needs a constant")
+@mistake("a comprehension's `if` needs a constant")
 def run_time_filter(a, n):
     return [each for each in (1, 2) if each < n]  # here
 
@@ -494,3 +553,42 @@ def test_the_language_is_refused_outside_a_kernel():
 def test_a_kernel_returns_nothing():
     with pytest.raises(cm.CompileError, match="returns nothing"):
         cm.kernel(lambda: 1).launch(grid=1, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "message"),
+    [
+        (np.tanh, "Use `coopmat.tanh`"),
+        (math.erf, "Use `coopmat.erf`"),
+        (lambda: 0, "takes 0"),
+        (lambda y: (y, y), "one number"),
+    ],
+)
+def test_a_mistaken_epilogue_is_named_at_the_call(epilogue, message):
+    def call():
+        cm.matmul(np.ones((1, 1)), np.ones((1, 1)), epilogue=epilogue, strategy="naive", device="sim:sm_80")  # here
+
+    with refused(message, call):
+        call()
+
+
+CELL = """
+import numpy as np, coopmat as cm
+def helper(x):
+    return x + [1][2]
+@cm.kernel
+def fill(out):
+    if out[0] > 0:
+        out[0] = helper(out[1])
+fill.launch(np.zeros(2), grid=1, device="sim:sm_80")
+"""
+
+
+def test_ipython_shows_only_the_users_frames(tmp_path):
+    pytest.importorskip("IPython")
+    program = f"from IPython import InteractiveShell; InteractiveShell.instance(ipython_dir={str(tmp_path)!r})"
+    shown = subprocess.run(
+        [sys.executable, "-c", f"{program}.run_cell({CELL!r})"], capture_output=True, text=True
+    ).stdout
+    frames = [line.rpartition(" ")[2] for line in shown.splitlines() if line.startswith("  File")]
+    assert frames == ["<module>", "fill", "helper"] and "IndexError" in shown and len(shown.splitlines()) < 12

@@ -71,3 +71,61 @@ def test_code_with_no_source_is_told_what_it_cannot_do(body, message):
     with pytest.raises(cm.CompileError, match=message) as caught:
         typed_at_a_prompt(body)
     assert caught.value.location.file == "<stdin>"
+
+
+ANNOTATED = """
+from __future__ import annotations
+import typing
+import coopmat as cm
+from coopmat import Const as Fixed, int64 as long
+
+Index, Size = cm.int64, cm.Const[int]
+
+class Types:
+    Index = cm.int64
+
+def make():
+    Local = cm.int64
+
+    @cm.kernel
+    def scale(out: cm.View, n: {}, size: {}):
+        out[0] = n * 2**24 + len([0] * size)
+
+    return scale
+
+scale = make()
+Later = cm.int64
+"""
+
+
+def annotated(number, constant):
+    exec(ANNOTATED.format(number, constant), scope := {})
+    scope["scale"].launch(out := np.zeros(1, np.int64), 200, 0, grid=1, workgroup=1, device="sim:sm_80")
+    return out[0]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "annotations",
+    [
+        ("Index", "Size"),
+        ("long", "Fixed[int]"),
+        ("Types.Index", "Fixed[Undefined]"),
+        ("Local", "'Size'"),
+        ("Later", "absent.Const[int]"),
+        ("None | Index", "typing.Annotated[Size, 'rows']"),
+    ],
+)
+def test_an_annotation_that_is_text_means_what_it_names(annotations):
+    assert annotated(*annotations) == 3355443200
+
+
+def test_an_annotation_that_names_nothing_is_warned_of():
+    with pytest.warns(UserWarning, match="`n: Undefined` in `scale` is ignored"):
+        annotated("Undefined", "Size")
+
+
+def test_code_with_no_source_is_told_of_our_math():
+    for call in ("math.exp(i)", "np.exp(i)"):
+        with pytest.raises(cm.CompileError, match=r"use `coopmat\.exp`"):
+            typed_at_a_prompt(f"    import math, numpy as np\n    out[i] = {call}")

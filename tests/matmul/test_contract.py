@@ -218,3 +218,60 @@ def test_a_result_too_large_for_memory_is_refused(device):
     column = np.broadcast_to(np.float32(1), (2**23, 1))
     with pytest.raises((cm.DeviceError, cm.UnavailableError)):
         cm.matmul(column, column.T, device=device)
+
+
+def test_a_numpy_vector_times_a_vector_is_a_scalar():
+    x = np.float32([1, 2, 3])
+    for product in (cm.matmul, cm.plan(x, x)):
+        for _ in range(3):
+            assert type(result := product(x, x)) is np.float32 and result == 14
+            assert product(x, x, out=(out := np.zeros((), "f4"))) is out and out == 14
+
+
+def bytes_times(dtype, c=None, **options):
+    a = np.full((1, 4), 100, dtype)
+    return cm.matmul(a, a.T, c, strategy="naive", device="sim:sm_80", **options).item()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "result", "message"),
+    [
+        ("i1", {"epilogue": lambda y: y * 6e-5}, 2, "epilogue gives a float.*out_dtype"),
+        ("i1", {"epilogue": lambda y, x: y * x, "epilogue_args": (np.float16([0.5]),)}, 20000, "gives a float"),
+        ("i2", {"epilogue": lambda y: y / 3}, 13333, "gives a float"),
+        ("i1", {"c": np.float32([0.5])}, 40000, "`c` is a float.*out_dtype"),
+        ("u1", {"epilogue": lambda y: y - 40001}, 2**32 - 1, "subtracts in u32.*astype"),
+        ("u1", {"epilogue": lambda y, z: y - z, "epilogue_args": (np.uint16([40001]),)}, 2**32 - 1, "subtracts in u32"),
+        ("u1", {"epilogue": lambda y: (y - 40001) > 0, "out_dtype": "f32"}, 1, "subtracts in u32"),
+        ("u1", {"alpha": -1}, 2**32 - 40000, "wraps below zero.*out_dtype"),
+        ("u1", {"c": np.int32([-40001])}, 2**32 - 1, "wraps below zero.*out_dtype"),
+    ],
+)
+def test_an_integer_product_warns_before_it_truncates_or_wraps(dtype, options, result, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert bytes_times(dtype, **options) == result
+    assert [each.filename for each in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("dtype", "options", "result"),
+    [
+        ("i1", {"epilogue": lambda y: y * 0.25, "out_dtype": "f32"}, 10000),
+        ("i1", {"epilogue": lambda y: y * 6e-5, "out_dtype": "i8"}, 2),
+        ("i1", {"epilogue": lambda y: cm.relu(y - 40001) + (y * 0.5).astype(cm.int32)}, 20000),
+        ("i1", {"c": np.int32([-40001])}, -1),
+        ("u1", {"epilogue": lambda y: y - 40001, "out_dtype": "i32"}, -1),
+        ("u1", {"epilogue": lambda y: y - 40001, "out_dtype": "u32"}, 2**32 - 1),
+        ("u1", {"epilogue": lambda y: y.astype(cm.int32) - 40001, "out_dtype": "f32"}, -1),
+        ("u1", {"epilogue": lambda y: max(y, 50000) - 50000 + y // 3}, 13333),
+    ],
+)
+def test_one_that_does_as_it_is_asked_does_not(dtype, options, result):
+    assert bytes_times(dtype, **options) == result
+
+
+def test_the_oracle_refuses_a_tolerance_that_zeros_would_pass():
+    a, x = random((37, 301), "f16"), random((301,), "f16")
+    with pytest.raises(AssertionError, match="would pass zeros"):
+        assert_product((a @ x), a, x, total="f16")

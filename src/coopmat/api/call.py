@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from coopmat import runtime
+from coopmat.api import integers
 from coopmat.api.arguments import Arguments, check_shapes
 from coopmat.api.array import Array, BaseArray
 from coopmat.api.creation import contiguous
@@ -83,6 +84,12 @@ class Call:
         if is_number(inputs.get("c")):
             inputs["c"] = (float if self.precision.epilogue.is_float else int)(inputs["c"])
         self._scalar_types = self._type_scalars(inputs, planned)
+        if self.precision.sum.is_integer and planned is None:
+            scalars = iter(self._scalar_types)
+            types = [tensors[name].dtype if name in tensors else next(scalars) for name in list(inputs)[2:]]
+            numbers = [alpha, beta, *filter(is_number, [inputs.get("c")])]
+            is_typed = arguments.out is not None or arguments.out_dtype is not None
+            integers.check(self.precision, self.epilogue, types, numbers, self.target, is_typed=is_typed)
 
         self._framework: Framework = OURS
         self._like: Any = None

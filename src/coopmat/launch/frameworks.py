@@ -107,10 +107,15 @@ class _NumPy(Framework):
     def sketch(self, array: Any) -> Sketch:
         address = array.ctypes.data
         layout = type(array), array.shape, array.strides, array.dtype, address % BUFFER_ALIGNMENT, array.flags.writeable
-        return layout, address
+        return (layout if array.ndim > 1 else (layout, array.dtype.num)), address
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, like: Any) -> Callable[[], Any]:
-        return functools.partial(np.empty, shape, dtype.numpy)
+        # `long` and `long long` are equal types, whose scalars are of different classes.
+        own = getattr(like, "dtype", None)
+        return functools.partial(np.empty, shape, own if own is not None and own == dtype.numpy else dtype.numpy)
+
+    def finish(self, result: Any, like: Any) -> Any:
+        return result if result.ndim else result[()]
 
 
 class _Torch(Framework):

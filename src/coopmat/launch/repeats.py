@@ -15,7 +15,7 @@ import numpy as np
 from coopmat.cache import Bounded
 from coopmat.dtypes import DType
 from coopmat.launch.arrays import Sketch
-from coopmat.launch.frameworks import OURS, Framework, Recognizer, framework_of
+from coopmat.launch.frameworks import NUMPY, OURS, Framework, Recognizer, framework_of
 from coopmat.launch.placement import Placement
 from coopmat.quant.tensor import Matrix, planes_of
 from coopmat.runtime import Device, Memory, Routine
@@ -128,6 +128,7 @@ class Repeat:
         adopted = (framework.adopt(items[position]) for position, framework in self.arrays)
         self._offsets = [plane.offset for each in adopted for plane in planes_of(each)] + [0] * (result is not None)
         self._framework: Framework | None = None
+        self._gives_scalar = result is not None and result.framework is NUMPY and not result.shape
         if result is not None:
             self._framework, self._allocate = result.framework, result.allocator(self._device)
 
@@ -156,7 +157,7 @@ class Repeat:
             for position, note_write in self._written:
                 note_write(items[position])
             routine.run(memories, stream)
-            return result
+            return result[()] if self._gives_scalar else result
         scratch = device._borrow(routine.scratch_bytes, stream) if routine.scratch_bytes else None
         scratch_address = scratch.address if scratch else 0
         launches = _launches.get(key := (self, stream, scratch_address, *places))
@@ -172,7 +173,7 @@ class Repeat:
             launch()
         if scratch:
             device._hand_back(scratch)
-        return result
+        return result[()] if self._gives_scalar else result
 
     def _adopt(self, items: Sequence[Any], result: Any) -> list[Memory] | None:
         tensors: list[Matrix] = [framework.adopt(items[position]) for position, framework in self.arrays]

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 import traceback
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
+
+import numpy as np
 
 from coopmat import lang
 from coopmat.errors import CompileError, CoopmatError, LocatedError, Location, TargetLimitError, UnavailableError
@@ -47,8 +50,9 @@ def on_host(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     def call(*arguments: Any, **keywords: Any) -> Any:
         try:
             return function(*arguments, **keywords)
-        except (AttributeError, NotConstantError, TypeError, ValueError) as error:
-            if not any(isinstance(each, Traced) for each in (*arguments, *keywords.values())):
+        except (AttributeError, CompileError, TypeError, ValueError) as error:
+            called_back = any(is_users(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__))
+            if called_back or not any(isinstance(each, Traced) for each in (*arguments, *keywords.values())):
                 raise
             ours = _equivalent(name.rpartition(".")[2].lower())
             use = f"Use `{ours}`, one of" if ours and "." in ours else f"Write `{ours}`, or use" if ours else "Use"
@@ -104,7 +108,8 @@ def _explain(error: NotConstantError, code: CodeType) -> str:
     is_rewritten = ACTIVATION in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
     sourceless = not is_rewritten and not has_source(code.co_filename)
     if not error.is_condition:
-        hints = [_origin(error.subject), *_functions_named(code)[: not is_rewritten]]
+        functions = [] if is_rewritten else _functions_named(code)
+        hints = [*functions, _origin(error.subject, forgotten_only=bool(functions))]
         hints += ["with no source file, a run-time loop is `with coopmat.loop(...)`"] if sourceless else []
         return ". ".join([error.message, *(hint[0].upper() + hint[1:] for hint in hints if hint)])
     if is_rewritten:
@@ -126,7 +131,8 @@ def _functions_named(code: CodeType) -> list[str]:
     """For code whose calls are not seen as they are made."""
     if {"math", "np", "numpy", "torch"}.isdisjoint(code.co_names):
         return []
-    found = [f"`{ours}`" for name in code.co_names if (ours := _equivalent(name)) and name not in ("where", "loop")]
+    names = (name for name in code.co_names if hasattr(math, name) or isinstance(vars(np).get(name), np.ufunc))
+    found = [f"`{ours}`" for name in names if (ours := _equivalent(name))]
     return [f"for a run-time value, use {' or '.join(found)}"] if found else []
 
 

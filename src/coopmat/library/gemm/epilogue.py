@@ -93,16 +93,10 @@ class Output:
         return total if self.alpha is None else self._finish_lanes(total, *inputs)
 
     def _finish_lanes(self, total: Value, *inputs: Value) -> Value:
-        lanes = range(len(total))
-        if self.epilogue.function is None:
-            return self._scale(total, inputs)
-        # Lane by lane, so that the function may branch.
         scaled = self._scale(total, inputs)
-        arguments = [_widened(each, scaled) for each in inputs[self.epilogue.adds :]]
-        function = traced(self.epilogue.function)
-        results = [function(scaled[lane], *(each[lane % len(each)] for each in arguments)) for lane in lanes]
-        if not isinstance(results[0], Value | int | float) or (isinstance(results[0], Value) and len(results[0]) > 1):
-            raise CompileError(f"an epilogue must return one number, not {describe(results[0])}")
+        if self.epilogue.function is None:
+            return scaled
+        results = apply(self.epilogue, scaled, inputs[self.epilogue.adds :])
         return cm.vector([each if isinstance(each, Value) else cm.cast(each, self.view.dtype) for each in results])
 
     def _scale(self, total: Value, inputs: Sequence[Value]) -> Value:
@@ -113,6 +107,16 @@ class Output:
         addend = _widened(inputs[0], scaled) if inputs[0].dtype.is_float else inputs[0].astype(scaled.dtype)
         result: Value = cm.where(self.beta == 0, scaled, cm.fma(self.beta, addend, scaled))
         return result
+
+
+def apply(epilogue: Epilogue, total: Value, inputs: Sequence[Value]) -> list[Value | int | float]:
+    """The function's result for each lane, since it may branch."""
+    function, arguments = traced(epilogue.function), [_widened(each, total) for each in inputs]
+    lanes = cm.unroll(len(total))
+    results = [function(total[lane], *(each[lane % len(each)] for each in arguments)) for lane in lanes]
+    if not isinstance(results[0], Value | int | float) or (isinstance(results[0], Value) and len(results[0]) > 1):
+        raise CompileError(f"an epilogue must return one number, not {describe(results[0])}")
+    return results
 
 
 def _widened(value: Value, total: Value) -> Value:
