@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+from products import assert_has_teeth
 from quantized import random_quantized
 
 torch = pytest.importorskip("torch")
@@ -20,6 +21,7 @@ def assert_near(result, exact, terms=64):
     typical = exact.square().mean().sqrt().nan_to_num().item()
     total = torch.finfo(torch.promote_types(result.dtype, torch.float32))
     step = torch.finfo(result.dtype).eps + total.eps * terms**0.5
+    assert_has_teeth(exact.numpy(), step * (4 * typical + exact.abs().numpy()))
     torch.testing.assert_close(result.detach().double().cpu(), exact, rtol=step, atol=4 * step * typical)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import pytest
+from products import assert_has_teeth
 
 import coopmat as cm
 from coopmat.dtypes import as_dtype, integer
@@ -161,6 +162,8 @@ def describe(label, wrong, actual, expected, inputs=()):
 
 def check(actual, expected, label="the result", tolerance=0):
     expected = np.broadcast_to(expected, actual.shape)
+    if np.any(tolerance):
+        assert_has_teeth(wide(expected), tolerance)
     wrong = differences(actual, expected, tolerance)
     assert not wrong.any(), describe(label, wrong, actual, expected)
 

@@ -12,14 +12,39 @@ import coopmat as cm
 HELPERS = 2
 # Early returns leave changes in `items`, `box`, `table` and `typed`, so the caller looks at those too.
 PRELUDE = """
-class Box:
+import argparse
+
+TALLY, SETTINGS = {"count": 0}, argparse.Namespace(level=0)
+
+class Base:
+    marks = [0]
+
+    def step(self, value):
+        return value % 5
+
+class Box(Base):
     def __init__(self):
         self.value, self.digest = 3, 0
 
+    def step(self, value):
+        return super().step(value + 1) if value > 1 else value < 0 and super().step(-value)
+
+class Point:
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+def effect(value, last=[0]):
+    TALLY["count"] = (TALLY["count"] * 3 + last[0] + 1) % 101
+    Box.marks[0], SETTINGS.level, last[0] = SETTINGS.level, (Box.marks[0] + value) % 13, value
+    return value
+
 def main(x, y, typed=None, memory=None):
     items, box, table = [1, x, 2], Box(), {"key": y}
+    effect(0)
+    TALLY["count"] = SETTINGS.level = Base.marks[0] = 0
     result = function_2(x, y, items, box, table, typed, memory)
-    return [*result, *items, box.value, table["key"], box.digest]
+    effects = (TALLY["count"] * 13 + SETTINGS.level) * 13 + Base.marks[0]
+    return [*result, *items, box.value, table["key"], box.digest + effects]
 
 def noted(box, value):
     # So that no wrong value is overwritten unseen.
@@ -31,7 +56,7 @@ def tidy(x):
     return cm.rint((x - cm.floor(x * 0.015625) * 64 - 32) * 8) * 0.125
 """
 PLACES = ("a", "b", "c", "items[0]", "items[2]", "box.value", 'table["key"]', "own[0]", "own[1]")
-READ_ONLY = ("x", "y", "pair[0]", "pair[1][0]", "row[0]", "row[1]", "items[1]")
+READ_ONLY = ("x", "y", "pair[0]", "pair[1][0]", "row[0]", "row[1]", "items[1]", "point.x", "point.y")
 # These hold the same in every thread of a workgroup.
 COMMON = ("u0", "u1", "cm.workgroup_id()")
 INTEGERS = (cm.int8, cm.uint8, cm.int16, cm.uint16, cm.int32, cm.int32, cm.uint32, cm.uint32)
@@ -214,6 +239,23 @@ class Writer:
             lambda: f"{first} if {self.condition()} else {second}",
             lambda: f"{choice(['min', 'max'])}({first}, {second})",
             lambda: f"({first} {choice(['and', 'or'])} {second})",
+            lambda: f"{self.observed(first)} + 0",
+        )
+
+    def observed(self, text):
+        """A call that shows whether it ran. What differs between threads stays out of what they must agree on."""
+        return self.random.choice([f"effect({text})", f"box.step({text})"]) if "x" in self.names else text
+
+    def idiom(self):
+        first, second, third, choice = self.atom(), self.atom(), self.atom(), self.random.choice
+        relation = choice(["<", "<=", "==", "!=", ">"])
+        container = choice(["(1, 3)", f"[{second}, 0]", "{-2, 5}", "range(-1, 6, 2)", f"range({second}, 4)"])
+        return self.pick(
+            lambda: f"{first} {choice(['in', 'not in'])} {container}",
+            lambda: f"({first} % 2, {second}) {relation} (1, {third})",
+            lambda: f"({first} > {second}) {choice(['is', 'is not'])} {choice(['True', 'False', f'({third} > 1)'])}",
+            lambda: f"{choice(['any', 'all'])}({self.observed('each')} {relation} 1 for each in ({first}, {second}))",
+            lambda: f"0 {relation} {first} < {self.observed(second)}",
         )
 
     def condition(self):
@@ -225,6 +267,8 @@ class Writer:
             lambda: f"{unknown} > {choice('024')}",
             lambda: f"-2 < {first} <= {second}",
             lambda: f"not {first} % 2",
+            self.idiom,
+            self.idiom,
             lambda: f"({self.condition()} {choice(['and', 'or'])} {first} > {second})",
         )
 
@@ -241,6 +285,8 @@ class Writer:
             f"{place}, {other} = {other}, {place}",
             f"pair = (pair[1][0], ({self.expression()}, None))",
             f"row = [row[1], {self.expression()}]",
+            f"point = Point(point.y, {self.expression()})",
+            f"assert -999 < {self.atom()} < 999",
         ]
         if self.function:
             callee = f"function_{self.random.randrange(self.function)}"
@@ -302,6 +348,20 @@ class Writer:
             lines += inside.nested(header) if self.random.random() < 0.35 else []
         return lines
 
+    def match(self):
+        (outside, inside), choice, name = self.sides(), self.random.choice, f"m{self.depth}"
+        capturing = replace(inside, names=(*self.names, name, name))
+        lines = []
+        for _ in range(self.random.randint(1, 3)):
+            pattern = f"({choice(['True', 'False', '_'])}, {choice(['0', '1 | 2', '_'])})"
+            guard = choice(["", f" if {name} > {outside.atom()}"])
+            lines += self.pick(
+                lambda: inside.nested(f"case {pattern}:"),  # noqa: B023
+                lambda: capturing.nested(f"case [True, {name}] | [_, 1 as {name}]{guard}:"),  # noqa: B023
+            )
+        subject = f"(bool({outside.condition()}), {outside.atom()} % 3)"
+        return [f"match {subject}:", *(f"    {line}" for line in lines)]
+
     def loop(self):
         (outside, inside), name = self.sides(), f"i{self.depth}"
         jumps = tuple(each for each in inside.jumps if each == "return") + ("break", "continue") * 2
@@ -311,6 +371,7 @@ class Writer:
         limit = f"{name} += 1", f"if {name} > 3: break"
         return self.pick(
             lambda: inside.nested(f"for {name} in range({bounds}):"),
+            lambda: inside.nested(f"for {name} in reversed(range({bounds})):"),
             lambda: inside.nested(f"for {name} in (2, {outside.atom()}):"),
             lambda: [f"{name} = 0", *inside.nested(f"while {test}:", *limit)],
         )
@@ -320,16 +381,21 @@ class Writer:
             return [f"u{self.random.randrange(2)} = {self.agreed().expression()}"]
 
         nesting = max(0, 2 - self.depth + self.function // 2 - (self.types is not None))
-        makers = [self.simple] * 3 + [self.guarded_jump] + [self.branch, self.loop] * nesting
+        makers = (
+            [self.simple] * 3
+            + [self.guarded_jump]
+            + [self.random.choice([self.branch, self.branch, self.match]), self.loop] * nesting
+        )
         makers += [self.typed] * 4 * (self.types is not None) + [agree, self.exchange, self.exchange] * self.together
         count = self.random.randint(4, 6) if self.together and not self.depth else self.random.randint(1, 3)
         lines = [line for _ in range(count) for line in self.pick(*makers)]
         return lines + (self.jump() if self.depth and self.random.random() < 0.15 else [])
 
     def definition(self):
-        start = ["a, b, c, own = x, 1, y, [0, y]", "pair, row = (2, (x, None)), [4, 7]"]
+        start = ["a, b, c, own = x, 1, y, [0, y]", "pair, row, point = (2, (x, None)), [4, 7], Point(y, 1)"]
         start += ["u0, u1 = memory.seed, 3", *self.typed(), *self.exchange(), *self.typed()] if self.together else []
-        end = "own[1] = (a + 3 * b + 5 * c + 7 * pair[0] + pair[1][0] + row[0] - row[1] + own[1]) % 29", "return own"
+        mixed = "own[1] = (a + 3 * b + 5 * c + 7 * pair[0] + pair[1][0] + row[0] - row[1] + own[1]) % 29"
+        end = mixed, "own[0] = (own[0] + point.x - 2 * point.y) % 31", "return own"
         body = (*start, *self.block(), *end)
         return "\n    ".join([f"def function_{self.function}(x, y, items, box, table, typed, memory):", *body])
 

@@ -10,9 +10,11 @@ KERNELS = ["matvec/naive", "matvec/subgroup", "matvec/workgroup_shared", "matvec
 
 
 def operands(dtype, m=37, k=301):
-    """Bytes are small enough that f16 holds every sum exactly."""
-    a, x = random((m, k), dtype), random((k,), dtype)
-    return (a % 3, x % 3) if dtype == "u8" else (a, x)
+    """Bytes and halves are such small whole numbers that f16 holds every sum exactly, in any order."""
+    if dtype == "f32":
+        return random((m, k), dtype), random((k,), dtype)
+    a, x = random((m, k), "u8") % 3, random((k,), "u8") % 3
+    return (a, x) if dtype == "u8" else (a.astype("f2") * 2 - 1, x.astype("f2") - 2)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -24,7 +26,7 @@ def test_each_kernel_storage_and_sum(device, name, storage, total):
     blocked = (KERNELS.index(name) + len(storage + total)) % 2
     matrix = cm.prepare(a, device=device, layout="block4x4") if blocked else Framed(device, a).array
     result = cm.matmul(matrix, Framed(device, x[None]).array[0], acc_dtype=total, strategy=name)
-    assert_product(result.numpy(), a, x, total=total)
+    assert_product(result.numpy(), a, x)
 
 
 @pytest.mark.parametrize("name", KERNELS)

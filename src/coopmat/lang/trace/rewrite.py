@@ -150,6 +150,12 @@ def _assign(name: str, value: ast.expr) -> ast.stmt:
     return ast.Assign([_name(name, ast.Store())], value)
 
 
+def _forget(statements: list[ast.stmt]) -> ast.stmt:
+    """Clears their temporaries. The blocks around them do not know of these, and would keep their stale values."""
+    names = (name for name in _assigned(statements) if name.startswith(ACTIVATION))
+    return ast.Assign([_name(name, ast.Store()) for name in names], ast.Constant(None))
+
+
 def _terms(node: ast.expr) -> Iterator[ast.expr]:
     if isinstance(node, ast.BinOp) and isinstance(node.op, _GROWING):
         yield from (*_terms(node.left), *_terms(node.right))
@@ -202,7 +208,9 @@ class _Rewriter(ast.NodeTransformer):
         chain: list[ast.stmt] = []
         for case in reversed(node.cases):
             chain = self.case(case, subject, chain)
-        return self.block([_at(node, _assign(subject, node.subject)), *chain])
+        statements = [_at(node, _assign(subject, node.subject)), *chain]
+        forget = _forget(statements)
+        return [*self.block(statements), forget]
 
     def case(self, node: ast.match_case, subject: str, otherwise: list[ast.stmt]) -> list[ast.stmt]:
         outcome, taken = next(self.temporaries), next(self.temporaries)
@@ -255,7 +263,7 @@ class _Rewriter(ast.NodeTransformer):
         current.ctx = ast.Load()
         steps += [ast.Assign([_name(before, ast.Store()), _name(after, ast.Store())], current)]
         steps += [ast.AugAssign(ast.Name(after, ast.Store()), node.op, node.value)]
-        return [*steps, ast.Assign([target], _call("accumulated", _name(before), _name(after), name))]
+        return [*steps, ast.Assign([target], _call("accumulated", _name(before), _name(after), name)), _forget(steps)]
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         node.iter = self.visit(node.iter)
