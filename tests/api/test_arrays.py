@@ -139,3 +139,25 @@ def test_a_cache_in_memory_forgets_the_least_recent():
     for key in "abac":
         recent.get(key, key.upper)
     assert [recent.find(key) for key in "abc"] == ["A", None, "C"]
+
+
+@pytest.mark.parametrize("key", [(), np.s_[:, 1:3], np.s_[::-1, :, ::2], np.s_[1, :, 3], np.s_[:0]], ids=str)
+def test_reshape_shares_memory_just_where_numpy_does(device, key):
+    data = np.arange(48, dtype=np.int32).reshape(2, 4, 6)
+    whole = cm.asarray(data.copy(), device=device)
+    for shape in [(-1,), (2, -1), (1, -1, 2)] if data[key].size else [(0, 5)]:
+        ours, theirs = whole[key].reshape(*shape), data[key].reshape(shape)
+        np.testing.assert_array_equal(ours.numpy(), theirs, strict=True)
+        ours[...], theirs[...] = -theirs, -theirs
+        np.testing.assert_array_equal(whole.numpy(), data)
+
+
+def test_astype_copies_and_converts_as_a_kernel_does(device):
+    array = cm.asarray(np.float32([[1.9, -300], [np.nan, 7]]), device=device).mT
+    same = array.astype("f32")
+    np.testing.assert_array_equal(array.astype(cm.int8).numpy(), np.int8([[1, 0], [-128, 7]]), strict=True)
+    array[...] = 0
+    assert same.numpy()[1, 0] == -300 and same.reshape((4,)).shape == (4,)
+    for shape, error in (((3,), ValueError), ((-1, -1), ValueError), ((2.0, 2), TypeError)):
+        with pytest.raises(error, match=r"shape \(2, 2\) cannot take"):
+            array.reshape(*shape)

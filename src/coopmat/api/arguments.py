@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from coopmat.api.creation import check_writable
+from coopmat.api.filling import check_writable
 from coopmat.dtypes import DType, Number, as_dtype, float32
 from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.launch.frameworks import as_array, framework_of

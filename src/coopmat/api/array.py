@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coopmat.dtypes import DType
+from coopmat import runtime
+from coopmat.api.filling import assign
+from coopmat.api.products import matmul
+from coopmat.dtypes import DType, as_dtype
 from coopmat.errors import OperandIndexError, OperandTypeError, OperandValueError
 from coopmat.launch import dlpack
 from coopmat.launch.arrays import DeviceArray
+from coopmat.launch.spec import as_array_dtype
 from coopmat.runtime import Device, Tensor, transfer
 
 
@@ -22,8 +26,10 @@ class BaseArray(DeviceArray, ABC):
 
     __array_ufunc__ = None
 
-    # `api.products` sets this, since it imports this module.
-    _multiply: Callable[..., Any]
+    @staticmethod
+    def _plain(tensor: Tensor, device: Device) -> Array:
+        """The kind of array that a product of these gives."""
+        return Array(tensor, device)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,10 +65,10 @@ class BaseArray(DeviceArray, ABC):
         return self.shape[0]
 
     def __matmul__(self, other: Any) -> Any:
-        return BaseArray._multiply(self, other)
+        return matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return BaseArray._multiply(other, self)
+        return matmul(other, self)
 
     def __bool__(self) -> NoReturn:
         raise OperandTypeError("an array has no truth value; look at its `numpy()`")
@@ -108,10 +114,6 @@ class Array(BaseArray):
 
     _tensor: Tensor
 
-    # `api.creation` sets these, since it imports this module.
-    _assign: Callable[[Array, Any], None]
-    _upload: Callable[..., Array]
-
     def __repr__(self) -> str:
         return f"<coopmat.Array {self.dtype}{list(self.shape)} on {self.device}>"
 
@@ -128,14 +130,39 @@ class Array(BaseArray):
         return Array(tensor._replace(offset=offset, shape=tuple(shape), strides=tuple(strides)), self._device)
 
     def __setitem__(self, key: Any, data: Any) -> None:
-        Array._assign(self[key], data)
+        assign(self[key], data)
 
     def __imatmul__(self, other: Any) -> Any:
-        return BaseArray._multiply(self, other, out=self)
+        return matmul(self, other, out=self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles carry the elements, and come back on the device of the same name."""
         return _restore, (self.numpy(), self.device.name)
+
+    def reshape(self, *shape: int | Sequence[int]) -> Array:
+        """The same elements, in row-major order, with these sizes, of which one may be -1.
+
+        As in NumPy, it shares the array's memory if strides can say so, and is otherwise a copy.
+        """
+        tensor, sizes = self._tensor, shape[0] if len(shape) == 1 else shape
+        # NumPy works the strides out, on an array of bytes that is never read.
+        stand_in = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), tensor.shape, tensor.strides)
+        try:
+            wanted = np.broadcast_to(np.uint8(), tensor.shape).reshape(sizes).shape  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            kind = OperandTypeError if isinstance(error, TypeError) else OperandValueError
+            raise kind(f"an array of shape {self.shape} cannot take the shape {sizes}") from None
+        try:
+            strides = stand_in.reshape(wanted, copy=False).strides
+        except ValueError:
+            return self.astype(self.dtype).reshape(wanted)
+        return Array(tensor._replace(shape=wanted, strides=strides), self._device)
+
+    def astype(self, dtype: object) -> Array:
+        """A row-major copy on the same device, converted as a kernel would."""
+        result = Array(self._device._empty(self.shape, as_array_dtype(dtype)), self._device)
+        assign(result, self)
+        return result
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host, made once all work on the array has finished."""
@@ -169,4 +196,8 @@ class Array(BaseArray):
 
 
 def _restore(data: NDArray[Any], device: str) -> Array:
-    return Array._upload(data, device=device)
+    chosen = runtime.device(device)
+    array = Array(chosen._empty(data.shape, as_dtype(data.dtype)), chosen)
+    if data.size:
+        chosen._upload(array._tensor.memory, np.ascontiguousarray(data).reshape(-1).view(np.uint8), 0)
+    return array

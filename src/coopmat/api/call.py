@@ -8,12 +8,10 @@ from typing import Any
 from coopmat import runtime
 from coopmat.api import integers
 from coopmat.api.arguments import Arguments, check_shapes
-from coopmat.api.array import Array, BaseArray
-from coopmat.api.creation import contiguous
-from coopmat.api.quantized import QuantArray
 from coopmat.dtypes import DType, float32, float64
 from coopmat.errors import OperandTypeError
 from coopmat.lang.trace.fingerprint import fingerprint
+from coopmat.launch.arrays import DeviceArray
 from coopmat.launch.frameworks import NUMPY, OURS, Framework, framework_of
 from coopmat.launch.numbers import as_number, is_number, number_type
 from coopmat.launch.placement import Placement
@@ -22,7 +20,7 @@ from coopmat.launch.spec import Spec
 from coopmat.library.copy import copy
 from coopmat.library.gemm.epilogue import Epilogue
 from coopmat.library.gemm.problem import Problem, normalize
-from coopmat.quant.tensor import Matrix, planes_of
+from coopmat.quant.tensor import Matrix, is_quantized, planes_of
 from coopmat.runtime import Argument, Device, Routine, Tensor, transfer
 from coopmat.targets import Target
 
@@ -41,10 +39,10 @@ def is_hazard(out: Tensor, inputs: Sequence[Matrix]) -> bool:
 
 def _stretches_packed_axis(operand: Any, other: Any) -> bool:
     """Whether broadcasting would repeat each of its codes, which no stride can do."""
-    if not isinstance(operand, QuantArray):
+    if not isinstance(operand, DeviceArray) or not is_quantized(operand._tensor):
         return False
-    axis = operand._tensor.encoding.axis - operand.ndim
-    return -len(other.shape) <= axis < -2 and operand.shape[axis] == 1 != other.shape[axis]
+    axis: int = operand._tensor.encoding.axis - len(operand._tensor.shape)
+    return bool(-len(other.shape) <= axis < -2 and operand._tensor.shape[axis] == 1 != other.shape[axis])
 
 
 def _is_safe(tensors: Sequence[Any]) -> bool:
@@ -72,7 +70,7 @@ class Call:
         inputs = arguments.inputs(reads_c=adds)
         repacked = [name for name, other in ("ab", "ba") if _stretches_packed_axis(inputs[name], inputs[other])]
         if target is None:  # an export's host binds the caller's own planes
-            inputs |= {name: contiguous(inputs[name]) for name in repacked}
+            inputs |= {name: inputs[name]._row_major() for name in repacked}
         arrays = {name: each for name, each in inputs.items() if not is_number(each)}
         tensors = self._place(arrays | ({} if arguments.out is None else {"out": arguments.out}), arguments, target)
         if self.is_abstract and not planning:
@@ -96,7 +94,7 @@ class Call:
         self._result, self._destination = arguments.out, tensors.pop("out", None)
         given = list(tensors.values())
         if self._result is None and self.device is not None and not planning:
-            self._make_result(self.device, [each for each in arrays.values() if not isinstance(each, BaseArray)])
+            self._make_result(self.device, [*arrays.values()])
         used = given if self.is_abstract else self.placement.bring(len(given))
         a, b, *extra_arrays = used[:2] + [each.broadcast_to(self.shape) for each in used[2:]]
         self._written = self._choose_output([a, b, *extra_arrays])
@@ -107,13 +105,15 @@ class Call:
         ]
         self.operands = normalize(a, b, self._written, alpha, beta, extras)
 
-    def _make_result(self, device: Device, foreign: Sequence[Any]) -> None:
+    def _make_result(self, device: Device, operands: Sequence[Any]) -> None:
         """Of the kind of the first operand that is not ours."""
-        if foreign:
+        if foreign := [each for each in operands if not isinstance(each, DeviceArray)]:
             self._framework, self._like = framework_of(foreign[0]) or NUMPY, foreign[0]
             self._result = self._framework.empty(self.shape, self.precision.result, self._like)
         else:
-            self._result = self._like = Array(device._empty(self.shape, self.precision.result, self.stream), device)
+            self._result = self._like = operands[0]._plain(
+                device._empty(self.shape, self.precision.result, self.stream), device
+            )
         self._destination = self._framework.adopt(self._result)
 
     def _place(self, arrays: dict[str, Any], arguments: Arguments, target: Target | None) -> dict[str, Tensor]:

@@ -11,7 +11,6 @@ from typing import Any
 from coopmat import debug
 from coopmat.api import export
 from coopmat.api.arguments import Arguments
-from coopmat.api.array import BaseArray
 from coopmat.api.call import Call
 from coopmat.cache import Recent
 from coopmat.dtypes import DType
@@ -277,6 +276,3 @@ def plan(
     if call.device is not None:
         pipeline.load(call.device)
     return Plan(pipeline, call, given, strategy)
-
-
-BaseArray._multiply = matmul

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from coopmat import runtime
 from coopmat.api.array import Array, BaseArray, resolve_key
+from coopmat.api.filling import converted, has_strides_of
 from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.launch.frameworks import as_array
 from coopmat.launch.placement import Placement
 from coopmat.launch.spec import as_shape
 from coopmat.library import repack as repacking
-from coopmat.library.copy import copy
 from coopmat.quant import packing, parts
 from coopmat.quant.parts import Parts
 from coopmat.quant.scheme import QuantScheme, as_scheme, scheme_of
@@ -61,10 +61,7 @@ class EncodedArray(BaseArray):
         return self
 
     def _decoded(self, dtype: Any) -> Array:
-        device = self._device
-        result = Array(device._empty(self.shape, dtype), device)
-        copy(self._tensor, result._tensor, device)
-        return result
+        return Array(converted(self._tensor, dtype, self._device), self._device)
 
 
 class BlockedArray(EncodedArray):
@@ -125,6 +122,16 @@ class QuantArray(EncodedArray):
         plain = replace(encoding, axis=self.ndim - 1 if packed else encoding.axis, order=())
         encoded = self._tensor if plain == encoding else repacking.repack(self._tensor, plain, self._device)
         return parts.take_apart(encoded, packed=packed)
+
+    def _row_major(self) -> QuantArray:
+        """Packed along its last axis, in the plain order and with no gaps; itself, if it is so already."""
+        encoding = replace(self._tensor.encoding, axis=self.ndim - 1, order=(), settled=False)
+        dense = Encoded.allocate(encoding, self.shape, lambda _: self._tensor.memory)
+        if encoding == self._tensor.encoding and all(
+            has_strides_of(*each) for each in zip(self._tensor.planes, dense.planes, strict=True)
+        ):
+            return self
+        return QuantArray(repacking.repack(self._tensor, encoding, self.device), self.device)
 
     def numpy(self) -> NDArray[np.float32]:
         """The weights as f32, by the reference decoder on the host."""

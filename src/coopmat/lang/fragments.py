@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from coopmat.dtypes import DType, as_dtype, bool_, int32
+from coopmat.dtypes import DType, bool_, int32
 from coopmat.errors import CompileError
 from coopmat.ir import Type, ops
 from coopmat.lang import opaque, transfers
@@ -21,103 +21,50 @@ from coopmat.lang.transfers import Registers
 from coopmat.lang.values import Index, Scalar, TwoFormed, Value, as_index, as_node, describe, unify
 from coopmat.lang.views import View
 from coopmat.lang.workgroup import subgroup_id, subgroup_size
-from coopmat.targets import Feature, LaneLayout, MmaConfig, Role
-from coopmat.targets.layouts import copies, spread
-
-_ROLE_NAMES = {"a": "A", "b": "B", "acc": "accumulator"}
-
-
-@functools.lru_cache(maxsize=1024)
-def _collapse(layout: LaneLayout, axes: frozenset[int]) -> LaneLayout:
-    """The layout after a reduction: lanes that differed along `axes` now hold copies."""
-    lanes = tuple(copies(digit.size) if digit.axis in axes else digit for digit in layout.lanes)
-    return LaneLayout(lanes, tuple(digit for digit in layout.elements if digit.axis not in axes))
+from coopmat.targets import Feature, LaneLayout, MmaConfig
+from coopmat.targets.layouts import collapse
+from coopmat.targets.mma import FragmentType as FragmentType
 
 
-@dataclass(frozen=True, repr=False)
-class FragmentType:
-    """One operand of a configuration: `mma.a`, `mma.b` or `mma.acc`."""
+class Maker:
+    """What the methods of a `FragmentType` do while a kernel is traced. They are described there."""
 
-    config: MmaConfig
-    role: Role
-    dtype: DType
-    _collapsed: frozenset[int] = frozenset()
+    def subgroup_size(self) -> int:
+        return subgroup_size()
 
-    def __repr__(self) -> str:
-        rows, columns = self.shape
-        return f"{rows}×{columns} {self.dtype} {_ROLE_NAMES[self.role]} fragment of {self.config}"
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        rows, columns = self.config._shape_of(self.role)
-        return 1 if 0 in self._collapsed else rows, 1 if 1 in self._collapsed else columns
-
-    @property
-    def length(self) -> int:
-        """How many elements each lane holds."""
-        return self._layout.length
-
-    @property
-    def layout(self) -> LaneLayout:
-        """Which lane holds which element. `cmma` fragments do not tell, so that kernels stay portable."""
-        if self.config.kind == "cmma":
-            raise CompileError("a cmma fragment's layout is opaque; use `fragment.map`, or a kind='mma' configuration")
-        return self._layout
-
-    def astype(self, dtype: object) -> FragmentType:
-        """The same layout with other elements, as for an accumulator's bias or a mask."""
-        return replace(self, dtype=as_dtype(dtype))
-
-    def reduced(self, axis: int) -> FragmentType:
-        """The type of a sum along `axis`: one row or column, which broadcasts against whole fragments."""
-        if operator.index(axis) not in (0, 1, -1, -2):
-            raise CompileError(f"a fragment has axes 0 and 1, not {axis}")
-        return replace(self, _collapsed=self._collapsed | {axis % 2})
-
-    def coordinates(self, element: int) -> tuple[Index, Index]:
-        """The row and column of one of this lane's elements."""
-        (row, column), (down, across) = transfers.lane_origin(self.layout), self.layout.offsets[element]
+    def coordinates(self, type: FragmentType, element: int) -> tuple[Index, Index]:
+        (row, column), (down, across) = transfers.lane_origin(type.layout), type.layout.offsets[element]
         return row + down, column + across
 
-    def fill(self, value: Scalar) -> Fragment:
-        """A fragment whose every element is `value`, which must be the same in every lane."""
-        self._check()
-        element = Value(as_node(value, Type(self.dtype)))
-        if self._opaque is not None:
-            return Fragment(self, True, (Value(builder().emit(ops.MatrixFill(self._opaque, element._node))),))
+    def fill(self, type: FragmentType, value: Scalar) -> Fragment:
+        check_type(type)
+        element = Value(as_node(value, Type(type.dtype)))
+        if _opaque_type(type) is not None:
+            return Fragment(type, True, (Value(builder().emit(ops.MatrixFill(_opaque_type(type), element._node))),))
         _check_uniform(element, "a fragment's every element")
-        return self._of([element] * self.length)
+        return of_elements(type, [element] * type.length)
 
-    def load(self, view: View, row: Index = 0, column: Index = 0, *, checked: bool = True) -> Fragment:
-        """The tile of a matrix at this corner, converted. Pass `view.mT` for column-major data.
-
-        Elements past an edge read zero, unless `checked=False` promises that there are none.
-        """
-        self._check()
+    def load(self, type: FragmentType, view: View, row: Index, column: Index, checked: bool) -> Fragment:
+        check_type(type)
         corner = _corner(view, row, column)
-        if self._opaque is not None:
-            return Fragment(self, True, (opaque.read(self._opaque, self._layout, view, corner, checked),))
-        registers = transfers.read(self._layout, view, corner, checked)
-        return Fragment(self, False, tuple(register.astype(self.dtype) for register in registers))
+        if _opaque_type(type) is not None:
+            return Fragment(type, True, (opaque.read(_opaque_type(type), type._layout, view, corner, checked),))
+        registers = transfers.read(type._layout, view, corner, checked)
+        return Fragment(type, False, tuple(register.astype(type.dtype) for register in registers))
 
-    def from_elements(self, elements: Sequence[Scalar]) -> Fragment:
-        """A fragment of this lane's own elements, in the order of `layout`; vectors give several each."""
-        self._check()
+    def from_elements(self, type: FragmentType, elements: Sequence[Scalar]) -> Fragment:
+        check_type(type)
         scalars = [lane for each in elements for lane in (each if isinstance(each, Value) else [each])]
-        if len(scalars) != self.layout.length:
-            raise CompileError(f"each lane holds {self.length} elements of a {self!r}, not {len(scalars)}")
-        return self._of([Value(as_node(each, Type(self.dtype))) for each in scalars])
+        if len(scalars) != type.layout.length:
+            raise CompileError(f"each lane holds {type.length} elements of a {type!r}, not {len(scalars)}")
+        return of_elements(type, [Value(as_node(each, Type(type.dtype))) for each in scalars])
 
-    def cast(self, *sources: Fragment, column: int = 0) -> Fragment:
-        """A fragment of this role and type, cut at `column` from `sources` laid side by side.
-
-        It costs nothing where the layouts agree, as an accumulator's and A's do on NVIDIA.
-        """
-        self._check()
-        layout, (rows, columns) = self._layout, self.shape
+    def cast(self, type: FragmentType, sources: Sequence[Fragment], column: int) -> Fragment:
+        check_type(type)
+        layout, (rows, columns) = type._layout, type.shape
         for source in sources:
             if not isinstance(source, Fragment) or source._type._layout.lane_count != layout.lane_count:
-                raise CompileError(f"cannot make a {self!r} from {describe(source)}")
+                raise CompileError(f"cannot make a {type!r} from {describe(source)}")
         shapes = [source.shape for source in sources]
         total = sum(width for _, width in shapes)
         if any(height != rows for height, _ in shapes) or not 0 <= operator.index(column) <= total - columns:
@@ -125,43 +72,36 @@ class FragmentType:
         held: dict[tuple[int, int], Value] = {}
         pieces, start = [], -column
         for source in sources:
-            pieces.append((source._spread().astype(self.dtype), start))
+            pieces.append((source._spread().astype(type.dtype), start))
             if source._type._layout.lanes == layout.lanes:
                 places = [(down, start + across) for down, across in source._type._layout.offsets]
                 held.update(zip(places, pieces[-1][0]._elements(), strict=True))
             start += source.shape[1]
         if all(offset in held for offset in layout.offsets):
-            return self._of([held[offset] for offset in layout.offsets])
-        tile = transfers.scratch(int32 if self.dtype is bool_ else self.dtype, self.shape, layout.lane_count)
+            return of_elements(type, [held[offset] for offset in layout.offsets])
+        tile = transfers.scratch(int32 if type.dtype is bool_ else type.dtype, type.shape, layout.lane_count)
         for piece, start in pieces:
             piece.store(tile, 0, start)
         transfers.synchronize(layout.lane_count)
-        return self.load(tile)
-
-    @property
-    def _layout(self) -> LaneLayout:
-        layouts = self.config._layouts
-        whole = getattr(layouts, self.role) if layouts else spread(*self.config._shape_of(self.role), subgroup_size())
-        return _collapse(whole, self._collapsed) if self._collapsed else whole
-
-    @property
-    def _opaque(self) -> Type | None:
-        """The IR's type for it, if the driver can hold it."""
-        if self.config._layouts or self._collapsed or self.dtype is not self.config._dtype_of(self.role):
-            return None
-        return Type(self.dtype, 1, (self.config, self.role))
-
-    def _check(self) -> None:
-        check_available(self.config)
-        if self.config.kind == "wgmma" and self.role == "b":
-            raise CompileError("wgmma reads B from shared memory; pass it the view itself")
-        current().require_whole_groups(self._layout.lane_count)
-
-    def _of(self, elements: Sequence[Value]) -> Fragment:
-        return Fragment(self, False, transfers.group(self._layout, elements))
+        return self.load(type, tile, 0, 0, True)
 
 
-MmaConfig._fragment_type = FragmentType
+def of_elements(type: FragmentType, elements: Sequence[Value]) -> Fragment:
+    return Fragment(type, False, transfers.group(type._layout, elements))
+
+
+def _opaque_type(type: FragmentType) -> Type | None:
+    """The IR's type for it, if the driver can hold it."""
+    if type.config._layouts or type._collapsed or type.dtype is not type.config._dtype_of(type.role):
+        return None
+    return Type(type.dtype, 1, (type.config, type.role))
+
+
+def check_type(type: FragmentType) -> None:
+    check_available(type.config)
+    if type.config.kind == "wgmma" and type.role == "b":
+        raise CompileError("wgmma reads B from shared memory; pass it the view itself")
+    current().require_whole_groups(type._layout.lane_count)
 
 
 def check_available(config: MmaConfig) -> None:
@@ -230,7 +170,7 @@ class Fragment(TwoFormed):
         results = unify(*(call(each, row + down, column + across) for each, (down, across) in places))
         if results[0].type.lanes > 1:
             raise CompileError(f"the function must give a scalar, not {results[0].type}")
-        return self._type.astype(results[0].type.dtype)._of([Value(result) for result in results])
+        return of_elements(self._type.astype(results[0].type.dtype), [Value(result) for result in results])
 
     def sum(self, axis: int) -> Fragment:
         """Each column's (`axis=0`) or row's (`axis=1`) sum. The axis is kept, with size 1."""
@@ -262,7 +202,7 @@ class Fragment(TwoFormed):
                 mask *= 2
         if beyond and beyond[0].axis == axis and beyond[0].step:
             totals = _across_subgroups(result._layout, totals, combine)
-        return result.astype(dtype)._of([total.astype(dtype) for total in totals])
+        return of_elements(result.astype(dtype), [total.astype(dtype) for total in totals])
 
     def _spread(self) -> Fragment:
         if not self._is_opaque:
@@ -270,7 +210,7 @@ class Fragment(TwoFormed):
         return Fragment(self._type, False, opaque.scatter(self._registers[0], self._type._layout))
 
     def _settled(self) -> Fragment:
-        type = self._type._opaque
+        type = _opaque_type(self._type)
         if self._is_opaque or type is None:
             return self
         return Fragment(self._type, True, (opaque.gather(type, self._type._layout, self._registers),))
@@ -287,7 +227,7 @@ class Fragment(TwoFormed):
             own = LaneLayout((), ())  # opaque layouts never match by accident
         if own == layout:
             return self._spread()._registers
-        if not axes or own != _collapse(layout, axes):
+        if not axes or own != collapse(layout, axes):
             raise CompileError(f"cannot combine a {self._type!r} with a {type!r}; see `mma.acc.cast`")
         held = dict(zip(own.offsets, self._elements(), strict=True))
         places = [(0 if 0 in axes else down, 0 if 1 in axes else across) for down, across in layout.offsets]

@@ -10,7 +10,7 @@ from coopmat.errors import CompileError
 from coopmat.ir import Buffer, Type, ops
 from coopmat.lang.context import builder, current, is_users, locate
 from coopmat.lang.conversions import working_type
-from coopmat.lang.fragments import Fragment, FragmentType, check_available
+from coopmat.lang.fragments import Fragment, FragmentType, check_available, check_type, of_elements
 from coopmat.lang.functions import bitcast, fma
 from coopmat.lang.pipelines import wait_for
 from coopmat.lang.storage import PATTERN_ROWS, Swizzled
@@ -137,7 +137,7 @@ class Accumulator(Traced):
         config = self._type.config
         if config.kind != "wgmma" or self._type != config.acc:
             raise CompileError(f"an Accumulator holds a wgmma configuration's `acc`, not a {self._type!r}")
-        self._type._check()
+        check_type(self._type)
         self._buffer = Buffer("accumulator", "private", config.acc_dtype, locate(), self._type.length)
         if isinstance(initial, Fragment):
             self.value = initial
@@ -150,7 +150,7 @@ class Accumulator(Traced):
         """Its contents. Read or assign them only while no product is in flight."""
         element = Type(self._type.dtype)
         loads = (ops.Load(element, self._buffer, as_index(index)) for index in range(self._buffer.size))
-        return self._type._of([Value(builder().emit(load)) for load in loads])
+        return of_elements(self._type, [Value(builder().emit(load)) for load in loads])
 
     @value.setter
     def value(self, fragment: Fragment) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -111,3 +112,10 @@ def spread(rows: int, columns: int, lanes: int) -> LaneLayout:
         (across(lanes_across, width), down(lanes_down, height), copies(lanes // (lanes_down * lanes_across))),
         (across(width), down(height)),
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def collapse(layout: LaneLayout, axes: frozenset[int]) -> LaneLayout:
+    """The layout after a reduction: lanes that differed along `axes` now hold copies."""
+    lanes = tuple(copies(digit.size) if digit.axis in axes else digit for digit in layout.lanes)
+    return LaneLayout(lanes, tuple(digit for digit in layout.elements if digit.axis not in axes))

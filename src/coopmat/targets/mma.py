@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
-from coopmat.dtypes import DType, uint8
-from coopmat.targets.layouts import Digit, LaneLayout, across, copies, down, spread
-
-if TYPE_CHECKING:
-    from coopmat.lang.fragments import FragmentType
+from coopmat.dtypes import DType, as_dtype, uint8
+from coopmat.errors import CompileError
+from coopmat.targets.layouts import Digit, LaneLayout, across, collapse, copies, down, spread
 
 Kind = Literal["cmma", "mma", "wgmma"]
 Role = Literal["a", "b", "acc"]
+
+_ROLE_NAMES = {"a": "A", "b": "B", "acc": "accumulator"}
 
 
 class Layouts(NamedTuple):
@@ -47,20 +49,17 @@ class MmaConfig:
     # The `mma` instruction that a `cmma` configuration repeats, if it is built from one.
     _instruction: MmaConfig | None = field(default=None, repr=False, hash=False)
 
-    # The language sets this, since targets cannot import it.
-    _fragment_type: ClassVar[Callable[[MmaConfig, Role, DType], FragmentType]]
-
     @property
     def a(self) -> FragmentType:
-        return MmaConfig._fragment_type(self, "a", self._dtype_of("a"))
+        return FragmentType(self, "a", self._dtype_of("a"))
 
     @property
     def b(self) -> FragmentType:
-        return MmaConfig._fragment_type(self, "b", self._dtype_of("b"))
+        return FragmentType(self, "b", self._dtype_of("b"))
 
     @property
     def acc(self) -> FragmentType:
-        return MmaConfig._fragment_type(self, "acc", self.acc_dtype)
+        return FragmentType(self, "acc", self.acc_dtype)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -93,6 +92,102 @@ class MmaConfig:
 
     def __str__(self) -> str:
         return f"{self.kind} {self.m}×{self.n}×{self.k} {self._describe_types()}"
+
+
+@dataclass(frozen=True, repr=False)
+class FragmentType:
+    """One operand of a configuration: `mma.a`, `mma.b` or `mma.acc`."""
+
+    config: MmaConfig
+    role: Role
+    dtype: DType
+    _collapsed: frozenset[int] = frozenset()
+
+    def __repr__(self) -> str:
+        rows, columns = self.shape
+        return f"{rows}×{columns} {self.dtype} {_ROLE_NAMES[self.role]} fragment of {self.config}"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.config._shape_of(self.role)
+        return 1 if 0 in self._collapsed else rows, 1 if 1 in self._collapsed else columns
+
+    @property
+    def length(self) -> int:
+        """How many elements each lane holds."""
+        return self._layout.length
+
+    @property
+    def layout(self) -> LaneLayout:
+        """Which lane holds which element. `cmma` fragments do not tell, so that kernels stay portable."""
+        if self.config.kind == "cmma":
+            raise CompileError("a cmma fragment's layout is opaque; use `fragment.map`, or a kind='mma' configuration")
+        return self._layout
+
+    def astype(self, dtype: object) -> FragmentType:
+        """The same layout with other elements, as for an accumulator's bias or a mask."""
+        return replace(self, dtype=as_dtype(dtype))
+
+    def reduced(self, axis: int) -> FragmentType:
+        """The type of a sum along `axis`: one row or column, which broadcasts against whole fragments."""
+        if operator.index(axis) not in (0, 1, -1, -2):
+            raise CompileError(f"a fragment has axes 0 and 1, not {axis}")
+        return replace(self, _collapsed=self._collapsed | {axis % 2})
+
+    def coordinates(self, element: int) -> tuple[Any, Any]:
+        """The row and column of one of this lane's elements."""
+        return _maker().coordinates(self, element)
+
+    def fill(self, value: Any) -> Any:
+        """A fragment whose every element is `value`, which must be the same in every lane."""
+        return _maker().fill(self, value)
+
+    def load(self, view: Any, row: Any = 0, column: Any = 0, *, checked: bool = True) -> Any:
+        """The tile of a matrix at this corner, converted. Pass `view.mT` for column-major data.
+
+        Elements past an edge read zero, unless `checked=False` promises that there are none.
+        """
+        return _maker().load(self, view, row, column, checked)
+
+    def from_elements(self, elements: Sequence[Any]) -> Any:
+        """A fragment of this lane's own elements, in the order of `layout`; vectors give several each."""
+        return _maker().from_elements(self, elements)
+
+    def cast(self, *sources: Any, column: int = 0) -> Any:
+        """A fragment of this role and type, cut at `column` from `sources` laid side by side.
+
+        It costs nothing where the layouts agree, as an accumulator's and A's do on NVIDIA.
+        """
+        return _maker().cast(self, sources, column)
+
+    @property
+    def _layout(self) -> LaneLayout:
+        config = self.config
+        if config._layouts:
+            whole: LaneLayout = getattr(config._layouts, self.role)
+        else:
+            whole = spread(*config._shape_of(self.role), _maker().subgroup_size())
+        return collapse(whole, self._collapsed) if self._collapsed else whole
+
+
+class FragmentMaker(Protocol):
+    """A fragment's type is a fact of the hardware, but only a kernel can make one. Whoever traces it supplies this."""
+
+    def subgroup_size(self) -> int: ...
+    def coordinates(self, type: FragmentType, element: int) -> tuple[Any, Any]: ...
+    def fill(self, type: FragmentType, value: Any) -> Any: ...
+    def load(self, type: FragmentType, view: Any, row: Any, column: Any, checked: bool) -> Any: ...
+    def from_elements(self, type: FragmentType, elements: Sequence[Any]) -> Any: ...
+    def cast(self, type: FragmentType, sources: Sequence[Any], column: int) -> Any: ...
+
+
+fragment_maker: ContextVar[FragmentMaker] = ContextVar("fragment_maker")
+
+
+def _maker() -> FragmentMaker:
+    if (maker := fragment_maker.get(None)) is None:
+        raise CompileError("this can only be used inside a `@coopmat.kernel`")
+    return maker
 
 
 def portable(instruction: MmaConfig, m: int, n: int, k: int) -> MmaConfig:

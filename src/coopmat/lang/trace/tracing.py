@@ -23,6 +23,7 @@ from coopmat.ir import Buffer, Geometry, Type, ViewType, ops
 from coopmat.ir.facts import Facts, unknown
 from coopmat.ir.passes import used_values, without_dead_code
 from coopmat.ir.printer import format_kernel
+from coopmat.lang import fragments
 from coopmat.lang.context import Trace, active
 from coopmat.lang.conversions import convert, working_type
 from coopmat.lang.storage import Strided
@@ -36,6 +37,7 @@ from coopmat.lang.trace.state import check_sealed
 from coopmat.lang.values import Index, Value
 from coopmat.lang.views import View
 from coopmat.targets import Feature, Target
+from coopmat.targets.mma import fragment_maker
 from coopmat.targets.nvidia import MAX_CLUSTER
 
 # Sizes, strides and offsets stay this far inside their type, which leaves room to round them up.
@@ -115,7 +117,7 @@ def trace(
     def attempt(outer: Outer) -> ir.Kernel:
         state = Trace(target, geometry, float64 if doubles else float32, fast_math)
         state.outer = outer
-        token = active.set(state)
+        token, maker = active.set(state), fragment_maker.set(fragments.Maker())
         try:
             inputs = iter([_declare(state, number, name, type, home) for number, (name, type) in enumerate(declared)])
             positional, named = split([_fill_in(item, inputs) for _, item in given])
@@ -133,6 +135,7 @@ def trace(
             raise located from (error.__cause__ if located is error else error)
         finally:
             active.reset(token)
+            fragment_maker.reset(maker)
             outer.release()
         body = jumps.resolve(state.builder.region.block)
         kernel = ir.Kernel(function.__name__, target, geometry, declared, body, tuple(state.notes))
