@@ -37,6 +37,7 @@ from coopmat.files.checkpoints import load, save
 from coopmat.lang import *  # noqa: F403
 from coopmat.lang import __all__ as _language
 from coopmat.launch.kernel import Const, Kernel, kernel
+from coopmat.launch.recordings import record
 from coopmat.launch.spec import Spec
 from coopmat.launch.timing import time
 from coopmat.library.gemm.strategy import Strategy, strategies
@@ -94,6 +95,7 @@ __all__ = [
     "plan",
     "prepare",
     "quantize",
+    "record",
     "save",
     "simulator",
     "strategies",

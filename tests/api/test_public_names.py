@@ -69,6 +69,8 @@ def test_the_library(tmp_path):
         *members("<layout>", cm.target("sm_80").find_mma("f16", kind="mma").acc.layout, LANE_LAYOUT),
         *members("<location>", cm.errors.Location("", 1)),
         *members("<parts>", weights.parts()),
+        *members("<recording>", cm.record("cpu")),
+        *members("<report>", nothing.compile(target=target).report),
     ]
     assert sorted(found) == sorted(LIBRARY)
     assert {name for name in dir(cm) if not name.startswith("_")} == set(cm.__all__)

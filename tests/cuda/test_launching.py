@@ -173,3 +173,23 @@ def test_timing_puts_the_calls_between_two_events_behind_some_ballast(driver, gp
     assert cm.time(lambda: count_visits.launch(*arrays, grid=1), device=gpu) == 0.004
     kinds = ["launch" if each in driver.launches else each[0] for each in driver.log]
     assert kinds[-5:] == ["fill", "record", "launch", "record", "free"]
+
+
+def test_a_recording_is_captured_once_and_replayed_as_a_graph(driver, gpu, monkeypatch):
+    for name in ("cuStreamCreate", "cuStreamEndCapture", "cuGraphInstantiate"):
+        monkeypatch.setattr(api, name, lambda *_: (OK, 77))
+    for name in ("cuStreamBeginCapture", "cuGraphDestroy", "cuGraphLaunch", "cuGraphExecDestroy"):
+        monkeypatch.setattr(api, name, lambda *_, name=name: (OK, driver.log.append((name,))))
+    a, b = matrices(gpu, 2)
+    with cm.record(gpu) as step:
+        for _ in range(2):
+            cm.matmul(a, b, strategy=cm.Strategy("multistage", splits=2))
+        assert not driver.launches
+    assert [each.stream for each in driver.launches] == [77] * 4
+    del a, b, driver.log[:]
+    gc.collect()
+    step.replay()
+    assert driver.log == [("cuGraphLaunch",)] and len(driver.live) == 5  # two operands, two results and one scratch
+    del step
+    gc.collect()
+    assert ("cuGraphExecDestroy",) in driver.log and not driver.live

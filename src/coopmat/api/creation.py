@@ -30,8 +30,7 @@ def empty(shape: int | Sequence[int], dtype: object = float32, *, device: str | 
 def zeros(shape: int | Sequence[int], dtype: object = float32, *, device: str | Device | None = None) -> Array:
     """A row-major array of zeros."""
     array = empty(shape, dtype, device=device)
-    zero = transfer.host_tensor(np.zeros((), f"u{array.dtype.itemsize}"))._replace(dtype=array.dtype)
-    assign(array, Array(zero, array.device))
+    assign(array, np.zeros((), array.dtype.numpy)[()])
     return array
 
 

@@ -8,11 +8,11 @@ from coopmat import runtime
 from coopmat.dtypes import DType
 from coopmat.errors import OperandValueError
 from coopmat.launch.arrays import DeviceArray
-from coopmat.launch.frameworks import as_array
+from coopmat.launch.frameworks import as_array, framework_of
 from coopmat.launch.placement import Placement
 from coopmat.library.copy import copy
 from coopmat.quant.tensor import Encoded, Matrix
-from coopmat.runtime import Device, Tensor
+from coopmat.runtime import Device, Tensor, recording
 
 
 def check_writable(tensor: Tensor, name: str) -> None:
@@ -48,11 +48,16 @@ def assign(array: DeviceArray, data: Any) -> None:
     if isinstance(data, DeviceArray) and isinstance(data._tensor, Encoded):
         data = DeviceArray(converted(data._tensor, data._tensor.dtype, data._device), data._device)
     placement = Placement([array, as_array(data, "the value")], device)
-    if needs_the_cpu(placement.tensors[1], tensor.dtype, device):
-        cpu = runtime.device("cpu")
-        placement = Placement([array, DeviceArray(converted(placement.tensors[1], tensor.dtype, cpu), cpu)], device)
     placement.tensors[1].broadcast_to(tensor.shape, "the value")
-    destination, source = placement.bring()
+
+    def bring() -> list[Tensor]:
+        if not needs_the_cpu(placement.tensors[1], tensor.dtype, device):
+            return placement.bring()
+        cpu = runtime.device("cpu")
+        return Placement([array, DeviceArray(converted(placement.tensors[1], tensor.dtype, cpu), cpu)], device).bring()
+
+    # Numbers and lists are constants of a recording, where an array is read anew by each replay.
+    destination, source = bring() if framework_of(data) else recording.unrecorded(bring)
     if source.may_overlap(destination):
         original, source = source, device._empty(source.shape, source.dtype, placement.stream)
         copy(original, source, device, placement.stream)

@@ -53,7 +53,7 @@ def _choose(strategy: str | Strategy, call: Call) -> LaunchSequence:
             return planner.automatic(problem, sizes, target)
         return planner.named(Strategy(strategy) if isinstance(strategy, str) else strategy, problem, sizes, target)
 
-    if tunes and device is not None and device._is_capturing(call.stream):
+    if tunes and device is not None and device._defers(call.stream):
         return tuner.recall(problem, sizes, device) or planner.automatic(problem, sizes, target)
     if problem.epilogue.function is None:
         return _pipelines.get((strategy, problem, sizes, device or target), design)
@@ -72,7 +72,7 @@ def _run(pipeline: LaunchSequence, call: Call, key: list[Any], items: Sequence[A
         routine = pipeline.routine(operands, device)
         routine.run(operands.memories, call.stream)
         # Under capture "tuned" falls back to "auto", which must not be remembered as its choice.
-        if key and not device._is_capturing(call.stream) and (repeat := call.repeat(routine, items, has_out)):
+        if key and not device._defers(call.stream) and (repeat := call.repeat(routine, items, has_out)):
             repeats.remember(key, items, repeat)
     return call.finish()
 

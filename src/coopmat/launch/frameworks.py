@@ -18,7 +18,7 @@ from coopmat.errors import CoopmatError, DeviceError, OperandTypeError, OperandV
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.launch import dlpack
 from coopmat.launch.arrays import DeviceArray, Sketch
-from coopmat.runtime import Device, Tensor
+from coopmat.runtime import Device, Tensor, recording
 from coopmat.runtime.host import as_ndarray, check_host_room, host_bytes
 from coopmat.runtime.transfer import element_type, host_tensor
 
@@ -44,6 +44,10 @@ class Framework(ABC):
     def address(self, array: Any) -> object:
         """The place in its sketch."""
         return self.sketch(array)[1]
+
+    def is_copied(self, array: Any, tensor: Tensor) -> bool:
+        """Whether `adopt` gave a copy of it, which would miss later changes."""
+        return tensor.address != self.address(array)
 
     def recognizer(self, arrays: Sequence[Any]) -> Recognizer | None:
         """For several arrays at once, if the framework can do that faster than they can be sketched."""
@@ -115,6 +119,8 @@ class _NumPy(Framework):
         return functools.partial(np.empty, shape, own if own is not None and own == dtype.numpy else dtype.numpy)
 
     def finish(self, result: Any, like: Any) -> Any:
+        if not result.ndim:
+            recording.refuse("give a NumPy scalar")
         return result if result.ndim else result[()]
 
 
@@ -284,6 +290,9 @@ class _Jax(Framework):
     def sketch(self, array: Any) -> Sketch:
         raise NotImplementedError  # a call waits for the device, so there is little to gain
 
+    def is_copied(self, array: Any, tensor: Tensor) -> bool:
+        return False  # it never changes
+
     @staticmethod
     def _device(array: Any) -> Device:
         (device,) = array.devices()
@@ -310,7 +319,7 @@ class _Jax(Framework):
 
 def _give_back(device: Device, array: object) -> None:
     """JAX may reuse an array's memory as soon as nothing refers to it."""
-    device.synchronize()
+    device._finish()
 
 
 @functools.lru_cache(maxsize=64)

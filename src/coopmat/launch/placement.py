@@ -10,7 +10,7 @@ from coopmat.errors import OperandValueError
 from coopmat.launch.arrays import DeviceArray
 from coopmat.launch.frameworks import NUMPY, OURS, Framework, framework_of, imported
 from coopmat.quant.tensor import planes_of, with_planes
-from coopmat.runtime import Device, transfer
+from coopmat.runtime import Device, recording, transfer
 from coopmat.runtime.registry import chosen_by_environment
 
 
@@ -80,6 +80,8 @@ class Placement:
     def bring(self, count: int | None = None) -> list[Any]:
         """The first `count` tensors, or all, on the device."""
         self.tensors = self.tensors[:count]
+        if recording.current.tape is not None:
+            self._check_in_place()
         if self.device._home is not None:
             self._originals = {number: each for number, each in enumerate(self.tensors) if each.memory.device is None}
             planes = [plane for each in self._originals.values() for plane in planes_of(each)]
@@ -87,6 +89,14 @@ class Placement:
             for number, original in self._originals.items():
                 self.tensors[number] = with_planes(original, lambda _: next(copies))
         return self.tensors
+
+    def _check_in_place(self) -> None:
+        """A replay reads what the caller's arrays hold by then, which no copy made now would."""
+        for (framework, array), tensor in zip(self._owners, self.tensors, strict=False):
+            if tensor.memory.device is not self.device._home:
+                recording.refuse(f"bring an array from the host to {self.device}")
+            if framework is not OURS and tensor.size and framework.is_copied(array, tensor):
+                recording.refuse("read a misaligned or byte-swapped array, which takes a copy,")
 
     @property
     def has_copies(self) -> bool:

@@ -20,6 +20,7 @@ from coopmat.launch.placement import Placement
 from coopmat.quant.tensor import Matrix, planes_of
 from coopmat.runtime import Device, Memory, Routine
 from coopmat.runtime.program import Bound
+from coopmat.runtime.recording import current as _recording
 from coopmat.runtime.registry import chosen_by_environment
 
 Sketcher = Callable[[Any], Sketch]
@@ -151,7 +152,7 @@ class Repeat:
                 places.append(self._framework.address(result := self._allocate(stream)))
             except Exception:  # the long way will say why
                 return None
-        if not device._binds:
+        if not device._binds or _recording.tape is not None:
             if (memories := self._adopt(items, result)) is None:
                 return None
             for position, note_write in self._written:

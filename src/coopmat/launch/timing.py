@@ -10,7 +10,7 @@ from time import perf_counter
 from coopmat import runtime
 from coopmat.errors import OperandTypeError
 from coopmat.launch.placement import current_stream
-from coopmat.runtime import Device
+from coopmat.runtime import Device, recording
 
 _ROUNDS, _LEAST_ROUNDS = 9, 3
 # A round repeats a short call until it lasts this long, since a lone one would be timed mostly by its start and end.
@@ -26,6 +26,7 @@ def time(function: Callable[[], object], device: str | Device | None = None) -> 
     """
     if not callable(function):
         raise OperandTypeError(f"`time` takes a function to call, such as a lambda, not {type(function).__name__}")
+    recording.refuse("time anything")
     chosen = runtime.device(device)
     function()
     chosen.synchronize()

@@ -153,7 +153,7 @@ def tune(
     for remembered in fitting(listed[int(number) :][:1] if digest else ()):
         if remembered.traced.digest == digest:
             return dict(remembered.config)
-    if first.device._is_capturing(first.stream):
+    if first.device._defers(first.stream):
         raise DeviceError(f"`{name}` cannot be timed while launches are captured or recorded; tune it beforehand")
     winner = _race(name, [first, *remaining], misfits)
     number = next(str(at) for at, each in enumerate(listed) if each is winner.config)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from coopmat.dtypes import DType
 from coopmat.errors import UnavailableError
 from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.runtime import recording
 from coopmat.runtime.origin import Interface, Origin
 from coopmat.runtime.program import Program
 from coopmat.runtime.tensor import Memory, Tensor, dense_strides
@@ -64,9 +65,13 @@ class Device(ABC):
     def __deepcopy__(self, memo: object) -> Device:
         return self
 
-    @abstractmethod
     def synchronize(self) -> None:
         """Waits until all work on the device has finished."""
+        recording.refuse("wait for a device")
+        self._finish()
+
+    def _finish(self) -> None:  # noqa: B027
+        """A device whose launches return before they have run waits for them here."""
 
     @abstractmethod
     def _load(self, origin: Origin) -> Program: ...
@@ -105,6 +110,19 @@ class Device(ABC):
     def _is_capturing(self, stream: int) -> bool:
         """Whether launches on this stream are being recorded for later, rather than run."""
         return False
+
+    def _defers(self, stream: int) -> bool:
+        """Whether launches are being captured or recorded, so that none can be timed."""
+        return recording.current.tape is not None or self._is_capturing(stream)
+
+    def _replayer(self, steps: Sequence[recording.Step]) -> Callable[[int], object]:
+        """Runs one or more launches on the stream that it is given, as cheaply as the device allows."""
+
+        def replay(stream: int) -> None:
+            for program, arguments, scalars, grid in steps:
+                program.dispatch(arguments, scalars, grid, stream)
+
+        return replay
 
     def _claim(self, stream: int, memories: Sequence[Memory], code: object = None) -> None:  # noqa: B027
         """Says that `code` is about to use these on that stream."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from coopmat.errors import DeviceError
 from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.runtime import recording
 from coopmat.runtime.device import Bytes, Device
 from coopmat.runtime.tensor import Memory, Tensor
 
@@ -25,9 +26,6 @@ def check_host_room(nbytes: int) -> None:
 
 class HostDevice(Device):
     """A device that works in the host's memory, and has finished when a launch returns."""
-
-    def synchronize(self) -> None:
-        pass
 
     @property
     def _home(self) -> None:
@@ -62,6 +60,7 @@ class _Exposed:
 
 def host_bytes(memory: Memory) -> Bytes:
     """The memory as an array that keeps it alive. Only the host's own may be read through it."""
+    recording.refuse("read an array's contents, or bring a host array to a GPU,")
     return np.asarray(_Exposed(memory))
 
 

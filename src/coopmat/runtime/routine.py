@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from coopmat.dtypes import Number
+from coopmat.runtime import recording
 from coopmat.runtime.device import Device
 from coopmat.runtime.program import Argument, Binder, Bound, Grid, Program
 from coopmat.runtime.tensor import Memory, Tensor
@@ -41,13 +42,21 @@ class Routine:
         self._steps.append((program, arguments, program.prepare(arguments, grid)))
 
     def run(self, memories: Sequence[Memory], stream: int) -> None:
-        memories = [*memories, *(self.device._reserve(nbytes, stream) for _, nbytes in self._scratch)]
+        """Or records it, if this thread is recording."""
+        if (tape := recording.current.tape) is None:
+            memories = [*memories, *(self.device._reserve(nbytes, stream) for _, nbytes in self._scratch)]
+        else:
+            tape.check(self.device)
+            memories = [*memories, *(tape.scratch(at, nbytes, stream) for at, (_, nbytes) in enumerate(self._scratch))]
         for program, opened, pieces in self._steps:
             arguments = [
                 Tensor(memories[each[0].owner], *each[1:]) if isinstance(each, Tensor) else each for each in opened
             ]
             for scalars, grid in pieces:
-                program.dispatch(arguments, scalars, grid, stream)
+                if tape is None:
+                    program.dispatch(arguments, scalars, grid, stream)
+                else:
+                    tape.steps.append(recording.Step(program, arguments, scalars, grid))
 
     def bind(self, addresses: Sequence[int], scratch: int, stream: int) -> list[Bound]:
         """Its launches on the memories at these addresses, and on `scratch_bytes` at that one."""

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coopmat.dtypes import as_dtype
+from coopmat.runtime import recording
 from coopmat.runtime.device import Device
 from coopmat.runtime.host import as_ndarray, host_bytes
 from coopmat.runtime.tensor import Memory, Tensor
@@ -71,6 +72,7 @@ def upload(tensors: Sequence[Tensor], device: Device, stream: int = 0) -> list[T
 
 def download(tensor: Tensor, destination: Tensor, stream: int = 0) -> None:
     """Copies a tensor's elements, and nothing between them, into a host tensor of its shape and type."""
+    recording.refuse("read an array's contents")
     if tensor.size:
         device, (low, high) = tensor.memory.device, tensor.span
         data = device._download(tensor.memory, low, high, stream) if device else host_bytes(tensor.memory)[low:high]

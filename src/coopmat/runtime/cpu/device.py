@@ -10,17 +10,18 @@ import threading
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int32, c_int64, c_void_p
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from coopmat import codegen, ir
 from coopmat.codegen.llvm.toolchain import LLVM_VERSION, Library, host_name, settings
 from coopmat.dtypes import Number, bool_, float32
 from coopmat.errors import InvalidConfigError, UnavailableError
 from coopmat.ir import ops
-from coopmat.runtime.cpu.pool import Pool, Scratch
+from coopmat.runtime.cpu.pool import Job, Pool, Scratch
 from coopmat.runtime.host import HostDevice
 from coopmat.runtime.origin import Origin
 from coopmat.runtime.program import Argument, Binder, Bound, Grid, Program, addresses_of
+from coopmat.runtime.recording import Step
 from coopmat.targets import Target
 from coopmat.targets.cpu import INSTRUCTION_SETS, MAX_THREADS, instruction_set, runnable
 
@@ -61,6 +62,13 @@ class CpuDevice(HostDevice):
 
     def _load(self, origin: Origin) -> Program:
         return CpuProgram(origin, self.target)
+
+    def _replayer(self, steps: Sequence[Step]) -> Callable[[int], object]:
+        """One call of machine code. The array of jobs keeps their arguments' bytes alive."""
+        programs = [cast(CpuProgram, step.program) for step in steps]
+        jobs = (Job * len(steps))(*(program.job(*step[1:]) for program, step in zip(programs, steps, strict=True)))
+        threads, scratch_bytes = max(job.threads for job in jobs), max(each._scratch_bytes for each in programs)
+        return lambda stream: _pool.run_all(jobs, threads, scratch_bytes)
 
 
 def _generate(kernel: ir.Kernel) -> codegen.Code:
@@ -103,6 +111,12 @@ class CpuProgram(Program):
             )
 
         return bind
+
+    def job(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Job:
+        launch: Any = self.binder(arguments, scalars, grid)(addresses_of(arguments), 0)
+        block, workgroups = launch.args
+        threads = min(self._threads, workgroups, MAX_THREADS) if workgroups > self._inline_workgroups else 1
+        return Job(self._address, block, workgroups, threads)
 
     def _run(self, block: bytes, workgroups: int) -> None:
         if workgroups > self._inline_workgroups:

@@ -9,6 +9,8 @@
 ;              gate             claimed          entry, arguments, workgroups, threads, scratch, pitch, done, seats
 %Seat = type { i64, ptr, ptr, i64, [12 x i64] }
 ;              asleep, bell, pool, number
+%Job = type { ptr, ptr, i64, i64 }
+;             entry, arguments, workgroups, threads
 
 declare i32 @acquire(ptr, i32)
 declare void @release(ptr)
@@ -131,6 +133,34 @@ sleep:
 rise:
   %empty = atomicrmw sub ptr %pool, i64 u0x80000000 seq_cst
   br label %finished
+finished:
+  ret void
+}
+
+; Runs one or more jobs in turn. Each follows the last so closely that the workers are still watching the gate.
+define void @run_all(ptr %pool, ptr %jobs, i64 %count, ptr %scratch, i64 %pitch) {
+entry:
+  br label %next
+next:
+  %number = phi i64 [0, %entry], [%following, %ended]
+  %job.at = getelementptr %Job, ptr %jobs, i64 %number
+  %job = load %Job, ptr %job.at
+  %kernel = extractvalue %Job %job, 0
+  %arguments = extractvalue %Job %job, 1
+  %workgroups = extractvalue %Job %job, 2
+  %threads = extractvalue %Job %job, 3
+  %lone = icmp eq i64 %threads, 1
+  br i1 %lone, label %alone, label %together
+alone:
+  call void %kernel(ptr %arguments, ptr %scratch, i64 0, i64 %workgroups)
+  br label %ended
+together:
+  call void @run(ptr %pool, ptr %kernel, ptr %arguments, i64 %workgroups, i64 %threads, ptr %scratch, i64 %pitch)
+  br label %ended
+ended:
+  %following = add i64 %number, 1
+  %more = icmp ult i64 %following, %count
+  br i1 %more, label %next, label %finished
 finished:
   ret void
 }

@@ -44,11 +44,16 @@ class _Seat(ctypes.Structure):
     )  # fmt: skip
 
 
+class Job(ctypes.Structure):
+    _fields_ = (("entry", c_void_p), ("arguments", ctypes.c_char_p), ("workgroups", c_int64), ("threads", c_int64))
+
+
 _allocate = locks.python_function("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)
 _start_thread = locks.python_function("PyThread_start_new_thread", c_ulong, c_void_p, c_void_p)
 _NO_THREAD = c_ulong(-1).value
 
 _Run = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, ctypes.c_char_p, c_int64, c_int64, c_void_p, c_int64)
+_RunAll = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_void_p, c_int64)
 
 
 def source(machine: str) -> str:
@@ -62,7 +67,7 @@ def _library() -> toolchain.Library:
     functions = {"acquire": locks.acquire, "release": locks.release}
     imports = {name: ctypes.cast(function, c_void_p).value or 0 for name, function in functions.items()}
     binary = toolchain.object_code(source(instructions.machine), instructions)
-    library = toolchain.Library(binary, ("run", "serve"), imports)
+    library = toolchain.Library(binary, ("run", "run_all", "serve"), imports)
     locks.python_function("Py_IncRef", None, ctypes.py_object)(library)  # the workers outlive the interpreter
     return library
 
@@ -106,7 +111,7 @@ class Pool:
         self._threads = 1
 
     def _open(self) -> None:
-        self._run = _Run(_library().addresses["run"])
+        self._run, self._run_all = _Run(_library().addresses["run"]), _RunAll(_library().addresses["run_all"])
         # Never freed, for the same reason as the code.
         address = _allocate(1, ctypes.sizeof(_Shared) + (self._capacity + 1) * ctypes.sizeof(_Seat))
         shared = _Shared.from_address(address)
@@ -124,11 +129,21 @@ class Pool:
 
     def run(self, entry: int, arguments: bytes, workgroups: int, threads: int, scratch_bytes: int) -> None:
         threads = min(threads, workgroups, self._capacity)
-        pitch = -(-scratch_bytes // _PAGE_BYTES) * _PAGE_BYTES
         with self._lock:
-            if not self._address:
-                self._open()
-            if threads > self._threads:
-                self._hire(threads)
-            _owner, scratch = self._scratch.reserve(pitch, threads)
+            _owner, scratch, pitch = self._prepare(threads, scratch_bytes)
             self._run(self._address, entry, arguments, workgroups, threads, scratch, pitch)
+
+    def run_all(self, jobs: ctypes.Array[Job], threads: int, scratch_bytes: int) -> None:
+        """`threads` and `scratch_bytes` are the most that any of them takes."""
+        with self._lock:
+            _owner, scratch, pitch = self._prepare(threads, scratch_bytes)
+            self._run_all(self._address, jobs, len(jobs), scratch, pitch)
+
+    def _prepare(self, threads: int, scratch_bytes: int) -> tuple[Any, int, int]:
+        """The owner and address of the threads' scratch memory, and the distance from one's to the next's."""
+        pitch = -(-scratch_bytes // _PAGE_BYTES) * _PAGE_BYTES
+        if not self._address:
+            self._open()
+        if threads > self._threads:
+            self._hire(threads)
+        return *self._scratch.reserve(pitch, threads), pitch

@@ -17,12 +17,13 @@ from coopmat import codegen
 from coopmat.codegen.cuda import nvrtc
 from coopmat.errors import DeviceError, UnavailableError
 from coopmat.runtime.cuda.driver import Context, api, check, despite_captures, in_context
-from coopmat.runtime.cuda.graphs import Keeper, capture_of
+from coopmat.runtime.cuda.graphs import Graph, Keeper, capture_of
 from coopmat.runtime.cuda.program import CudaProgram
 from coopmat.runtime.device import Bytes, Device
 from coopmat.runtime.origin import Origin
-from coopmat.runtime.program import Program
-from coopmat.runtime.tensor import Memory
+from coopmat.runtime.program import Program, addresses_of
+from coopmat.runtime.recording import Step
+from coopmat.runtime.tensor import Memory, Tensor
 from coopmat.targets import as_target, nvidia
 
 # How much freed memory our pool keeps for the next call, rather than returning it to the system.
@@ -91,7 +92,7 @@ class CudaDevice(Device):
     def _driver(self) -> str:
         return f"a driver for CUDA {_dotted(check(api.cuDriverGetVersion()))}, NVRTC {nvrtc.version()}"
 
-    def synchronize(self) -> None:
+    def _finish(self) -> None:
         check(self._context.run(api.cuCtxSynchronize))
         self._tidy()
 
@@ -234,6 +235,27 @@ class CudaDevice(Device):
             check(api.cuEventSynchronize(stop))
             milliseconds: float = check(api.cuEventElapsedTime(start, stop))
         return milliseconds / 1000
+
+    @in_context
+    def _replayer(self, steps: Sequence[Step]) -> Callable[[int], object]:
+        """A graph. Within a graph that someone else is capturing, the launches are made one by one."""
+        one_by_one, stream = super()._replayer(steps), self._timing_stream
+        launches = [
+            program.binder(arguments, scalars, grid)(addresses_of(arguments), int(stream))
+            for program, arguments, scalars, grid in steps
+        ]
+        memories = list({each.memory for step in steps for each in step.arguments if isinstance(each, Tensor)})
+        with self._timing_lock:
+            graph = Graph(self._context, stream, launches)
+
+        def replay(stream: int) -> None:
+            if self._is_capturing(stream):
+                one_by_one(stream)
+            else:
+                self._claim(stream, memories)
+                graph.launch(stream)
+
+        return replay
 
     @in_context
     def _clock(self, work: Callable[[], object], stream: int, host_seconds: float) -> float:

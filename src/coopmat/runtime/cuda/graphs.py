@@ -1,14 +1,15 @@
-"""Keeps what a CUDA graph uses alive, for as long as the graph or any executable made from it exists."""
+"""CUDA graphs: our own, and keeping what another's uses alive for as long as it or any executable of it exists."""
 
 from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from coopmat.runtime import locks
-from coopmat.runtime.cuda.driver import api, check
+from coopmat.runtime.cuda.driver import Context, api, check, despite_captures, in_context
 
 
 def capture_of(stream: int) -> int:
@@ -17,6 +18,35 @@ def capture_of(stream: int) -> int:
         return 0
     _, status, number, *_ = api.cuStreamGetCaptureInfo(stream)
     return int(number) if status else 0
+
+
+class Graph:
+    """The launches that these functions make on `stream`, which must be idle. The context must be current."""
+
+    def __init__(self, context: Context, stream: Any, launches: Iterable[Callable[[], object]]) -> None:
+        self._context = context
+        try:
+            check(api.cuStreamBeginCapture(stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            for launch in launches:
+                launch()
+        finally:
+            captured = api.cuStreamEndCapture(stream)
+        graph = check(captured)
+        try:
+            self._executable = check(despite_captures(api.cuGraphInstantiate, graph, 0))
+            weakref.finalize(self, _destroy, context, self._executable).atexit = False
+        finally:
+            api.cuGraphDestroy(graph)
+
+    @in_context
+    def launch(self, stream: int) -> None:
+        check(api.cuGraphLaunch(self._executable, stream))
+
+
+def _destroy(context: Context, executable: Any) -> None:
+    """The driver puts it off while a launch is in flight."""
+    if context.usable:
+        context.run(despite_captures, api.cuGraphExecDestroy, executable)
 
 
 class Keeper:

@@ -6,8 +6,8 @@ import atexit
 import contextlib
 import ctypes
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from coopmat.errors import DeviceError
 from coopmat.runtime.device import Bytes, Device
 from coopmat.runtime.origin import Origin
 from coopmat.runtime.program import Program
+from coopmat.runtime.recording import Step
 from coopmat.runtime.tensor import Memory
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.adapter import Adapter
@@ -22,7 +23,7 @@ from coopmat.runtime.vulkan.context import Context
 from coopmat.runtime.vulkan.loader import DeviceLostError, OutOfMemoryError
 from coopmat.runtime.vulkan.pool import Block, Pool, Slab
 from coopmat.runtime.vulkan.program import VulkanProgram
-from coopmat.runtime.vulkan.queue import Batch, Command, Queue
+from coopmat.runtime.vulkan.queue import Command, CommandBuffer, Queue, prerecorded
 
 T = TypeVar("T")
 
@@ -93,7 +94,7 @@ class Engine:
         """The command holds the staged block itself, since the host writes to one as soon as it is free."""
         commands = self.context.commands
 
-        def write(batch: Batch) -> None:
+        def write(batch: CommandBuffer) -> None:
             ends = (slab.buffer, offset), (staged.slab.buffer, staged.offset)
             buffers, offsets = zip(*(ends if to_host else reversed(ends)), strict=True)
             commands.CmdCopyBuffer(batch.buffer, *buffers, 1, ctypes.byref(vk.BufferCopy(*offsets, nbytes)))
@@ -102,6 +103,11 @@ class Engine:
                 commands.CmdPipelineBarrier(batch.buffer, *stages, 0, 1, ctypes.byref(_TO_HOST), 0, None, 0, None)
 
         self.queue.add(Command(write))
+
+    def run(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            self.queue.add(command)
+        self.queue.submit_if_idle()
 
     def finish(self) -> None:
         self.queue.finish()
@@ -141,7 +147,7 @@ class VulkanDevice(Device):
             with contextlib.suppress(DeviceError):
                 self.synchronize()
 
-    def synchronize(self) -> None:
+    def _finish(self) -> None:
         self._with_engine(Engine.finish)
 
     def _load(self, origin: Origin) -> Program:
@@ -161,6 +167,22 @@ class VulkanDevice(Device):
         data = np.empty(stop - start, np.uint8)
         self._with_engine(lambda engine: engine.read(engine.block(memory), start, data))
         return data
+
+    def _replayer(self, steps: Sequence[Step]) -> Callable[[int], object]:
+        kept: list[Memory] = []
+        makers = [cast(VulkanProgram, step.program).commands(*step[1:], kept) for step in steps]
+
+        def prepare(engine: Engine) -> tuple[Engine, list[Command], list[Memory]]:
+            return engine, prerecorded(engine.context, [each for make in makers for each in make(engine)]), kept
+
+        prepared = self._with_engine(prepare)
+
+        def replay(engine: Engine) -> None:
+            if engine is not prepared[0]:
+                raise DeviceError(f"this recording was lost when {self} was reset; make it again")
+            engine.run(prepared[1])
+
+        return lambda stream: self._with_engine(replay)
 
     def _time(self, work: Callable[[int], object]) -> float:
         if not self._adapter.timestamp_bits:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, pointer
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -25,7 +25,7 @@ from coopmat.runtime.vulkan.context import Context
 from coopmat.runtime.vulkan.estimates import count_operations, estimate
 from coopmat.runtime.vulkan.loader import create
 from coopmat.runtime.vulkan.pool import Slab
-from coopmat.runtime.vulkan.queue import BATCH_DESCRIPTORS, BATCH_SECONDS, Batch, Command
+from coopmat.runtime.vulkan.queue import BATCH_DESCRIPTORS, BATCH_SECONDS, Command, CommandBuffer
 
 if TYPE_CHECKING:
     from coopmat.runtime.vulkan.device import Engine, VulkanDevice
@@ -92,7 +92,7 @@ class Pipeline:
         finally:
             commands.DestroyShaderModule(context.handle, module, None)
 
-    def write(self, ranges: Sequence[_Range], scalars: bytes, first: Grid, grid: Grid, batch: Batch) -> None:
+    def write(self, ranges: Sequence[_Range], scalars: bytes, first: Grid, grid: Grid, batch: CommandBuffer) -> None:
         commands, device, buffer = self.context.commands, self.context.handle, batch.buffer
         commands.CmdBindPipeline(buffer, vk.PIPELINE_BIND_POINT_COMPUTE, self.handle)
         if ranges:
@@ -170,6 +170,13 @@ class VulkanProgram(Program):
         return _Schedule((x, y, z), most * x * y * z / workgroups)
 
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
+        commands_for = self.commands(arguments, scalars, grid, [])
+        self._device._with_engine(lambda engine: engine.run(commands_for(engine)))
+
+    def commands(
+        self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, kept: list[Memory]
+    ) -> Callable[[Engine], list[Command]]:
+        """This compiles, so the engine is taken only by what it gives. Memory that they need joins `kept`."""
         memories = [self.tensor(arguments, number).memory for number in self.interface.buffers]
         packed = self._scalars.pack(*scalars)
         if (schedule := self._schedules.get((packed, grid))) is None:
@@ -177,19 +184,20 @@ class VulkanProgram(Program):
         is_whole = schedule.piece == grid
         pipeline = self._pipeline(self._overlapping(memories), 0 if is_whole else vk.PIPELINE_CREATE_DISPATCH_BASE)
 
-        def record(engine: Engine) -> None:
+        def make(engine: Engine) -> list[Command]:
             if pipeline.context is not engine.context:
                 raise DeviceError(f"{self._device} was reset during this launch")
             if not pipeline.pushes:
                 memories.append(self._device._reserve(len(packed)))
+                kept.append(memories[-1])
                 engine.write_inline(memories[-1].owner, packed)
             ranges = [(engine.block(each).slab, each.owner.offset, each.nbytes) for each in memories]
-            for first, piece in [((0, 0, 0), grid)] if is_whole else cut_grid(grid, schedule.piece):
-                write = functools.partial(pipeline.write, ranges, packed, first, piece)
-                engine.queue.add(Command(write, len(ranges), schedule.seconds))
-            engine.queue.submit_if_idle()
+            return [
+                Command(functools.partial(pipeline.write, ranges, packed, first, piece), len(ranges), schedule.seconds)
+                for first, piece in ([((0, 0, 0), grid)] if is_whole else cut_grid(grid, schedule.piece))
+            ]
 
-        self._device._with_engine(record)
+        return make
 
     def inspect(self) -> tuple[dict[str, float], dict[str, str]]:
         """The driver's statistics and listings. Both are empty if it gives none."""

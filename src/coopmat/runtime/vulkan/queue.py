@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import enum
 from collections import deque
-from collections.abc import Callable
-from ctypes import byref, c_uint64, pointer, sizeof
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import addressof, byref, c_uint64, pointer, sizeof
 from typing import NamedTuple
 
 from coopmat.errors import DeviceError
@@ -34,7 +34,7 @@ _BEGIN = vk.CommandBufferBeginInfo(flags=vk.COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT
 class Command(NamedTuple):
     """`write` puts it in a batch's buffer, perhaps more than once. It holds whatever the command uses."""
 
-    write: Callable[[Batch], object]
+    write: Callable[[CommandBuffer], object]
     descriptors: int = 0
     seconds: float = 0
 
@@ -46,18 +46,63 @@ class _Stage(enum.Enum):
     SUBMITTED = enum.auto()
 
 
-class Batch:
-    """A command buffer, with its descriptor sets and its fence."""
+class CommandBuffer:
+    """With room for the descriptor sets of so many commands."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, commands: int, descriptors: int, level: int = 0) -> None:
         self._context, family = context, context.adapter.queue_family
         self.command_pool = context.create(self, "CommandPool", vk.CommandPoolCreateInfo(queueFamilyIndex=family))
         self.buffer = vk.Handle()
-        wanted = vk.CommandBufferAllocateInfo(commandPool=self.command_pool, commandBufferCount=1)
+        wanted = vk.CommandBufferAllocateInfo(commandPool=self.command_pool, level=level, commandBufferCount=1)
         context.commands.AllocateCommandBuffers(context.handle, byref(wanted), byref(self.buffer))
-        size = vk.DescriptorPoolSize(vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, BATCH_DESCRIPTORS)
-        sets = vk.DescriptorPoolCreateInfo(maxSets=BATCH_COMMANDS, poolSizeCount=1, pPoolSizes=pointer(size))
+        size = vk.DescriptorPoolSize(vk.DESCRIPTOR_TYPE_STORAGE_BUFFER, descriptors)
+        sets = vk.DescriptorPoolCreateInfo(maxSets=commands, poolSizeCount=1, pPoolSizes=pointer(size))
         self.descriptor_pool = context.create(self, "DescriptorPool", sets)
+
+    def _append(self, commands: Iterable[Command]) -> None:
+        barrier = self._context.commands.CmdPipelineBarrier
+        for command in commands:
+            barrier(self.buffer, _STAGES, _STAGES, 0, 1, byref(_AFTER_EARLIER), 0, None, 0, None)
+            command.write(self)
+
+
+class _Secondary(CommandBuffer):
+    """Commands that are written once, and that any number of batches then run."""
+
+    def __init__(self, context: Context, commands: Sequence[Command]) -> None:
+        descriptors = sum(each.descriptors for each in commands)
+        super().__init__(context, len(commands), max(1, descriptors), vk.COMMAND_BUFFER_LEVEL_SECONDARY)
+        self._commands, inherited = commands, vk.CommandBufferInheritanceInfo()
+        usage = vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE
+        begin = vk.CommandBufferBeginInfo(flags=usage, pInheritanceInfo=addressof(inherited))
+        context.commands.BeginCommandBuffer(self.buffer, byref(begin))
+        self._append(commands)
+        context.commands.EndCommandBuffer(self.buffer)
+
+    def execute(self, primary: CommandBuffer) -> None:
+        self._context.commands.CmdExecuteCommands(primary.buffer, 1, byref(self.buffer))
+
+
+def prerecorded(context: Context, commands: Iterable[Command]) -> list[Command]:
+    """One command that stands for them all; or several, if together they would be too long for a batch."""
+    groups: list[list[Command]] = []
+    times: list[float] = []
+    for command in commands:
+        if not groups or times[-1] + command.seconds > BATCH_SECONDS:
+            groups.append([])
+            times.append(0.0)
+        groups[-1].append(command)
+        times[-1] += command.seconds
+    return [
+        Command(_Secondary(context, group).execute, 0, seconds) for group, seconds in zip(groups, times, strict=True)
+    ]
+
+
+class Batch(CommandBuffer):
+    """A command buffer that is submitted once, with its fence."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, BATCH_COMMANDS, BATCH_DESCRIPTORS)
         self.fence = vk.Handle(context.create(self, "Fence", vk.FenceCreateInfo()))
         self.clear()
 
@@ -93,9 +138,7 @@ class Batch:
             commands.ResetCommandPool(device, self.command_pool, 0)
             commands.ResetDescriptorPool(device, self.descriptor_pool, 0)
             commands.BeginCommandBuffer(self.buffer, byref(_BEGIN))
-        for command in self._commands[start:]:
-            commands.CmdPipelineBarrier(self.buffer, _STAGES, _STAGES, 0, 1, byref(_AFTER_EARLIER), 0, None, 0, None)
-            command.write(self)
+        self._append(self._commands[start:])
         self._written = len(self._commands)
 
     def submit(self, queue: vk.Handle) -> None:
@@ -171,7 +214,7 @@ class Queue:
         commands, adapter, timestamps = self._commands, self._context.adapter, self._timestamps
 
         def stamp(number: int) -> Command:
-            def write(batch: Batch) -> None:
+            def write(batch: CommandBuffer) -> None:
                 commands.CmdResetQueryPool(batch.buffer, timestamps, number, 1)
                 commands.CmdWriteTimestamp(batch.buffer, vk.STAGE_BOTTOM_OF_PIPE, timestamps, number)
 

@@ -17,7 +17,8 @@ PIPELINE_BIND_POINT_COMPUTE = 1
 PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS = 0x2
 PIPELINE_CREATE_DISPATCH_BASE, PIPELINE_CREATE_CAPTURE_STATISTICS_AND_REPRESENTATIONS = 0x10, 0x40 | 0x80
 DESCRIPTOR_TYPE_STORAGE_BUFFER = 7
-COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT = 0x1
+COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT, COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE = 0x1, 0x4
+COMMAND_BUFFER_LEVEL_SECONDARY = 1
 QUERY_TYPE_TIMESTAMP = 2
 QUERY_RESULT_64, QUERY_RESULT_WAIT = 0x1, 0x2
 BUFFER_USAGE_TRANSFER_SRC, BUFFER_USAGE_TRANSFER_DST, BUFFER_USAGE_STORAGE_BUFFER = 0x1, 0x2, 0x20
@@ -114,6 +115,10 @@ WriteDescriptorSet = _tagged(
 )
 CommandPoolCreateInfo = _tagged(39, flags=c_uint32, queueFamilyIndex=c_uint32)
 CommandBufferAllocateInfo = _tagged(40, commandPool=Handle, level=c_uint32, commandBufferCount=c_uint32)
+CommandBufferInheritanceInfo = _tagged(
+    41, renderPass=Handle, subpass=c_uint32, framebuffer=Handle, occlusionQueryEnable=c_uint32, queryFlags=c_uint32,
+    pipelineStatistics=c_uint32,
+)
 CommandBufferBeginInfo = _tagged(42, flags=c_uint32, pInheritanceInfo=c_void_p)
 MemoryBarrier = _tagged(46, srcAccessMask=c_uint32, dstAccessMask=c_uint32)
 BufferCopy = _plain(srcOffset=c_uint64, dstOffset=c_uint64, size=c_uint64)

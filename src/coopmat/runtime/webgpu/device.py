@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import wgpu
 
@@ -11,6 +11,7 @@ from coopmat.errors import DeviceError, UnavailableError
 from coopmat.runtime.device import Bytes, Device
 from coopmat.runtime.origin import Origin
 from coopmat.runtime.program import Program
+from coopmat.runtime.recording import Step
 from coopmat.runtime.tensor import Memory
 from coopmat.runtime.webgpu import capabilities, native
 from coopmat.runtime.webgpu.program import WebGpuProgram
@@ -36,7 +37,7 @@ class WebGpuDevice(Device):
     def _driver(self) -> str:
         return self._versions
 
-    def synchronize(self) -> None:
+    def _finish(self) -> None:
         self._queue.synchronize()
 
     def _load(self, origin: Origin) -> Program:
@@ -49,7 +50,7 @@ class WebGpuDevice(Device):
             try:
                 buffer = self._handle.create_buffer(size=nbytes, usage=_USAGE)
             except wgpu.GPUError:
-                self.synchronize()  # unfinished work may be all that keeps other buffers alive
+                self._finish()  # unfinished work may be all that keeps other buffers alive
                 buffer = self._handle.create_buffer(size=nbytes, usage=_USAGE)
         return Memory(self, 0, nbytes, buffer)
 
@@ -58,6 +59,10 @@ class WebGpuDevice(Device):
 
     def _download(self, memory: Memory, start: int, stop: int, stream: int) -> Bytes:
         return self._queue.download(memory.owner, start, stop)
+
+    def _replayer(self, steps: Sequence[Step]) -> Callable[[int], object]:
+        prepared = self._queue.prepare([cast(WebGpuProgram, step.program).describe(*step[1:]) for step in steps])
+        return lambda stream: self._queue.replay(prepared)
 
     def _time(self, work: Callable[[int], object]) -> float:
         if "timestamp-query" not in self._handle.features:

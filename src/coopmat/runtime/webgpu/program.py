@@ -16,7 +16,7 @@ from coopmat.ir.passes import without_checks
 from coopmat.runtime.origin import Image, Origin
 from coopmat.runtime.program import Argument, Grid, Program
 from coopmat.runtime.webgpu import native
-from coopmat.runtime.webgpu.queue import Pipeline, Queue
+from coopmat.runtime.webgpu.queue import Dispatch, Pipeline, Queue
 from coopmat.worker import wgpu_worker
 
 # How many ways of overlapping its arguments a kernel keeps compiled.
@@ -68,9 +68,12 @@ class WebGpuProgram(Program):
         return Pipeline(handle, layout)
 
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
+        self._queue.dispatch(self.describe(arguments, scalars, grid))
+
+    def describe(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Dispatch:
         buffers = [self.tensor(arguments, number).memory.owner for number in self.interface.buffers]
         written = [self.tensor(arguments, number).memory.owner for number in self.interface.written]
         bindings = tuple(buffers.index(buffer) if buffer in written else at for at, buffer in enumerate(buffers))
         pipeline = self._pipelines.get(bindings, lambda: self._compile(bindings))
         bound = [buffers[at] for at in dict.fromkeys(bindings)]
-        self._queue.dispatch(pipeline, bound, self._uniforms.pack(*scalars), grid)
+        return Dispatch(pipeline, bound, self._uniforms.pack(*scalars), grid)

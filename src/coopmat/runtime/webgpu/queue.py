@@ -33,6 +33,17 @@ class Pipeline(NamedTuple):
     layout: Any
 
 
+class Dispatch(NamedTuple):
+    pipeline: Pipeline
+    buffers: Sequence[Any]
+    uniforms: bytes
+    grid: Grid
+
+
+# A dispatch's pipeline, bind group and grid.
+_Bound = tuple[Any, Any, Grid]
+
+
 class Queue:
     """Only the worker touches its state, so it needs no lock."""
 
@@ -43,8 +54,8 @@ class Queue:
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         self._uniforms = device.create_buffer(size=_UNIFORM_BYTES, usage=usage)
         self._alignment: int = device.limits["min-uniform-buffer-offset-alignment"]
-        # The batch: each dispatch's pipeline, bind group and grid, and all their uniforms.
-        self._dispatches: list[tuple[Any, Any, Grid]] = []
+        # The batch, and all its uniforms.
+        self._dispatches: list[_Bound] = []
         self._uniform_data = bytearray()
         self._staged_bytes = 0
         self._submitted_at = 0.0
@@ -68,18 +79,41 @@ class Queue:
             yield
 
     @wgpu_worker.runs
-    def dispatch(self, pipeline: Pipeline, buffers: Sequence[Any], uniforms: bytes, grid: Grid) -> None:
+    def dispatch(self, dispatch: Dispatch) -> None:
         with self._turn("launch a kernel"):
-            if len(self._uniform_data) + len(uniforms) > _UNIFORM_BYTES:
+            if len(self._uniform_data) + len(dispatch.uniforms) > _UNIFORM_BYTES:
                 self._submit()
-            resources = [{"buffer": buffer} for buffer in buffers]
-            if uniforms:
-                resources.append({"buffer": self._uniforms, "offset": len(self._uniform_data), "size": len(uniforms)})
-            entries = [{"binding": at, "resource": resource} for at, resource in enumerate(resources)]
-            group = self._device.create_bind_group(layout=pipeline.layout, entries=entries)
-            self._uniform_data += uniforms + bytes(-len(uniforms) % self._alignment)
-            self._dispatches.append((pipeline.handle, group, grid))
+            self._dispatches.append(self._bind(dispatch, self._uniforms, self._uniform_data))
             if self._timestamps is None and time.monotonic() - self._submitted_at > _BATCH_SECONDS:
+                self._submit()
+
+    def _bind(self, dispatch: Dispatch, buffer: Any, data: bytearray) -> _Bound:
+        """Appends its uniforms to `data`, which will be written to `buffer`."""
+        pipeline, buffers, uniforms, grid = dispatch
+        resources = [{"buffer": each} for each in buffers]
+        if uniforms:
+            resources.append({"buffer": buffer, "offset": len(data), "size": len(uniforms)})
+        entries = [{"binding": at, "resource": resource} for at, resource in enumerate(resources)]
+        group = self._device.create_bind_group(layout=pipeline.layout, entries=entries)
+        data += uniforms + bytes(-len(uniforms) % self._alignment)
+        return pipeline.handle, group, grid
+
+    @wgpu_worker.runs
+    def prepare(self, dispatches: Sequence[Dispatch]) -> list[_Bound]:
+        """For `replay`. WebGPU cannot run a command buffer twice, but bind groups and uniforms can be made once."""
+        with self._turn("prepare a recording"):
+            size, data = sum(len(each.uniforms) + self._alignment for each in dispatches), bytearray()
+            buffer = self._device.create_buffer(size=size, usage=self._uniforms.usage)
+            bound = [self._bind(each, buffer, data) for each in dispatches]
+            if data:
+                self._device.queue.write_buffer(buffer, 0, data)
+            return bound
+
+    @wgpu_worker.runs
+    def replay(self, dispatches: Sequence[_Bound]) -> None:
+        with self._turn("replay a recording"):
+            self._dispatches += dispatches
+            if self._timestamps is None:
                 self._submit()
 
     def _submit(self) -> None:
