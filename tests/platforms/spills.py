@@ -63,7 +63,7 @@ def as_vulkan_compiler(device):
     def load(origin, load=device._load):
         program = load(origin)
         statistics, listings = program.inspect()
-        spills = next(statistics[name] for name in ("Spilled VGPRs", "Spill Count") if name in statistics)
+        spills = next(statistics[name] for name in ("Spilled VGPRs", "Spills") if name in statistics)
         idle = Idle(program.interface)
         idle.built = Built(program.interface.name, spills, bool(MATRIX_OPCODES.search([*listings.values()][-1])))
         return idle
