@@ -5,6 +5,7 @@ A second argument picks the cases whose names hold it. `make spills` runs this f
 """
 
 import functools
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -102,13 +103,16 @@ def cases():
     for shape in [(4097, 4095, 4093), (1024, 1024, 1024), (1000, 3001, 777), (128, 4096, 4096), (16, 4096, 4096)]:
         yield product, ("f16", *shape), {}
     yield from ((product, ("f16", rows, 4096, 4096, layout), {}) for rows in (4, 8) for layout in ("NT", "NN"))
+    for dtype, rows in itertools.product(("i8", "f32"), (3, 8, 64)):
+        yield from ((product, (dtype, rows, 4096, 4096, layout), {}) for layout in ("NT", "NN"))
     yield product, ("f16", 4096, 4096, 4096), {"epilogue": cm.gelu, "out_dtype": "f32"}
     for scheme in ("q4_0", "q8_0", "q4s,block=128,scale=f16", "mxfp4"):
-        yield from ((product, ("f16", rows, 4096, 4096, "NT", scheme), {}) for rows in (1, 4, 16, 128, 2048))
+        yield from ((product, ("f16", rows, 4096, 4096, "NT", scheme), {}) for rows in (1, 2, 4, 8, 16, 128, 2048))
     yield from ((product, ("f16", rows, 4096, 4096, "NP", "q4_0"), {}) for rows in (1, 8, 2048))
     yield from (
         (product, (dtype, rows, 4096, 4096, "NT", "q4_0"), {}) for dtype in ("bf16", "f32") for rows in (1, 2048)
     )
+    yield from ((product, ("f16", rows, 3001, 1056, "NT", "q4_0"), {}) for rows in (1, 777))
     for width in (64, 128) if hasattr(cm, "attention") else ():
         yield attention, ("f16", 2048, 2048, width), {"causal": True}
         yield attention, ("bf16", 1000, 1001, width), {}

@@ -29,6 +29,7 @@ ARCHITECTURES = {
     "gfx1201": Architecture("rdna4", "GFX12", 32, 64),
 }
 _MAX_WORKGROUP_SIZE = 1024
+_FAMILIES = {"cdna2": families.CDNA, "cdna3": families.CDNA, "rdna3": families.RDNA3, "rdna4": families.RADEON}
 
 
 def _instruction(generation: Generation, dtype: DType, acc_dtype: DType) -> MmaConfig:
@@ -48,7 +49,7 @@ def _instruction(generation: Generation, dtype: DType, acc_dtype: DType) -> MmaC
 
 def describe(name: str) -> Target:
     architecture = ARCHITECTURES[name]
-    family = families.RDNA3 if architecture.generation == "rdna3" else families.RADEON
+    family = _FAMILIES[architecture.generation]
     types = ((float16, float32), (bfloat16, float32), (int8, int32))
     instructions = [_instruction(architecture.generation, *each) for each in types]
     return Target(
@@ -60,6 +61,8 @@ def describe(name: str) -> Target:
         # A launch counts its threads along an axis in 32 bits.
         max_grid=((2**32 - 1) // _MAX_WORKGROUP_SIZE, 65535, 65535),
         registers=family.registers,
+        _spare_registers=family.spare_registers,
+        _hoists_loads=True,
         _factor_lanes=family.factor_lanes,
         processors=architecture.compute_units,
         features=frozenset({Feature.FLOAT64, Feature.INT64, Feature.WIDE_ATOMICS}),

@@ -1,4 +1,4 @@
-"""What Vulkan does not tell of a GPU: its registers, its best subgroup size, and often how many processors it has."""
+"""What a driver does not tell of a GPU: its registers, its best subgroup size, and often how many processors it has."""
 
 from __future__ import annotations
 
@@ -12,18 +12,21 @@ class Family(NamedTuple):
     subgroup_size: int = 0
     # 32-bit registers for each thread, at that size.
     registers: int = 128
-    # See `Target._factor_lanes`.
+    # See the fields of `Target` with these names.
+    spare_registers: int = 0
     factor_lanes: int = 0
 
 
 OTHER = Family()
 GEFORCE = Family(registers=255)
-RADEON = Family(registers=256)
+RADEON = Family(registers=256, spare_registers=48)
 # Its matrix unit wants a whole copy of each factor in every 16 lanes.
-RDNA3 = Family(registers=256, factor_lanes=16)
+RDNA3 = Family(registers=256, spare_registers=48, factor_lanes=16)
+# It has as many again for sums.
+CDNA = Family(registers=512, spare_registers=128)
 # An Intel thread runs a whole subgroup in 128 registers, of 8 words each until Xe2 and of 16 since. A wider subgroup
 # would leave each lane a half or a quarter of them, and the matrix unit is as wide as one register.
-XE, XE2 = Family(subgroup_size=8), Family(subgroup_size=16)
+XE, XE2 = Family(subgroup_size=8, spare_registers=40), Family(subgroup_size=16, spare_registers=40)
 
 # Xe cores, by PCI ID.
 _INTEL_CORES = {

@@ -72,6 +72,10 @@ class Target:
     vector_bytes: int = 16
     # 32-bit registers that one thread may use.
     registers: int = 128
+    # Of those, how many a planner must leave to a compiler that is quick to spill; 0 for one that is not.
+    _spare_registers: int = 0
+    # Whether its compiler moves all of a stage's loads ahead of the arithmetic, even if they then spill.
+    _hoists_loads: bool = False
     # If every so many lanes hold a whole copy of a matrix unit's factors, how many; otherwise 0.
     _factor_lanes: int = 0
     # Multiprocessors or cores.

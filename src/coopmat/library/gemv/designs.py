@@ -28,7 +28,7 @@ from coopmat.library.gemv.fragments import OnFragments
 from coopmat.library.gemv.partials import Partials
 from coopmat.quant import orders
 from coopmat.quant.encoding import SIDE
-from coopmat.targets import MmaConfig
+from coopmat.targets import MmaConfig, Target
 from coopmat.targets.nvidia import REGISTER_FILE
 from coopmat.tiles.dot.runs import SPREAD_VECTORS, DenseProducts, Products, QuantizedProducts, SpreadProducts
 from coopmat.tiles.slabs import DEPTH, OUTER
@@ -87,6 +87,8 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
     line = SIDE if a.encoding and not a.quantized else BUFFER_ALIGNMENT // a.dtype.itemsize
     if a.quantized:
         line = 8 if a.axis != DEPTH else min(32, 8 * BUFFER_ALIGNMENT // a.quantized.values.widths[0])
+        while line > 8 and not strategy.register_tile and line * _vectors(request, 8) > _room(target):
+            line //= 2
     block, share = (_column_sizes if by_columns else _row_sizes)(request, line)
     block, share = BlockShape(*(strategy.block or block)), strategy.register_tile or share
     teams, team = block.m // share[0], block.k // share[-1]
@@ -104,9 +106,19 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
     return algorithm, inferred | {"block": tuple(block), "register_tile": share}
 
 
+def _room(target: Target) -> int:
+    """How many of the vectors' elements, or how many sums, a thread may hold at once."""
+    return (target.registers - target._spare_registers) // 2 if target._spare_registers else target.registers * 2
+
+
+def _vectors(request: Request, line: int) -> int:
+    """How many to take in one pass over the matrix."""
+    return _power_of_two(request.sizes.n, 1, min(MOST_VECTORS, 1 << (_room(request.target) // line).bit_length() - 1))
+
+
 def _row_sizes(request: Request, line: int) -> tuple[BlockShape, tuple[int, ...]]:
-    (batch, m, n, k), target = request.sizes, request.target
-    vectors, small = _power_of_two(n, 1, MOST_VECTORS), target.software or target.serial
+    (batch, m, _, k), target = request.sizes, request.target
+    vectors, small = _vectors(request, 8), target.software or target.serial
     threads = min(max(16 if small else 128, target.subgroup_size), target.max_workgroup_size)
     if small:
         rows, lines, team = 1, 1, _power_of_two(k // line, 1, threads)
@@ -122,13 +134,13 @@ def _row_sizes(request: Request, line: int) -> tuple[BlockShape, tuple[int, ...]
 
 
 def _column_sizes(request: Request, line: int) -> tuple[BlockShape, tuple[int, ...]]:
-    (_, m, n, k), target = request.sizes, request.target
-    vectors, small = _power_of_two(n, 1, min(MOST_VECTORS, 64 // line)), target.software or target.serial
+    (_, m, _, k), target = request.sizes, request.target
+    vectors, small = min(_vectors(request, line), 64 // line), target.software or target.serial
     room = min(target.max_shared_bytes, 32768) // (line * vectors * working_type(request.precision.sum).itemsize)
     threads = min(16 if small else 256, target.max_workgroup_size, 1 << max(room, 1).bit_length() - 1)
     teams = _power_of_two(cdiv(m, line), 1, min(8, threads))  # which read a whole cache line between them
     team = _power_of_two(k, 1, threads // teams)
-    lines = 1 if small else _power_of_two(k // team, 1, 8)
+    lines = 1 if small else _power_of_two(k // team, 1, 8 if _room(target) >= 64 else 4)
     return BlockShape(teams * line, vectors, team * lines), (line, lines)
 
 

@@ -133,6 +133,7 @@ def describe(name: str, properties: Mapping[str, Any], features: set[str], matri
         max_grid=(x, y, z),
         max_buffer_bytes=min(properties["maxStorageBufferRange"], properties["maxMemoryAllocationSize"]) // 256 * 256,
         registers=registers,
+        _spare_registers=family.spare_registers,
         _factor_lanes=family.factor_lanes,
         processors=_processors(properties),
         hardware_mma=_configurations(matrices, features),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from coopmat.errors import UnavailableError
+from coopmat.library.gemm.planning import pressure
 from coopmat.library.gemm.planning import sizing as sizes
 from coopmat.library.gemm.planning.costs import Sizing, shares_b
 from coopmat.library.gemm.planning.request import Design, Request, require, require_shared_bytes, require_threads
@@ -98,7 +99,11 @@ def assemble(request: Request, sizing: Sizing, block: BlockShape, parts: Parts) 
     if kind is Prefetching and isinstance(unit, Fragments):
         waiting = (block.m + block.n) * block.k * request.a.dtype.itemsize // unit.threads // 4
         copies = ThroughRegisters(strided_apart), ThroughRegisters(strided_apart)
-        loop = Prefetching((), True, 1 if parts.a.slab.coded or parts.b.slab.coded else unit.lookahead(target, waiting))
+        is_tight = parts.a.slab.coded or parts.b.slab.coded or not pressure.fits(unit, parts.a, parts.b, target, 2)
+        loop = Prefetching((), True, 1 if is_tight else unit.lookahead(target, waiting))
+    is_forced = strategy.block or strategy.subgroup_tile or (strategy.register_tile and not strategy.tile)
+    if not pressure.fits(unit, parts.a, parts.b, target) and not is_forced:
+        raise UnavailableError(f"a block of {block} would spill {target.name}'s registers")
     stages = strategy.stages or stages
     slabs = (
         replace(parts.a.slab, stages=1 if strategy.reader == "ordered" else stages),
