@@ -63,10 +63,8 @@ class Clang(HostDevice):
 def as_vulkan_compiler(device):
     def load(origin, load=device._load):
         program = load(origin)
-        statistics, listings = program.inspect()
-        spills = next(statistics[name] for name in ("Spilled VGPRs", "Spills") if name in statistics)
-        idle = Idle(program.interface)
-        idle.built = Built(program.interface.name, spills, bool(MATRIX_OPCODES.search([*listings.values()][-1])))
+        told, idle = program.statistics(), Idle(program.interface)
+        idle.built = Built(program.interface.name, told.spills // 4, bool(MATRIX_OPCODES.search(told.assembly)))
         return idle
 
     device._load, device._upload = load, lambda *_: None

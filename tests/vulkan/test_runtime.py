@@ -11,7 +11,7 @@ import pytest
 from conformance.harness import check, random
 
 import coopmat as cm
-from coopmat.runtime.vulkan import adapter, estimates, loader, pool, queue
+from coopmat.runtime.vulkan import adapter, estimates, loader, pool, queue, statistics
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.device import INLINE_BYTES, PIECE_BYTES, VulkanDevice
 
@@ -135,6 +135,27 @@ def test_timestamps_measure_the_device_and_not_the_host(device, monkeypatch):
 def test_a_kernel_may_have_no_arguments(device):
     cm.kernel(lambda: None).launch(grid=1, device=device)
     chain(device, 0, 1)
+
+
+def test_a_report_shows_what_the_driver_says_of_a_pipeline(device, monkeypatch):
+    """This driver may say nothing, so RADV's answers are put in its mouth."""
+
+    def list_statistics(handle, which, count, found):
+        count._obj.value = 3
+        for each, (name, value) in zip(
+            found or (), {b"VGPRs": 96, b"Spilled VGPRs": 3, b"Latency": 7}.items(), strict=False
+        ):
+            each.name, each.format, each.value[0] = name, 2, value
+
+    commands, specs = device._adapter.instance.commands, [cm.Spec((1,), cm.int32)] * 2
+    monkeypatch.setattr(vk, "PIPELINE_CREATE_CAPTURE_STATISTICS_AND_REPRESENTATIONS", 0)
+    device.synchronize()
+    monkeypatch.setattr(device._adapter, "features", device._adapter.features | {statistics.FEATURE})
+    monkeypatch.setitem(vars(commands), "GetPipelineExecutableStatisticsKHR", list_statistics)
+    monkeypatch.setitem(vars(commands), "GetPipelineExecutableInternalRepresentationsKHR", lambda *_: 0)
+    report = step.compile(*specs, 1, target=device.target).report
+    assert (report.registers, report.spills) == (96, 12) and "Latency: 7" in str(report)
+    assert step.compile(*specs, 1, target="vulkan").report.registers is None
 
 
 # ---- Watchdogs

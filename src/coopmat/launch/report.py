@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from coopmat import runtime
 from coopmat.codegen import Code
+from coopmat.errors import InvalidConfigError, UnavailableError
+from coopmat.runtime.program import Statistics
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`registers` and `spills` (bytes) are a thread's. They are known only for CUDA, and otherwise None."""
+    """`registers` and `spills` (bytes) are a thread's. They are None unless a compiler or driver tells."""
 
     registers: int | None
     spills: int | None
@@ -20,6 +23,8 @@ class Report:
     _title: str
     _shared_limit: int
     _inner_loop_spills: int
+    # A driver's figures, under its own names.
+    _statistics: tuple[tuple[str, float], ...] = ()
 
     def __repr__(self) -> str:
         spills = f"{self.spills:,} bytes" if self.spills else "none"
@@ -32,13 +37,26 @@ class Report:
             "threads": str(self.threads),
         }
         lines = [*(f"{name:11}{text}" for name, text in rows.items()), *self.notes]
+        lines += [f"driver     {name}: {value}" for name, value in self._statistics]
         return "\n  ".join([self._title, *lines])
 
 
+def _from_the_driver(code: Code) -> Statistics:
+    """A real device's target has that device's name, which has a number in it."""
+    target = code.kernel.target
+    try:
+        device = runtime.device(target.name) if target.name.partition(":")[2].isdecimal() else None
+    except (InvalidConfigError, UnavailableError):  # the target came from another machine, or was named by hand
+        device = None
+    if device is None or device.target != target:
+        return Statistics()
+    return device._load(runtime.Origin(lambda: code.kernel)).statistics()
+
+
 def report_of(code: Code) -> Report:
-    kernel, target = code.kernel, code.kernel.target
-    count, spills, inner = code.registers or (None, None, 0)
-    title = f"{kernel.name} for {target.name}"
+    kernel, target, told = code.kernel, code.kernel.target, _from_the_driver(code)
+    count, spills, inner = code.registers or (told.registers, told.spills, 0)
+    title, limit = f"{kernel.name} for {target.name}", target.max_shared_bytes
     return Report(
-        count, spills, kernel.shared_bytes, kernel.geometry.threads, kernel.notes, title, target.max_shared_bytes, inner
+        count, spills, kernel.shared_bytes, kernel.geometry.threads, kernel.notes, title, limit, inner, told.figures
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from coopmat.dtypes import Number
 from coopmat.errors import InvalidConfigError, OperandValueError
@@ -20,6 +21,16 @@ Grid = tuple[int, int, int]
 Bound = Callable[[], object]
 # Takes the address of each argument's memory (anything, for a number), and a stream.
 Binder = Callable[[Sequence[int], int], Bound]
+
+
+class Statistics(NamedTuple):
+    """What a driver's compiler says of a kernel. `registers` and `spills` (bytes) are a thread's."""
+
+    registers: int | None = None
+    spills: int | None = None
+    # All that it says, under its own names.
+    figures: tuple[tuple[str, float], ...] = ()
+    assembly: str = ""
 
 
 class Program(ABC):
@@ -68,6 +79,9 @@ class Program(ABC):
     @abstractmethod
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
         """Runs a grid that is within the target's limits. `scalars` are the values of `interface.scalars`."""
+
+    def statistics(self) -> Statistics:
+        return Statistics()
 
     def binder(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid) -> Binder:
         """For launches like this one, whatever the addresses of their memories."""

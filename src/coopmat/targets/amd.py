@@ -61,9 +61,7 @@ def describe(name: str) -> Target:
         # A launch counts its threads along an axis in 32 bits.
         max_grid=((2**32 - 1) // _MAX_WORKGROUP_SIZE, 65535, 65535),
         registers=family.registers,
-        _spare_registers=family.spare_registers,
-        _hoists_loads=True,
-        _factor_lanes=family.factor_lanes,
+        _budget=family.budget and family.budget._replace(hoists_loads=True),
         processors=architecture.compute_units,
         features=frozenset({Feature.FLOAT64, Feature.INT64, Feature.WIDE_ATOMICS}),
         conversions=frozenset({float16}),

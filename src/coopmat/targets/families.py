@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from coopmat.targets.target import RegisterBudget
+
 AMD, APPLE, INTEL, NVIDIA = 0x1002, 0x106B, 0x8086, 0x10DE
 
 
@@ -12,21 +14,19 @@ class Family(NamedTuple):
     subgroup_size: int = 0
     # 32-bit registers for each thread, at that size.
     registers: int = 128
-    # See the fields of `Target` with these names.
-    spare_registers: int = 0
-    factor_lanes: int = 0
+    budget: RegisterBudget | None = None
 
 
 OTHER = Family()
 GEFORCE = Family(registers=255)
-RADEON = Family(registers=256, spare_registers=48)
-# Its matrix unit wants a whole copy of each factor in every 16 lanes.
-RDNA3 = Family(registers=256, spare_registers=48, factor_lanes=16)
-# It has as many again for sums.
-CDNA = Family(registers=512, spare_registers=128)
+# The largest Radeons have a register file half as large again.
+RADEON = Family(registers=256, budget=RegisterBudget(spare=48, file=65536))
+RDNA3 = Family(registers=256, budget=RegisterBudget(spare=48, file=65536, factor_lanes=16))
+# It has a second set of registers for sums.
+CDNA = Family(registers=512, budget=RegisterBudget(spare=96, file=131072))
 # An Intel thread runs a whole subgroup in 128 registers, of 8 words each until Xe2 and of 16 since. A wider subgroup
 # would leave each lane a half or a quarter of them, and the matrix unit is as wide as one register.
-XE, XE2 = Family(subgroup_size=8, spare_registers=40), Family(subgroup_size=16, spare_registers=40)
+XE, XE2 = (Family(size, 128, RegisterBudget(spare=40, file=131072)) for size in (8, 16))
 
 # Xe cores, by PCI ID.
 _INTEL_CORES = {

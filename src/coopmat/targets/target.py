@@ -8,7 +8,7 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from coopmat import dtypes
 from coopmat.dtypes import DType, as_dtype
@@ -56,6 +56,19 @@ _EMULATED_TYPES = (
 )
 
 
+class RegisterBudget(NamedTuple):
+    """What a planner must know of a GPU whose compiler is quick to spill."""
+
+    # How many of a thread's registers go on addresses and the like.
+    spare: int
+    # How many one workgroup's threads have between them.
+    file: int
+    # If every so many lanes hold a whole copy of a matrix unit's factors, how many; otherwise 0.
+    factor_lanes: int = 0
+    # Whether the compiler moves all of a stage's loads ahead of its arithmetic.
+    hoists_loads: bool = False
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Target:
     """An architecture's limits and instructions. Kernels are traced for one, and may ask it anything."""
@@ -72,12 +85,8 @@ class Target:
     vector_bytes: int = 16
     # 32-bit registers that one thread may use.
     registers: int = 128
-    # Of those, how many a planner must leave to a compiler that is quick to spill; 0 for one that is not.
-    _spare_registers: int = 0
-    # Whether its compiler moves all of a stage's loads ahead of the arithmetic, even if they then spill.
-    _hoists_loads: bool = False
-    # If every so many lanes hold a whole copy of a matrix unit's factors, how many; otherwise 0.
-    _factor_lanes: int = 0
+    # None where the compiler makes do with the registers that it has.
+    _budget: RegisterBudget | None = None
     # Multiprocessors or cores.
     processors: int = 1
     # The largest cache that a processor has to itself; 0 if unknown.

@@ -87,7 +87,8 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
     line = SIDE if a.encoding and not a.quantized else BUFFER_ALIGNMENT // a.dtype.itemsize
     if a.quantized:
         line = 8 if a.axis != DEPTH else min(32, 8 * BUFFER_ALIGNMENT // a.quantized.values.widths[0])
-        while line > 8 and not strategy.register_tile and line * _vectors(request, 8) > _room(target):
+        held = _vectors(request, 8) + 2 * (request.sizes.n > 1)  # weights that serve several vectors wait decoded
+        while line > 8 and not strategy.register_tile and line * held > _room(target):
             line //= 2
     block, share = (_column_sizes if by_columns else _row_sizes)(request, line)
     block, share = BlockShape(*(strategy.block or block)), strategy.register_tile or share
@@ -108,7 +109,7 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
 
 def _room(target: Target) -> int:
     """How many of the vectors' elements, or how many sums, a thread may hold at once."""
-    return (target.registers - target._spare_registers) // 2 if target._spare_registers else target.registers * 2
+    return (target.registers - target._budget.spare) // 2 if target._budget else target.registers * 2
 
 
 def _vectors(request: Request, line: int) -> int:
@@ -129,7 +130,7 @@ def _row_sizes(request: Request, line: int) -> tuple[BlockShape, tuple[int, ...]
         rows = _power_of_two(m, 1, 4)
         wanted = _BUSY_THREADS * target.processors // max(1, batch * cdiv(m, rows))
         team = min(_power_of_two(wanted, 64, threads), _power_of_two(k // line, 1, threads))
-        lines = 1 if request.a.quantized else _power_of_two(k // (team * line), 1, 8 // rows)
+        lines = 1 if request.a.quantized or (target._budget and vectors > 2) else _power_of_two(k // (team * line), 1, 8 // rows)
     return BlockShape(threads // team * rows, vectors, team * lines * line), (rows, lines * line)
 
 

@@ -17,7 +17,7 @@ from coopmat.dtypes import Number
 from coopmat.errors import DeviceError, TargetLimitError
 from coopmat.ir.passes import without_checks
 from coopmat.runtime.origin import Image, Origin
-from coopmat.runtime.program import Argument, Grid, Program, cut_grid
+from coopmat.runtime.program import Argument, Grid, Program, Statistics, cut_grid
 from coopmat.runtime.tensor import Memory, Tensor
 from coopmat.runtime.vulkan import statistics
 from coopmat.runtime.vulkan import structures as vk
@@ -199,10 +199,8 @@ class VulkanProgram(Program):
 
         return make
 
-    def inspect(self) -> tuple[dict[str, float], dict[str, str]]:
-        """The driver's statistics and listings. Both are empty if it gives none."""
+    def statistics(self) -> Statistics:
         if statistics.FEATURE not in self._device._adapter.features:
-            return {}, {}
+            return Statistics()
         pipeline = self._pipeline(frozenset(), vk.PIPELINE_CREATE_CAPTURE_STATISTICS_AND_REPRESENTATIONS)
-        context, handle = pipeline.context, pipeline.handle
-        return statistics.statistics(context, handle), statistics.listings(context, handle)
+        return statistics.read(pipeline.context, pipeline.handle)

@@ -6,6 +6,7 @@ import ctypes
 import struct
 from ctypes import byref, c_uint32
 
+from coopmat.runtime.program import Statistics
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.context import Context
 from coopmat.runtime.vulkan.loader import enumerate_all
@@ -13,17 +14,26 @@ from coopmat.runtime.vulkan.loader import enumerate_all
 FEATURE = "pipelineExecutableInfo"
 # For each VkPipelineExecutableStatisticFormatKHR.
 _FORMATS = "?qQd"
+# RADV's and NVIDIA's names for registers; RADV's and Intel's for those that were spilled.
+_REGISTERS, _SPILLS = ("VGPRs", "Register Count"), ("Spilled VGPRs", "Spills")
 
 
-def statistics(context: Context, pipeline: int) -> dict[str, float]:
+def read(context: Context, pipeline: int) -> Statistics:
     """For a pipeline that was created to capture them. A compute pipeline has one executable."""
+    figures = _figures(context, pipeline)
+    registers = next((int(figures[name]) for name in _REGISTERS if name in figures), None)
+    spills = next((4 * int(figures[name]) for name in _SPILLS if name in figures), None)
+    return Statistics(registers, spills, tuple(figures.items()), _assembly(context, pipeline))
+
+
+def _figures(context: Context, pipeline: int) -> dict[str, float]:
     command, which = context.commands.GetPipelineExecutableStatisticsKHR, vk.PipelineExecutableInfo(pipeline=pipeline)
     found = enumerate_all(command, vk.PipelineExecutableStatistic, context.handle, byref(which))
     return {each.name.decode(): struct.unpack_from(_FORMATS[each.format], each.value)[0] for each in found}
 
 
-def listings(context: Context, pipeline: int) -> dict[str, str]:
-    """Its text at each stage of the compiler that the driver shows, by name. The machine's assembly comes last."""
+def _assembly(context: Context, pipeline: int) -> str:
+    """The last of the compiler's stages that the driver shows as text."""
     command = context.commands.GetPipelineExecutableInternalRepresentationsKHR
     arguments = context.handle, byref(vk.PipelineExecutableInfo(pipeline=pipeline))
     kind = vk.PipelineExecutableInternalRepresentation
@@ -33,5 +43,5 @@ def listings(context: Context, pipeline: int) -> dict[str, str]:
         each.pData = ctypes.addressof(text)
     if found:
         command(*arguments, byref(c_uint32(len(found))), found)
-    pairs = zip(found, texts, strict=True)
-    return {each.name.decode(): text.value.decode(errors="replace") for each, text in pairs if each.isText}
+    shown = [text.value for each, text in zip(found, texts, strict=True) if each.isText]
+    return shown[-1].decode(errors="replace") if shown else ""

@@ -10,6 +10,7 @@ import math
 from coopmat.lang import cdiv
 from coopmat.library.gemm.planning.staging import Operand
 from coopmat.targets import Target
+from coopmat.targets.target import RegisterBudget
 from coopmat.tiles.dot.fragments import Fragments
 from coopmat.tiles.dot.registers import OuterProducts
 from coopmat.tiles.dot.unit import Unit
@@ -27,26 +28,27 @@ def _lines(operand: Operand, threads: int, ahead: int) -> int:
     return cdiv(slab.shape[0] * slab.shape[1], slab.line * threads) * each
 
 
-def _products(unit: Unit, a: Operand, b: Operand, target: Target, depth: int) -> int:
+def _products(unit: Unit, a: Operand, b: Operand, budget: RegisterBudget, depth: int) -> int:
     """The sums, and the factors that are loaded before the first of them is used."""
     if isinstance(unit, OuterProducts):
-        steps = depth if target._hoists_loads else _STEPS_IN_FLIGHT
+        steps = depth if budget.hoists_loads else _STEPS_IN_FLIGHT
         return (math.prod(unit.share) + steps * sum(unit.share)) * cdiv(unit.sum_dtype.itemsize, 4)
     if not isinstance(unit, Fragments):
         return 0
-    mma, lanes = unit.mma, target._factor_lanes or target.subgroup_size
-    nbytes = math.prod(unit.share) * max(4, mma.acc_dtype.itemsize) // target.subgroup_size
+    mma, lanes = unit.mma, budget.factor_lanes or unit.subgroup_size
+    depth = depth if budget.hoists_loads else min(depth, _STEPS_IN_FLIGHT * mma.k)
+    nbytes = math.prod(unit.share) * max(4, mma.acc_dtype.itemsize) // unit.subgroup_size
     for lines, operand in zip(unit.share, (a, b), strict=True):
         # Across a stage's rows each element is loaded alone, into a register of its own.
-        width = 4 if target._hoists_loads and operand.slab.axis != DEPTH else mma.a_dtype.itemsize
-        nbytes += lines * min(depth, _STEPS_IN_FLIGHT * mma.k) * width // lanes
+        width = 4 if budget.hoists_loads and operand.slab.axis != DEPTH else mma.a_dtype.itemsize
+        nbytes += lines * depth * width // lanes
     return nbytes // 4
 
 
 def fits(unit: Unit, a: Operand, b: Operand, target: Target, ahead: int = 1) -> bool:
     """Whether it stays in registers, in a loop that takes `ahead` stages at a time."""
-    if not target._spare_registers:
+    if (budget := target._budget) is None:
         return True
-    needed = _products(unit, a, b, target, ahead * a.slab.shape[1])
+    needed = _products(unit, a, b, budget, ahead * a.slab.shape[1])
     needed += sum(_lines(each, unit.threads, ahead) for each in (a, b))
-    return needed + target._spare_registers <= target.registers
+    return needed + budget.spare <= min(target.registers, budget.file // unit.threads)

@@ -172,7 +172,7 @@ def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Sizing]:
         (1, 1),
         *[(4, 2) if tall else (2, 4)] * (not target.software and request.strategy.loop != "multistage"),
     ]
-    if target._spare_registers and not mma.emulated:  # where each share must be small, a block needs more of them
+    if target._budget and not mma.emulated:  # where each share must be small, a block needs more of them
         teams += [(4, 2), (4, 4), (4, 8)][: 3 if target.subgroup_size <= 16 else 1]
     if request.strategy.reader == "ordered":
         teams = [(4, 1), (2, 1), (1, 1)]
