@@ -46,7 +46,9 @@ def test_signed_bytes_get_a_signed_sum_whichever_the_driver_lists_first():
     for types in [("i8", "i8"), ("u8", "i8"), ("i8", "u8")]:
         assert (target.find_mma(*types).acc_dtype, target.find_mma(*types).emulated) == (cm.int32, False)
     assert target.find_mma("u8").acc_dtype is target.find_mma("i8", acc="u32").acc_dtype is cm.uint32
-    assert adapter.describe("vulkan:0", RADV, FEATURES, matrices((I8, I8, U32))).find_mma("i8").acc_dtype is cm.int32
+    with pytest.warns(UserWarning, match="plain arithmetic"):
+        found = adapter.describe("vulkan:0", RADV, FEATURES, matrices((I8, I8, U32))).find_mma("i8")
+    assert found.acc_dtype is cm.int32
 
 
 def test_amds_own_driver_is_believed_only_about_gpus_with_a_matrix_unit():

@@ -213,7 +213,7 @@ class Target:
     def _warn_of_emulation(self, config: MmaConfig, shape: object) -> None:
         """At the caller of `find_mma`, unless that is coopmat itself."""
         if not sys._getframe(2).f_globals.get("__name__", "").startswith("coopmat."):
-            wanted = f"{config.a_dtype} × {config.b_dtype} → {config.acc_dtype}{' of that shape' if shape else ''}"
+            wanted = f"{config.a_dtype} × {config.b_dtype} -> {config.acc_dtype}{' of that shape' if shape else ''}"
             warnings.warn(
                 f"{self.name}'s matrix unit has no {wanted}, so plain arithmetic stands in for it, many times slower; "
                 "`target.hardware_mma` lists what it has",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -109,7 +110,7 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
 
 def _room(target: Target) -> int:
     """How many of the vectors' elements, or how many sums, a thread may hold at once."""
-    return (target.registers - target._budget.spare) // 2 if target._budget else target.registers * 2
+    return (target.registers - target._budget.spare) // 2 if target._budget else sys.maxsize
 
 
 def _vectors(request: Request, line: int) -> int:
@@ -130,7 +131,8 @@ def _row_sizes(request: Request, line: int) -> tuple[BlockShape, tuple[int, ...]
         rows = _power_of_two(m, 1, 4)
         wanted = _BUSY_THREADS * target.processors // max(1, batch * cdiv(m, rows))
         team = min(_power_of_two(wanted, 64, threads), _power_of_two(k // line, 1, threads))
-        lines = 1 if request.a.quantized or (target._budget and vectors > 2) else _power_of_two(k // (team * line), 1, 8 // rows)
+        is_full = request.a.quantized or (target._budget and vectors > 2)
+        lines = 1 if is_full else _power_of_two(k // (team * line), 1, 8 // rows)
     return BlockShape(threads // team * rows, vectors, team * lines * line), (rows, lines * line)
 
 

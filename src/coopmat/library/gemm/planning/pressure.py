@@ -25,14 +25,14 @@ def _lines(operand: Operand, threads: int, ahead: int) -> int:
     slab, is_quantized = operand.slab, operand.source.quantized is not None
     data = cdiv(slab.line * (4 if is_quantized else max(operand.source.dtype.itemsize, slab.dtype.itemsize)), 4)
     each = ahead * data + _LINE_ADDRESSES + (_DECODING_REGISTERS if is_quantized else 0)
-    return cdiv(slab.shape[0] * slab.shape[1], slab.line * threads) * each
+    return int(cdiv(math.prod(slab.shape), slab.line * threads) * each)
 
 
 def _products(unit: Unit, a: Operand, b: Operand, budget: RegisterBudget, depth: int) -> int:
     """The sums, and the factors that are loaded before the first of them is used."""
     if isinstance(unit, OuterProducts):
         steps = depth if budget.hoists_loads else _STEPS_IN_FLIGHT
-        return (math.prod(unit.share) + steps * sum(unit.share)) * cdiv(unit.sum_dtype.itemsize, 4)
+        return (math.prod(unit.share) + steps * sum(unit.share)) * max(1, unit.sum_dtype.itemsize // 4)
     if not isinstance(unit, Fragments):
         return 0
     mma, lanes = unit.mma, budget.factor_lanes or unit.subgroup_size
