@@ -11,8 +11,13 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from coopmat.dtypes import DType
+from coopmat.ir import Geometry
 from coopmat.lang.trace.fingerprint import fingerprint
+from coopmat.lang.trace.tracing import RunTime
 from coopmat.targets import NAMES, MmaConfig, Target, as_target
+
+# These take long to spell, or come with every launch, and equal ones trace alike.
+_REMEMBERED = frozenset({Target, MmaConfig, RunTime, Geometry})
 
 
 class Key(NamedTuple):
@@ -34,7 +39,7 @@ class Key(NamedTuple):
 
     def on_disk(self, target: Target) -> str | None:
         """With coopmat's own source, this decides what is traced. None if a user's code has a part in that."""
-        hardware = _key_of_hardware(target)
+        hardware = _key_of_record(target)
         return f"{self.text} for {hardware.text}" if self.fingerprint is hardware.fingerprint is None else None
 
 
@@ -50,7 +55,7 @@ class _Speller:
             return f"({', '.join(map(self.spell, item))})"
         if kind is frozenset and all(isinstance(each, str | int | DType | enum.Enum) for each in item):
             return f"{{{', '.join(map(self.spell, sorted(item, key=repr)))}}}"
-        if kind in (Target, MmaConfig) and (key := _key_of_hardware(item)).fingerprint is None:
+        if kind in _REMEMBERED and (key := _key_of_record(item)).fingerprint is None:
             return key.text
         if isinstance(item, type | FunctionType):
             if name := _own_name(item):
@@ -60,7 +65,7 @@ class _Speller:
                 return f"{name}.{item.name}"
             if isinstance(item, tuple):
                 return name + self.spell(tuple(item))
-            if dataclasses.is_dataclass(item) and kind not in (Target, MmaConfig):
+            if dataclasses.is_dataclass(item) and kind not in _REMEMBERED:
                 return name + self.spell(_fields(item))
         self.foreign.append(item)
         return "?"
@@ -81,11 +86,10 @@ def _fields(record: Any) -> tuple[object, ...]:
     return tuple(getattr(record, field.name) for field in dataclasses.fields(record))
 
 
-@functools.lru_cache(maxsize=256)
-def _key_of_hardware(item: Target | MmaConfig) -> Key:
-    """These take long to spell, and never change."""
-    if isinstance(item, MmaConfig):
-        return Key.of(("MmaConfig", _fields(item)))
+@functools.lru_cache(maxsize=1024)
+def _key_of_record(item: Target | MmaConfig | RunTime | Geometry) -> Key:
+    if not isinstance(item, Target):
+        return Key.of((type(item), _fields(item)))
     # A GPU's instructions follow from its name. What "cpu" means depends on the host.
     named = item.name in NAMES and not item.serial and item.hardware_mma == as_target(item.name).hardware_mma
     return Key.of(("Target", named, _fields(dataclasses.replace(item, hardware_mma=()) if named else item)))

@@ -98,4 +98,5 @@ class ScriptedLoop:
         return self._state
 
     def finish(self, frame: FrameType) -> State | None:
+        del self._frame  # which holds this loop, and whose callers hold the launch's arrays
         return self._state
