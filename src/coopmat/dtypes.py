@@ -31,8 +31,11 @@ class DType:
     def __str__(self) -> str:
         return self.short_name
 
+    def __post_init__(self) -> None:
+        _DEFINED.setdefault(self.name, self)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_dtype, (self.name,)
+        return as_dtype if self in ALL else _defined, (self.name,)
 
     @cached_property
     def itemsize(self) -> int:
@@ -135,6 +138,14 @@ class DType:
         exponent = max(math.frexp(value)[1] - 1, 1 - self.bias) if value else 1 - self.bias
         significand = int(math.ldexp(abs(value), self.mantissa_bits - exponent))
         return sign | (exponent + self.bias - 1 << self.mantissa_bits) + significand
+
+
+# With the types of a block-scaled product's operands and scales, which no array has and `as_dtype` refuses.
+_DEFINED: dict[str, DType] = {}
+
+
+def _defined(name: str) -> DType:
+    return _DEFINED[name]
 
 
 bool_ = DType("bool_", "bool", "bool", 8)

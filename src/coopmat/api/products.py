@@ -131,12 +131,41 @@ class Plan:
         self._settings = given._replace(
             a=None, b=None, c=None, epilogue_args=(), out=None, out_dtype=call.precision.result, device=call.device
         )
-        self._device, self._epilogue = call.device, given.epilogue
+        self._scratch_bytes = pipeline.scratch_bytes(call.operands) if all(pipeline.sizes) else 0
+        self._start()
+
+    def _start(self) -> None:
+        self._device, self._epilogue = self._settings.device, self._settings.epilogue
         # Stands for it among the repeated calls, which would otherwise keep its epilogue alive.
         self._token = object()
         # The first call that was repeated, which is likely to come again.
         self._usual: tuple[Recognizer | None, repeats.Repeat | None] = None, None
-        self._scratch_bytes = pipeline.scratch_bytes(call.operands) if all(pipeline.sizes) else 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What was asked for and what was chosen. The kernels' parts are left out, since releases change them."""
+        pipeline = self._pipeline
+        return {
+            "problem": replace(pipeline.problem, epilogue=replace(pipeline.problem.epilogue, key=None)),
+            "sizes": pipeline.sizes,
+            "target": None if self._device else pipeline.target,
+            "strategy": pipeline.strategy,
+            "reason": pipeline.reason,
+            "requested": self._requested,
+            "settings": self._settings._asdict(),
+            "scratch_bytes": self._scratch_bytes,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _upgraded(state) if "_pipeline" in state else state
+        self._settings = Arguments(**state["settings"])
+        self._requested, self._scratch_bytes = state["requested"], state["scratch_bytes"]
+        self._start()
+        problem, target = state["problem"], state["settings"]["device"].target if self._device else state["target"]
+        key = None if self._epilogue is None else fingerprint(self._epilogue)
+        problem = replace(problem, epilogue=replace(problem.epilogue, key=key))
+        self._pipeline = replace(
+            planner.named(state["strategy"], problem, state["sizes"], target), reason=state["reason"]
+        )
 
     @property
     def strategy(self) -> Strategy:
@@ -224,6 +253,19 @@ class Plan:
         }
         head = f"{self.strategy.name} for {pipeline.sizes} on {self._device or pipeline.target.name}"
         return "\n".join([head, *(f"  {name:8}{text}" for name, text in lines.items())])
+
+
+def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of a plan from the first release, which pickled all its attributes. See `coopmat.moved`."""
+    old = state["_pipeline"]
+    _, strategy, *_ = old.design.items
+    return {
+        **{name: getattr(old, name) for name in ("problem", "sizes", "target", "reason")},
+        "strategy": strategy,
+        "requested": state["_requested"],
+        "settings": state["_settings"]._asdict(),
+        "scratch_bytes": state["_scratch_bytes"],
+    }
 
 
 def _describe(item: Any) -> str:

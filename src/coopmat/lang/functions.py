@@ -106,7 +106,7 @@ def _at_full_width(function: Callable[[Value], Any]) -> Callable[[Any], Any]:
         (node,) = as_floats(x)
         return function(Value(widen(node))).astype(node.type.dtype)
 
-    wrapper.__name__, wrapper.__doc__ = function.__name__, function.__doc__
+    wrapper.__name__, wrapper.__qualname__, wrapper.__doc__ = function.__name__, function.__name__, function.__doc__
     return elementwise(wrapper)
 
 

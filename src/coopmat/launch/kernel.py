@@ -19,6 +19,7 @@ from coopmat.launch.frameworks import NUMPY, framework_of
 from coopmat.launch.geometry import GridRequest, Options, Shape, as_grid
 from coopmat.launch.placement import Placement
 from coopmat.launch.roles import Const as Const
+from coopmat.launch.roles import T as T  # old pickles of `Const` look for it here
 from coopmat.launch.spec import Spec
 from coopmat.runtime import Device
 from coopmat.targets import Target, as_target
@@ -39,6 +40,14 @@ class Kernel:
         functools.update_wrapper(self, function)
         source.remember(function.__code__.co_filename)
         self._function, self._definition = function, Definition(function, bool(fast_math))
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: each for name, each in vars(self).items() if name != "_definition"}
+        return {**own, "_fast_math": self._definition.fast_math}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: state[name] for name in state.keys() - {"_fast_math", "_roles", "_signature"}})
+        self._definition = Definition(self._function, state.get("_fast_math", False))
 
     def __repr__(self) -> str:
         return f"<coopmat kernel {self.__name__}>"
