@@ -9,6 +9,7 @@ import operator
 import types
 import weakref
 from dataclasses import astuple, dataclass
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -243,6 +244,7 @@ def chosen(held, pick=lambda _: 0):
         (Record, lambda held: max([held], key=id).factor, set_factor),
         (lambda: functools.cache(Record), lambda held: held().factor, lambda held, factor: set_factor(held(), factor)),
         (lambda: Link(0, Link(0, Link(2))), last_factor, lambda held, factor: set_factor(held.rest.rest, factor)),
+        (lambda: [Fraction(2)], lambda held: int(max(held)), lambda held, factor: held.append(Fraction(factor))),
         (lambda: np.full(3, 2), lambda held: int(held[1]), lambda held, factor: held.fill(factor)),
         (lambda: np.full((3, 3), 2).T, lambda held: int(held.max()), lambda held, factor: held.fill(factor)),
         (
@@ -260,6 +262,31 @@ def test_whatever_is_read_may_change(make, read, change, monkeypatch):
     for factor in (2, 3):
         assert run(lambda x: x * read(held)) == (INPUTS * factor).tolist()
         change(held, 3)
+
+
+def test_equal_values_in_two_places_change_apart():
+    layers = Layer(), Layer()
+    for layer, factor in zip(layers, (6, 9), strict=True):
+        assert run(by_loop(*layers)) != (INPUTS * factor).tolist()
+        layer.set(3)
+        assert run(by_loop(*layers)) == (INPUTS * factor).tolist()
+
+
+def test_an_item_that_the_kernel_moves_is_read():
+    def function(x):
+        history.append(0)
+        return x * history[-2]
+
+    for factor in (2, 3):
+        history = [7, factor]
+        assert run(function) == (INPUTS * factor).tolist()
+
+
+def test_a_class_with_no_module_is_followed():
+    exec("class Held:\n    def factor(self): return FACTOR", scope := {})
+    held = [scope["Held"]()]
+    for scope["FACTOR"] in (2, 3):
+        assert run(lambda x: x * held.copy()[0].factor()) == (INPUTS * scope["FACTOR"]).tolist()
 
 
 def test_objects_that_are_one_are_told_from_objects_that_are_equal():

@@ -50,7 +50,7 @@ def _examine(epilogue: Epilogue, types: Sequence[DType], target: Target) -> _Beh
 
     out = ir.ViewType(float32, 1, 0, 1)
     try:
-        kernel = trace(probe, [RunTime(each) for each in (out, *types)], target, ir.Geometry((1, 1, 1)))
+        kernel = trace(probe, [RunTime(out), *map(RunTime, types)], target, ir.Geometry((1, 1, 1)))
     except CompileError:  # the real kernel will say why
         return _Behaviour()
     wrapping = (each for each in kernel.operations if isinstance(each, ops.Value) and _may_go_below_zero(each))

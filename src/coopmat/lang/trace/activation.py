@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import functools
-import inspect
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, MethodType
@@ -21,13 +20,12 @@ from coopmat.lang.trace.control import Branch, Jumps, Range, RunTimeLoop, Scope,
 from coopmat.lang.trace.diagnosis import on_host
 from coopmat.lang.trace.merging import RESULT
 from coopmat.lang.trace.objects import DISPATCHER, class_member
+from coopmat.lang.trace.reads.uses import SUSPENDS
 from coopmat.lang.trace.rewrite import FACTORY, rewrite
 from coopmat.lang.trace.scripts import Scripted, ScriptedLoop
 from coopmat.lang.trace.source import compile_definition, find_definition
 from coopmat.lang.trace.state import State
 from coopmat.lang.values import Traced, Value
-
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def _extremum(python: Callable[..., Any], ours: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -97,7 +95,7 @@ def traced(function: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _rewritten(code: CodeType, file: str) -> CodeType | None:
     """`file` is part of the key because equal code objects may come from different files."""
-    if code.co_flags & _SUSPENDS or FACTORY in code.co_freevars:
+    if code.co_flags & SUSPENDS or FACTORY in code.co_freevars:
         return None
     definition = find_definition(code)
     return compile_definition(rewrite(definition, file), code, [FACTORY]) if definition else None

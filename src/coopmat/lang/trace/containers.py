@@ -7,6 +7,7 @@ mutable unless it is known not to be, and a change that cannot be carried is ref
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -29,10 +30,12 @@ from coopmat.lang.trace.objects import (
     is_inert,
     is_native,
     is_ours,
-    is_stable,
+    is_stable_type,
+    is_value,
 )
-from coopmat.lang.trace.tape import identity, is_leaf, spell
-from coopmat.lang.trace.uses import uses_of
+from coopmat.lang.trace.reads.observer import CACHED
+from coopmat.lang.trace.reads.tape import identity, is_leaf, spell
+from coopmat.lang.trace.reads.uses import uses_of
 from coopmat.lang.values import Traced
 from coopmat.targets import LaneLayout, MmaConfig, Target
 
@@ -55,11 +58,7 @@ Kind = Literal["atom", "immutable", "sequence", "mapping", "record", "class", "n
 def kind_of(kind: type) -> Kind:
     if kind is object or issubclass(kind, (int, float, complex, np.generic, type(None), Traced, ModuleType, *ATOMS)):
         return "atom"
-    if (
-        is_inert(kind)
-        or kind is type(functools.cache(len))
-        or (issubclass(kind, enum.Enum) and is_ours(kind.__module__))
-    ):
+    if is_inert(kind) or is_value(kind) or kind is CACHED or (issubclass(kind, enum.Enum) and is_ours(kind.__module__)):
         return "atom"
     if issubclass(kind, _IMMUTABLE) or _is_frozen(kind):
         return "immutable"
@@ -140,7 +139,7 @@ def contents_of(item: Any, only: Only = None) -> Contents | None:
         held = item if kind == "mapping" else attributes_of(item)
         keys = tuple(held) if only is None else tuple(key for key in only if key in held)
         return Contents(item, keys, tuple(held.values()) if only is None else tuple(held[key] for key in keys), only)
-    if kind == "class" and not is_stable(item.__module__):
+    if kind == "class" and not is_stable_type(item):
         return Contents(item, tuple((name, _mark(value)) for name, value in _class_data(item, only).items()), (), only)
     return Contents(item, _summary(item, only), (), only) if kind == "native" else None
 
@@ -159,7 +158,8 @@ def _summary(item: Any, only: Only) -> tuple[object, ...]:
     if isinstance(item, set):
         return (frozenset(item),)
     if isinstance(item, np.ndarray) and only is not None and not item.dtype.hasobject:
-        return tuple(np.asarray(item[key]).tobytes() for key in only if not isinstance(key, str))
+        with contextlib.suppress(IndexError):  # from code that never runs
+            return tuple(np.asarray(item[key]).tobytes() for key in only if not isinstance(key, str))
     summary, referents = hidden_state(item)
     # Some iterators keep a tuple to reuse for their results.
     held = [each for each in (*referents, *attributes_of(item).values()) if type(each) is not tuple]
@@ -196,12 +196,12 @@ def members(item: Any, kind: Kind) -> Iterable[object]:
     if own is FunctionType:
         return _captures(item)
     if kind == "class":
-        return () if is_stable(item.__module__) else [*_class_data(item, None).values(), *item.__bases__]
-    found: list[object] = [] if _is_stable_type(own) else [own]
+        return () if is_stable_type(item) else [*_class_data(item, None).values(), *item.__bases__]
+    found: list[object] = [] if is_stable_type(own) else [own]
     if kind == "native":
         return [*found, *(item if isinstance(item, set) else hidden_state(item)[1]), *attributes_of(item).values()]
     if kind != "immutable":
-        return found if kind == "record" or _is_stable_type(own) else [*found, getattr(item, "__dict__", None)]
+        return found if kind == "record" or is_stable_type(own) else [*found, getattr(item, "__dict__", None)]
     if _is_frozen(own):
         return [*found, *(getattr(item, name, None) for name in _field_names(own))]
     if isinstance(item, tuple | frozenset):
@@ -209,11 +209,6 @@ def members(item: Any, kind: Kind) -> Iterable[object]:
     if isinstance(item, functools.partial):
         return item.func, *item.args, *item.keywords.values()
     return [getattr(item, name, None) for name in ("__self__", "__func__", "fget", "fset")]
-
-
-@for_each_type
-def _is_stable_type(kind: type) -> bool:
-    return is_stable(kind.__module__)
 
 
 @for_each_type

@@ -7,8 +7,8 @@ from types import MethodType
 from typing import Any
 
 from coopmat.cache import Bounded
-from coopmat.lang.trace.reads import find_reads
-from coopmat.lang.trace.tape import Tape
+from coopmat.lang.trace.reads.search import find_reads
+from coopmat.lang.trace.reads.tape import Tape
 
 # One function's code may be called with objects of several kinds.
 _TAPES_EACH = 8

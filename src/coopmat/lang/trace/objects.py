@@ -73,16 +73,35 @@ def for_each_type(function: Callable[[Any], T]) -> Callable[[type], T]:
 
 
 @for_each_type
+def is_stable_type(kind: type) -> bool:
+    # A class that is made by `exec`, `type` or `make_dataclass` may claim one of these modules.
+    if kind.__module__ in ("abc", "builtins", "types") and kind.__flags__ & _HEAP_TYPE:
+        return vars(sys.modules[kind.__module__]).get(kind.__name__) is kind or is_native(kind)
+    return is_stable(kind.__module__)
+
+
+@for_each_type
 def is_native(kind: type) -> bool:
     """Whether it has a base that is written in C, so that an instance is more than its attributes."""
-    return any(
-        not base.__flags__ & _HEAP_TYPE
-        or base.__flags__ & _IMMUTABLE_TYPE
-        or isinstance(vars(base).get("__new__"), BuiltinFunctionType)
-        or isinstance(vars(base).get("__init__"), WrapperDescriptorType)
-        for base in kind.__mro__[:-1]
-        if base is not SimpleNamespace and base.__module__ != "typing"
+    bases = (base for base in kind.__mro__[:-1] if base is not SimpleNamespace and base.__module__ != "typing")
+    return any(map(_is_written_in_c, bases))
+
+
+def _is_written_in_c(kind: type) -> bool:
+    return bool(
+        not kind.__flags__ & _HEAP_TYPE
+        or kind.__flags__ & _IMMUTABLE_TYPE
+        or isinstance(vars(kind).get("__new__"), BuiltinFunctionType)
+        or isinstance(vars(kind).get("__init__"), WrapperDescriptorType)
     )
+
+
+@for_each_type
+def is_value(kind: type) -> bool:
+    """Whether Python's library hashes it by value, as it does a path or a fraction. Its attributes are only caches."""
+    is_hashed = class_member(kind, "__hash__") not in (None, object.__hash__)
+    has_value = is_hashed and class_member(kind, "__eq__") is not object.__eq__
+    return has_value and is_standard(str(kind.__module__)) and is_stable_type(kind) and not is_native(kind)
 
 
 @for_each_type
@@ -93,7 +112,7 @@ def is_inert(kind: type) -> bool:
 @for_each_type
 def _slots(kind: type) -> tuple[str, ...]:
     members = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
-    return tuple(name for name, member in members if ismemberdescriptor(member))
+    return tuple(name for name, member in members if ismemberdescriptor(member) and class_member(kind, name) is member)
 
 
 @for_each_type
@@ -213,7 +232,7 @@ def hidden_state(item: Any) -> tuple[Hashable, list[Any]]:
     with contextlib.suppress(TypeError, ValueError, BufferError):
         view = memoryview(item)
         return (view.format, view.shape, digest(view if view.c_contiguous else view.tobytes())), []
-    if isinstance(item, Iterator) and not isinstance(item, io.IOBase):
+    if (isinstance(item, Iterator) and not isinstance(item, io.IOBase)) or type(item).__module__ == "itertools":
         return _fields(item), _referents(item)
     return _pickled(item), _referents(item)
 
@@ -227,7 +246,7 @@ def _context_value(variable: Any) -> object:
 
 def _fields(item: object) -> bytes:
     """The bytes of its C structure. Nothing else shows the position of an iterator such as `itertools.cycle`."""
-    base = next(each for each in type(item).__mro__ if not each.__flags__ & _HEAP_TYPE or "__next__" in vars(each))
+    base = next(each for each in type(item).__mro__ if _is_written_in_c(each))
     return ctypes.string_at(id(item) + object.__basicsize__, base.__basicsize__ - object.__basicsize__)
 
 

@@ -18,7 +18,7 @@ from coopmat.lang.context import locate_user
 from coopmat.lang.trace.containers import Contents, Only, contents_of, kind_of, members, reachable
 from coopmat.lang.trace.fingerprint import fingerprint
 from coopmat.lang.trace.objects import MISSING, class_member, is_array, is_stable
-from coopmat.lang.trace.reads import Reads
+from coopmat.lang.trace.reads.search import Reads
 from coopmat.lang.values import Traced
 
 # An array of more elements than this is compared once, after tracing, and not at every branch.

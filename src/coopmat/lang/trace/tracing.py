@@ -32,7 +32,7 @@ from coopmat.lang.trace.activation import traced
 from coopmat.lang.trace.containers import cannot_change
 from coopmat.lang.trace.diagnosis import locate_error
 from coopmat.lang.trace.outer import Outer
-from coopmat.lang.trace.reads import find_reads
+from coopmat.lang.trace.reads.search import find_reads
 from coopmat.lang.trace.state import check_sealed
 from coopmat.lang.values import Index, Value
 from coopmat.lang.views import View

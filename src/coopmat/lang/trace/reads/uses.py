@@ -8,6 +8,7 @@ precision and never soundness. It needs no source file.
 from __future__ import annotations
 
 import dis
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -72,6 +73,7 @@ Expression = Variable | Global | Constant | Import | Attribute | Item | Each | C
 
 # The parameter through which a comprehension gets the first thing that it loops over.
 LOOPED_OVER = ".0"
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 @dataclass(eq=False)
@@ -141,6 +143,9 @@ class _Reader:
         self.uses = Uses()
         self._code = code
         self._stack: list[Expression] = []
+        # An inlined comprehension may borrow a cell's name for a plain variable.
+        borrowed = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_FAST_AND_CLEAR"}
+        self._cells = {*code.co_cellvars, *code.co_freevars} - borrowed
         self._keywords: tuple[str, ...] = ()
 
     def _pop(self, count: int) -> list[Expression]:
@@ -179,7 +184,8 @@ class _Reader:
 
     def _take_variable(self, operation: str, name: str) -> None:
         if operation in _LOADS:
-            self._stack.append(Variable(name))
+            # Newer Pythons load a cell in this way to make a closure, whose own code says what it does with it.
+            self._stack.append(None if operation != "LOAD_DEREF" and name in self._cells else Variable(name))
             return
         self.uses.assigned.setdefault(name, []).extend(self._pop(1))
         if name in self._code.co_freevars:
@@ -202,6 +208,8 @@ class _Reader:
         name, argument, stack, uses = step.opname, step.argval, self._stack, self.uses
         if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             stack.append(Constant(argument))
+        elif name in ("LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR"):  # a variable's storage, and not its value
+            stack.append(None)
         elif name == "PUSH_NULL":
             stack.append(_NULL)
         elif name == "KW_NAMES":
@@ -257,8 +265,7 @@ class _Reader:
         name, argument = step.opname, step.argval
         if step.opcode in dis.hasname and name.startswith("LOAD") and "ATTR" not in name:  # in a class's body
             self.uses.used.append(Global(argument))
-        # A cell is loaded as itself to make a closure, whose own code says what it does with the variable.
-        elif step.opcode in (*dis.haslocal, *dis.hasfree) and name not in ("LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR"):
+        elif step.opcode in (*dis.haslocal, *dis.hasfree):
             for variable in argument if isinstance(argument, tuple) else [argument]:
                 self.uses.used.append(Variable(variable))
                 self.uses.assigned.setdefault(variable, []).append(None)
