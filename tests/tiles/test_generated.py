@@ -19,7 +19,7 @@ def test_on_each_device(device, number, tmp_path):
 
 @pytest.mark.parametrize("number", range(COUNT // 4 or 2))
 @pytest.mark.parametrize(
-    "target", ["sm_75", "sm_80", "sm_120a", "gfx942", "gfx1100", "gfx1201", "metal", "webgpu-dawn", "avx2"]
+    "target", ["sm_75", "sm_80", "sm_120a", "gfx942", "gfx1100", "gfx1201", "apple7", "webgpu-dawn", "avx2"]
 )
 def test_on_other_targets(target, number, tmp_path):
     seed, device = number + sum(target.encode()) * 1000, cm.simulator(target)

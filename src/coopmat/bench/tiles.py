@@ -96,7 +96,7 @@ class Linear(Trial):
             sets = [(bench.ours(x), bench.ours(peer.poisoned((self.m, self.n), dtype))) for x in inputs]
             # A driver that cannot say how many workgroups it holds at once does best with one for each block.
             is_resident = device.target.serial or device.target.has(Feature.TMA)
-            grid = "resident" if is_resident else cdiv(self.m, block[0]) * cdiv(self.n, block[1])
+            grid: Any = "resident" if is_resident else cdiv(self.m, block[0]) * cdiv(self.n, block[1])
             launch, c = functools.partial(tile_kernels.linear.launch, grid=grid, device=device), bench.ours(bias)
             ours: list[Call] = [functools.partial(launch, x, w, c, out, block) for x, out in sets]
             ours[0]()

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 from coopmat.dtypes import DType, bool_, int32, int64
 from coopmat.errors import CompileError
 from coopmat.ir import Buffer, Type, ops
-from coopmat.ir.types import VECTOR_LANES
+from coopmat.ir.types import INT32, VECTOR_LANES
 from coopmat.lang.blocks import Block
 from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import convert
 from coopmat.lang.functions import cdiv, maximum, minimum, where
 from coopmat.lang.storage import CHUNK_BYTES, Storage, Strided, Swizzled
+from coopmat.lang.trace.activation import traced
 from coopmat.lang.trace.control import choose, decide
 from coopmat.lang.trace.state import STATIC, is_number
 from coopmat.lang.values import (
@@ -141,13 +142,15 @@ class View(Traced):
             raise CompileError(f"a block is cut from a view with one or two axes, not {self!r}; index the others first")
         return Block.of(self, self._position(corner), shape)
 
-    def take(self, rows: View) -> View:
-        """A view whose row `i` is `self[rows[i]]`. An index that is out of range lies past the edge."""
-        if not isinstance(rows, View) or rows.ndim != 1 or not rows.dtype.is_integer:
-            raise CompileError(f"`take` needs a view of integers with one axis, not {describe(rows)}")
+    def take(self, rows: View | Callable[[Value], Position], count: Index | None = None) -> View:
+        """A view whose row `i` is `self[rows[i]]`. An index that is out of range lies past the edge.
+
+        `rows` may also be a pure function of `i` that gives one or more leading indices, for `count` rows.
+        """
         self._axis(0)
-        storage = Taken(self, rows)
-        return TakenView(storage, (0,) * self.ndim, tuple(map(Axis, range(self.ndim))), storage.shape)
+        storage = Taken(self, *_listing(rows, count))
+        rank = len(storage.shape)
+        return TakenView(storage, (0,) * rank, tuple(map(Axis, range(rank))), storage.shape)
 
     def __getitem__(self, key: Any) -> Any:
         view = self._select(key)
@@ -331,24 +334,55 @@ class View(Traced):
             builder().emit(ops.Store(buffer, index, convert(data[lanes]._node, buffer.dtype), _guard(condition)))
 
 
-class Taken(Storage):
-    """Rows of another view, as listed by a third."""
+# Gives a row's leading indices in another view. What it reads to do so, it reads only if the guard holds.
+Listing = Callable[[Index, Any], Sequence[Index]]
 
-    def __init__(self, source: View, rows: View) -> None:
-        shape = (rows.shape[0], *source.shape[1:])
-        super().__init__(source._storage.buffer, source.dtype, shape, source.contiguous_axis or None)
-        self.source, self.rows = source, rows
+
+def _listing(rows: object, count: Index | None) -> tuple[Listing, Index]:
+    if isinstance(rows, View) and rows.ndim == 1 and rows.dtype.is_integer and count is None:
+        return lambda row, guard: [rows._read([row], 1, 0, guard)], rows.shape[0]
+    if not callable(rows) or count is None:
+        raise CompileError(
+            f"`take` needs a view of integers with one axis, or a function and a count, not {describe(rows)}"
+        )
+    function = traced(rows)
+
+    def call(row: Index) -> tuple[Index, ...]:
+        given = function(Value(as_index(row)))
+        return tuple(map(as_integer, given if isinstance(given, tuple | list) else (given,)))
+
+    with builder().nested(any_row := ops.BlockArgument(INT32)) as code:
+        nowhere = (0,) * len(call(Value(any_row)))
+    # A function that checks its own loads may be asked about any row, which spares each access a branch.
+    is_total = all(isinstance(each, ops.Pure) or (isinstance(each, ops.Load) and each.guard) for each in code)
+    return lambda row, guard: choose(is_total or guard, lambda: call(row), lambda: nowhere), as_integer(count)
+
+
+class Taken(Storage):
+    """Rows of another view, in a listed order."""
+
+    def __init__(self, source: View, listing: Listing, count: Index) -> None:
+        with builder().nested(any_row := ops.BlockArgument(INT32)) as code:
+            # How many of the source's axes make one of its own.
+            self.leading = len(listing(Value(any_row), True))
+        if not 1 <= self.leading <= source.ndim:
+            raise CompileError(f"{source!r} takes 1 to {source.ndim} leading indices, not {self.leading}")
+        unit = source.contiguous_axis
+        unit = None if unit is None or unit < self.leading else unit - self.leading + 1
+        super().__init__(source._storage.buffer, source.dtype, (count, *source.shape[self.leading :]), unit)
+        self.source, self._listing = source, listing
+        self.lists = [each.buffer for each in ops.walk(code) if isinstance(each, ops.Load)]
 
     def index(self, coordinates: Sequence[Index]) -> NoReturn:
         raise CompileError("the rows of `take` can only be reached by indexing, `load`, `store` and blocks")
 
-    def place(self, coordinates: Sequence[Index], guard: Any) -> tuple[tuple[Index, ...], Any]:
-        """Where an element is in the source, and whether it really is. Its row is read only if `guard` holds."""
-        listed, count = self.rows._read(coordinates[:1], 1, 0, guard), self.source.shape[0]
+    def place(self, coordinates: Sequence[Index], guard: Any) -> tuple[Sequence[Index], Any]:
+        """Where an element is in the source, and whether it really is."""
         # A u32 or u64 that is too large for its signed type becomes negative, and so lies past the edge too.
-        row = as_integer(listed)
-        real = all_of([guard, _fits(row, 1, count)])
-        return (as_integer(cast_to(where(real, row, 0), as_index(count).type.dtype)), *coordinates[1:]), real
+        listed = list(zip(map(as_integer, self._listing(coordinates[0], guard)), self.source.shape, strict=False))
+        real = all_of([guard, *(_fits(index, 1, size) for index, size in listed)])
+        safe = [as_integer(cast_to(where(real, index, 0), as_index(size).type.dtype)) for index, size in listed]
+        return (*safe, *coordinates[1:]), real
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -361,7 +395,7 @@ class TakenView(View):
     def _runs(self, start: Sequence[Index], lanes: int, axis: int, guard: Any) -> list[tuple[Any, ...]]:
         """The lanes of each access to the source, its position and axis there, and its guard."""
         along = axis == self.contiguous_axis
-        width, inner = (lanes, self._axes[axis].storage) if along else (1, 0)
+        width, inner = (lanes, self._axes[axis].storage + self._storage.leading - 1) if along else (1, 0)
         starts = {lane: _moved(start, axis, lane) for lane in range(0, lanes, width)}
         return [
             (slice(lane, lane + width), *self._storage.place(self._coordinates(each), guard), inner)

@@ -40,6 +40,8 @@ class Roles:
 
 class Choices(ABC):
     roles: Roles
+    # Whether a specialized kernel's producer also brings the blocks that are the same on every turn.
+    produces_invariants = False
 
     @abstractmethod
     def loop(self, steps: Steps, stages: int | None) -> Loop:

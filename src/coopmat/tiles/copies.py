@@ -195,7 +195,7 @@ class Tma(Copy):
     multicast: int = 1
     # If the rows are cut into several bands, those that lie past the edge are left out. TMA is slow to fill them.
     bands: int = 1
-    # Whether the source is a slice. TMA knows only its array's edges, so threads copy the blocks that cross the slice's.
+    # Whether the source is a slice. TMA knows only its array's edges, so threads copy blocks that cross its own.
     is_sliced: bool = False
 
     def is_for_threads(self, transfer: Transfer) -> Any:

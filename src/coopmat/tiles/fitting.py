@@ -23,7 +23,7 @@ def too_large(
     results: Sequence[Shape],
     where: Location | None,
 ) -> TargetLimitError:
-    """`blocks` are those in shared memory, each with its bytes there. `steps` are the lengths of the pipelines' steps."""
+    """`blocks` are those in shared memory, each with its bytes there. `steps` are the pipelines' strides."""
     text = f"this kernel needs {needed:,} bytes of shared memory, and {target.name} allows {target.max_shared_bytes:,}"
     sizes = {size: size for shape, _ in blocks for size in shape}
     others = max(needed - sum(nbytes for _, nbytes in blocks), 0)

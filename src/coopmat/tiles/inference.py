@@ -66,6 +66,7 @@ class Inferred(Choices):
 
     def spend(self, budget: Budget) -> None:
         self.budget, threads = budget, self._threads
+        self.produces_invariants = budget.stages_stores
         fences = any(isinstance(unit, Warpgroups) for _, unit in self._units.values())
         self.roles = Roles(threads, in_memory=self._in_memory, fences=fences, scratch_bytes=budget.scratch_bytes)
         self.loops = {key: self._loop_of(piped) for key, piped in self._survey.pipelines.items()}
@@ -149,12 +150,9 @@ class Inferred(Choices):
         return survey.lockstep
 
     def narrowed(self, wants: Wants, source: Source) -> Wants:
-        optional = wants.swizzle != "always" and not source.is_quantized
-        return (
-            wants._replace(dtype=source.dtype)
-            if optional and not self.budget.widens and wants.dtype.bits > source.dtype.bits
-            else wants
-        )
+        if self.budget.widens or wants.swizzle == "always" or source.is_quantized:
+            return wants
+        return wants._replace(dtype=source.dtype) if wants.dtype.bits > source.dtype.bits else wants
 
     def _wants(self, staged: Staged) -> Wants:
         """Those of its first product, in the block's own axes, as far as its other uses allow."""

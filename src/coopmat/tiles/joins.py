@@ -72,8 +72,8 @@ class Join:
         assert isinstance(own, Held)
         (owner, slot), rank, elements = divmod(subgroup_id(), self.owned), cluster_rank(), elements_of(own.registers)
         runs = [vector(elements[start : start + RUN]) for start in range(0, len(elements), RUN)]
-        sums, arrived, holds = inbox.sums[slot], inbox.arrived[slot], subgroup_id() < self.subgroups
-        holds = holds if self.subgroups * subgroup_size() < team().threads else True
+        sums, arrived = inbox.sums[slot], inbox.arrived[slot]
+        holds = self.subgroups * subgroup_size() == team().threads or subgroup_id() < self.subgroups
         with branch(all_of([holds, owner != rank])):
             for number, run in enumerate(runs):
                 cluster_store(sums, self._place(rank, owner, number), run, rank=owner, barrier=arrived)

@@ -230,14 +230,15 @@ class Prefetching(Lockstep):
         checked: bool,
         count: int = 0,
     ) -> Targets:
-        waiting = cells.get()
+        waiting = list(cells.get())
         count = count or self.ahead
         for number in range(count):
             step = first + number * steps.stride
             for _ in flow.provided(steps.has(step) if checked and number and MODE == "provided" else True):
                 filler.finish(None)
                 barrier()
-                lines, *waiting = *waiting, filler.fetch(step + self.ahead * steps.stride, checked=checked)
+                waiting.append(filler.fetch(step + self.ahead * steps.stride, checked=checked))
+                lines = waiting.pop(0)
                 refill = [barrier, *filler.put(step + steps.stride, 0, lines, checked=checked)]
                 # Lines that were fetched a turn ago have landed, so they can be stored behind the last products.
                 turn = Turn(steps, step, refill, weaves=self.weaves and self.ahead > 1)
@@ -261,17 +262,19 @@ class Ring(Lockstep):
     def _turns(self, flow: ScriptedLoop, steps: Steps, filler: Filler) -> Targets:
         ahead, own = self.stages - 1, team()
         with branch(steps.may_begin), branch(negated(own.is_member) if own.roles.loaders else True):
-            for slot in range(ahead):
-                run(filler.start(steps.start + slot * steps.stride, slot))
+            for early in range(ahead):
+                run(filler.start(steps.start + early * steps.stride, early))
         position, free = Position(self.stages), Cell.of("free", ahead, Facts(0, ahead))
         for step in flow.repeat(steps.range):
             filler.finish(position, later=ahead - 1)
             barrier()
-            slot, tasks = position.slot.get(), []
+            slot = position.slot.get()
             position.advance()
             with branch(negated(own.is_member) if own.roles.loaders else True):
-                refill = filler.start(step + ahead * steps.stride, free.get())
-                run(refill) if own.roles.loaders else tasks.extend(refill)
+                tasks = filler.start(step + ahead * steps.stride, free.get())
+                if own.roles.loaders:
+                    run(tasks)
+                    tasks = []
             free.set(slot)
             if any(route.slab.stages == 1 for route in self.routes):
                 tasks.insert(0, functools.partial(barrier, "subgroup"))

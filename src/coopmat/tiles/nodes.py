@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,7 +70,7 @@ class Keeper(ABC):
     def read(self) -> Node: ...
 
 
-class Form(Hashable, ABC):
+class Form(ABC):
     """A way to keep tiles that is some matrix unit's own."""
 
     @abstractmethod

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import math
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -72,7 +73,7 @@ class Items(Scripted):
 
 
 def blocks(shape: Index | Sequence[Index], block: int | Sequence[int]) -> Any:
-    """A run-time loop over the corners of this workgroup's blocks of an array. Between them, any grid takes each once."""
+    """A run-time loop over the corners of this workgroup's blocks of an array. Any grid takes each once."""
     sizes, extents = [as_value(each) for each in (shape if isinstance(shape, Sequence) else [shape])], as_sizes(block)
     if len(sizes) != len(extents):
         raise CompileError(f"a shape with {len(sizes)} axes needs a block with as many, not {extents}")
@@ -89,15 +90,15 @@ def blocks(shape: Index | Sequence[Index], block: int | Sequence[int]) -> Any:
     def corner(number: Value) -> Any:
         places: list[Value] = []
         for axis in range(len(counts) - 2):
-            outer, number = divide(number, math.prod(counts[axis + 1 :]))
+            outer, number = divide(number, functools.reduce(operator.mul, counts[axis + 1 :]))
             places.append(signed(outer))
-        places += place(number, *counts[-2:], "grouped") if len(counts) > 1 else [signed(number)]
+        places += place(number, counts[-2], counts[-1], "grouped") if len(counts) > 1 else [signed(number)]
         corners = tuple(
             corner_of(each, size, extent) for each, size, extent in zip(places, sizes, extents, strict=True)
         )
         return corners if isinstance(block, Sequence) else corners[0]
 
-    return Items(first, math.prod(counts), stride, corner)  # type: ignore[arg-type]
+    return Items(first, functools.reduce(operator.mul, counts), stride, corner)
 
 
 def corner_of(number: Index, size: Index, extent: int) -> Value:

@@ -24,7 +24,7 @@ class Pipeline(Scripted):
 def pipeline(steps: Any, fetch: Callable[[Any], Any], stages: int | None = None) -> Any:
     """A run-time loop over a `range` that yields `(step, *stages)`, with the blocks of `fetch(step)` in shared memory.
 
-    The blocks are loaded some steps ahead. So `fetch` must be pure, and read only arrays that the kernel does not write.
+    The blocks are loaded some steps ahead, so `fetch` must be pure, and read nothing that the kernel writes.
     """
     if stages is not None and operator.index(stages := simplify(stages)) < 1:
         raise CompileError(f"a pipeline needs at least one stage, not {stages}")

@@ -63,7 +63,7 @@ def is_quantized(view: View) -> bool:
 
 def buffers_of(view: View) -> Iterator[Buffer]:
     if isinstance(view, TakenView):
-        yield from buffers_of(view._storage.rows)
+        yield from view._storage.lists
         yield from buffers_of(view._storage.source)
     else:
         yield view._storage.buffer
@@ -136,8 +136,8 @@ def factor_of(source: Source, *, flipped: bool) -> Factor:
 def route_for(source: Source, wants: Wants, target: Target, *, threads: int, by_tma: bool = False) -> Route:
     """To a single stage. `threads` copy it, unless TMA does."""
     coded = wants.is_coded and source.codes is not None
-    if coded and source.codes:
-        source, wants = source.codes, wants._replace(dtype=source.codes.dtype)
+    if coded and (codes := source.codes):
+        source, wants = codes, wants._replace(dtype=codes.dtype)
     along = source.axis if source.axis is not None and source.shape[source.axis] > 1 else int(source.shape[DEPTH] > 1)
     axis, dtype = along if wants.axis is None else wants.axis, wants.dtype
     line = min(source.line if along == source.axis else 1, max(LINE_BYTES // dtype.itemsize, 4))

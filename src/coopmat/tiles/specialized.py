@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from coopmat.ir.facts import Facts
+from coopmat.lang.blocks import Block
 from coopmat.lang.functions import where
 from coopmat.lang.pipelines import Mbarrier, MbarrierArray, copy_commit, copy_wait
 from coopmat.lang.tma import proxy_fence
@@ -22,7 +24,7 @@ from coopmat.lang.views import View, all_of
 from coopmat.lang.workgroup import barrier, lane_id, named_barrier, subgroup_id, subgroup_size, thread_index
 from coopmat.targets import Feature, Target
 from coopmat.targets.nvidia import WARPGROUP_SIZE
-from coopmat.tiles.copies import Background, ThroughRegisters, Tma, issue_all
+from coopmat.tiles.copies import Background, ThroughRegisters, Tma, Transfer, issue_all
 from coopmat.tiles.flow import Cell, branch, negated, repeated
 from coopmat.tiles.loops import Loop, Position, Targets
 from coopmat.tiles.patterns import Crew
@@ -79,15 +81,39 @@ class Specialized(Loop):
             SharedMemory.mbarriers(self.stages, roles.threads // self._releasers * self._cluster),
         )
 
-    def script(self, flow: ScriptedLoop, steps: Steps) -> Targets:
-        # Equal pipelines that follow each other share a ring.
-        own, key = team(), (self, len(team().turns))
-        buffers = own.memory.keep(key, self._declare)
+    def _ring(self, key: Hashable) -> tuple[Buffers, Position]:
+        own = team()
         if key not in own.kept:
             with own.start.resumed():
-                own.kept[key] = Position(self.stages)
-        role = self._produce if own.role == "producer" else self._consume
-        yield from role(flow, steps, buffers, own.kept[key])
+                own.kept[key], own.kept[key, "begun"] = Position(self.stages), Cell.of("begun", False)
+        return own.memory.keep(key, self._declare), own.kept[key]
+
+    def script(self, flow: ScriptedLoop, steps: Steps) -> Targets:
+        role = self._produce if team().role == "producer" else self._consume
+        # Equal pipelines that follow each other share a ring.
+        yield from role(flow, steps, *self._ring((self, len(team().turns))))
+
+    def bring(self, block: Block, name: Hashable) -> View:
+        """One turn of a pipeline of one block, outside any loop of its own. The turn lasts until the next begins."""
+        own, ((slab, copy),) = team(), self.routes
+        buffers, position = self._ring(key := (self, name))
+        slot, parity = position.slot.get(), position.parity.get()
+        stage: View = buffers.rings[0][slot]
+        if own.role == "producer":
+            self._fill(
+                [(copy, Transfer.of(block, slab, stage))],
+                functools.partial(buffers.empty[slot].wait, parity ^ 1),
+                buffers.full[slot],
+            )
+        else:
+            if self.stages > 1:
+                proxy_fence()
+                barrier("subgroup")
+                self._release(buffers.empty[slot ^ 1], None, own.kept[key, "begun"].get())
+                own.kept[key, "begun"].set(True)
+            buffers.full[slot].wait(parity)
+        position.advance()
+        return stage
 
     # ---- The producer
 
@@ -113,7 +139,7 @@ class Specialized(Loop):
         if everyone_waits:
             full.arrive_after_copies()
         # What goes through registers, or crosses a slice's edge, has landed before the first thread arrives.
-        slow = [(copy, each, True) for copy, each in copies if isinstance(copy, ThroughRegisters)]
+        slow: list[Any] = [(copy, each, True) for copy, each in copies if isinstance(copy, ThroughRegisters)]
         slow += [(Background(), each, copy.is_for_threads(each)) for copy, each in copies if isinstance(copy, Tma)]
         slow = [each for each in slow if each[2] is not False]
         with branch(functools.reduce(operator.or_, [wanted for _, _, wanted in slow], False)):

@@ -84,8 +84,9 @@ class Stage(View):
             view = View._of(Codes(view, block))
         elif len(block.shape) == 1:
             view = view[0]
-        kind = CodedStage if slab.coded else Stage
-        return kind(view._storage, view._origin, view._axes, view.shape, turn, number, block.dtype)
+        kind: Any = CodedStage if slab.coded else Stage
+        stage: Stage = kind(view._storage, view._origin, view._axes, view.shape, turn, number, block.dtype)
+        return stage
 
     @property
     def dtype(self) -> DType:

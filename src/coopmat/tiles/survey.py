@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, NamedTuple
 
 from coopmat.dtypes import DType
 from coopmat.errors import CompileError, Location
-from coopmat.ir import Buffer, ops
+from coopmat.ir import Buffer, Variable, ops
 from coopmat.lang.blocks import Block
-from coopmat.lang.context import builder, current, is_kernel_code, locate
+from coopmat.lang.context import builder, current, locate
 from coopmat.lang.trace.anchors import Anchor
 from coopmat.lang.trace.jumps import Exit
 from coopmat.lang.trace.scripts import ScriptedLoop
@@ -27,7 +25,7 @@ from coopmat.tiles.routes import Source
 from coopmat.tiles.slabs import DEPTH, Slab
 from coopmat.tiles.stages import Stage, Turn
 from coopmat.tiles.steps import Steps
-from coopmat.tiles.team import SharedMemory, team
+from coopmat.tiles.team import SharedMemory, site, team
 
 # Every thread may do these, in both roles of a specialized kernel, and none is the worse.
 _HARMLESS = (
@@ -35,17 +33,6 @@ _HARMLESS = (
     ops.Continue, Exit,
 )  # fmt: skip
 _WRITES = ops.Store, ops.Atomic, ops.MatrixStore, ops.StoreMatrices
-
-
-def site() -> Hashable:
-    """The calls that led here. They are the same each time that a kernel is traced."""
-    frame: FrameType | None = sys._getframe(1)
-    calls = []
-    while frame is not None:
-        if is_kernel_code(frame.f_code.co_filename):
-            calls.append((frame.f_code, frame.f_lasti))
-        frame = frame.f_back
-    return tuple(calls)
 
 
 class Use(NamedTuple):
@@ -179,7 +166,8 @@ class Survey(Choices):
         self._writes.setdefault(buffer, []).extend([Anchor()] * (1 + may_overlap_itself))
 
     def _on_product(self, product: Product, *operands: Any) -> None:
-        key, stages, loose = (site(), product), [], 0
+        stages: list[tuple[Staged, bool] | None] = []
+        key, loose = (site(), product), 0
         for side, operand in enumerate(operands):
             if isinstance(operand, Block):
                 self._on_read(operand)
@@ -263,7 +251,7 @@ def _signature(steps: Steps) -> Hashable:
         @functools.cache
         def describe(item: Any) -> Hashable:
             if not isinstance(item, ops.Operation) or item is step._node:
-                return "step" if item is step._node else None if isinstance(item, ops.Variable) else item
+                return "step" if item is step._node else None if isinstance(item, Variable) else item
             home = builder().home(item) if isinstance(item, ops.Value) else builder().region
             if not isinstance(item, ops.Pure) and (home is None or not home.lies_in(inside)):
                 return item

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, Literal, TypeVar, cast
 
 from coopmat.dtypes import DType, bool_, uint8
@@ -11,7 +13,7 @@ from coopmat.ir import Buffer, Mbarriers
 from coopmat.ir.builder import Region
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang import blocks
-from coopmat.lang.context import builder, locate
+from coopmat.lang.context import builder, is_kernel_code, locate
 from coopmat.lang.pipelines import MbarrierArray
 from coopmat.lang.tma import proxy_fence
 from coopmat.lang.trace.anchors import Anchor
@@ -82,6 +84,8 @@ class Team:
         self.turns: list[Any] = []
         # The bodies of the loops under way that take another block on each turn.
         self.block_loops: list[Region | None] = []
+        # Where each block was named that the producer brings outside any pipeline.
+        self.invariants: list[Anchor] = []
         # Where its threads meet at a barrier.
         self.meetings: list[Region] = []
         # The threads' digits of the layouts that products have, which other tiles give way to.
@@ -133,3 +137,14 @@ class Team:
 
 def team() -> Team:
     return cast(Team, blocks.team())
+
+
+def site() -> Hashable:
+    """The calls that led here. They are the same each time that a kernel is traced."""
+    frame: FrameType | None = sys._getframe(1)
+    calls = []
+    while frame is not None:
+        if is_kernel_code(frame.f_code.co_filename):
+            calls.append((frame.f_code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(calls)

@@ -259,7 +259,7 @@ class Carried:
         if slot is not None and slot.takes(item):
             slot.write(item)
             return
-        held = entry if slot is None else slot.read()
+        held: Any = entry if slot is None else slot.read()
         self._slots[path] = (item if isinstance(item, Slotted) else held)._slot([held, item], entry)
         self._variables.pop(path, None)
         self._right = False

@@ -96,7 +96,12 @@ class DecodingWarpgroups(Warpgroups):
             depths, before = range(first, first + _BATCH, self.mma.k), products.mark()
             lefts = self._decode(a.source, weights, depths)
             self._issue(
-                dict(enumerate(home.each)), lambda *at: lefts[at], b, depths, adds=adds or first > 0, lingers=True
+                dict(enumerate(home.each)),
+                lambda row, depth, lefts=lefts: lefts[row, depth],
+                b,
+                depths,
+                adds=adds or first > 0,
+                lingers=True,
             )
             if not first:
                 a._turn.fence()  # which would also wait for the loads below, so it comes first

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from dataclasses import replace
 from typing import Any
 
 from coopmat.dtypes import DType, bool_
@@ -16,7 +17,7 @@ from coopmat.lang.values import describe
 from coopmat.lang.views import View
 from coopmat.lang.workgroup import current_target, subgroup_size, thread_index
 from coopmat.tiles import holding, routes, stores
-from coopmat.tiles.copies import Background, ByThreads, Route, Transfer
+from coopmat.tiles.copies import Background, ByThreads, Route, Tma, Transfer
 from coopmat.tiles.dot.cores import Core
 from coopmat.tiles.dot.types import operand_types, sum_type
 from coopmat.tiles.dot.unit import Factor, Product, Unit
@@ -25,6 +26,7 @@ from coopmat.tiles.layouts import collapsed
 from coopmat.tiles.nodes import Hollow, Node, broadcast, converted, filled, stretched
 from coopmat.tiles.patterns import Crew
 from coopmat.tiles.slabs import DEPTH
+from coopmat.tiles.specialized import Specialized
 from coopmat.tiles.stages import CodedStage, Stage
 from coopmat.tiles.team import SharedMemory, team
 from coopmat.tiles.tile import Tile
@@ -48,6 +50,9 @@ def dot(a: Any, b: Any, acc: Any = None) -> Tile:
     addend = _addend(acc, product, sum_type(*types))
     if own.is_hollow:
         own.choices.observe("product", product, left, right)
+        for side, operand in enumerate((left, right)) if own.role == "producer" else ():
+            if isinstance(operand, Block) and _is_invariant(operand):
+                _hoisted(own.choices.unit(product), side, operand)
         return Tile(Hollow((m, n), addend.dtype))
     unit = own.choices.unit(product)
     layout = unit.layout(own.threads)
@@ -66,11 +71,8 @@ def _add(addend: Any, total: Any) -> Any:
 
 def _operand(item: object, which: str) -> Operand:
     if isinstance(item, View) and all(isinstance(size, int) for size in item.shape) and item.ndim == 2:
-        return (
-            item
-            if item._storage.buffer.space == "shared" or isinstance(item, Stage)
-            else item.block((0, 0), item.shape)
-        )  # type: ignore[arg-type]
+        is_near = item._storage.buffer.space == "shared" or isinstance(item, Stage)
+        return item if is_near else item.block((0, 0), _sizes(item))
     if not isinstance(item, Tile | Block) or len(item.shape) != 2:
         advice = "; `.block(corner, shape)` names a part of it" if isinstance(item, View) and item.ndim == 2 else ""
         raise CompileError(
@@ -158,7 +160,7 @@ def _placed(unit: Unit, side: int, operand: Operand, stack: contextlib.ExitStack
     return view
 
 
-def _route(unit: Unit, side: int, operand: Block | Node) -> Route:
+def _route(unit: Unit, side: int, operand: Block | Node, *, by_tma: bool = False) -> Route:
     """To a slab that the unit can read, which is along K if it cannot read the operand's own way."""
     own, wants = team(), unit.wants(side)._replace(is_coded=False)
     if isinstance(operand, Block):
@@ -166,7 +168,9 @@ def _route(unit: Unit, side: int, operand: Block | Node) -> Route:
     else:
         source = routes.Source(operand.shape, wants.dtype, holding.natural_layout(operand).run.axis)
     for each in (own.choices.narrowed(wants, source), wants._replace(axis=DEPTH)):
-        route = routes.route_for(source, each, current_target(), threads=own.threads)
+        route = routes.route_for(
+            source, each, current_target(), threads=own.threads, by_tma=by_tma and source.mapping == "whole"
+        )
         if unit.accepts(side, route.slab.view(SharedMemory.new("operand", route.slab.dtype, route.slab.size))[0]):
             break
     own.choices.observe("operand", route.slab)
@@ -190,18 +194,28 @@ def _is_invariant(block: Block) -> bool:
 
 
 def _hoisted(unit: Unit, side: int, block: Block) -> View:
-    """A block that was named outside this loop is loaded there, once."""
+    """A block that was named outside this loop is loaded there, once: by the producer, if TMA can bring it."""
     own, anchor = team(), block._anchor
     assert anchor is not None
     if (key := (anchor, block._view._axes, unit, side)) not in own.kept:
         with anchor.resumed():
-            route = _route(unit, side, block)
-            slab = route.slab
-            own.kept[key] = slab.view(SharedMemory.new("operand", slab.dtype, slab.size, slab.alignment))[0]
-            if anchor.region.loop:
-                own.meet()
-            _copy(route, block, own.kept[key])
-            own.hand_over()
-    own.note(f"{describe(block)} is the same on every turn, and is loaded once")
+            route = _route(unit, side, block, by_tma=own.role != "lockstep" and own.choices.produces_invariants)
+            if isinstance(route.copy, Tma):
+                # In a loop there are two, so that the next one can come while this one is in use.
+                route = Route(replace(route.slab, stages=2 if anchor.region.loop else 1), route.copy)
+                # Both roles must name it alike, and differently from any other that is still in use.
+                alive = sum(not each.is_abandoned for each in own.invariants)
+                own.invariants.append(anchor)
+                own.kept[key] = Specialized((route,)).bring(block, alive)
+            elif own.role == "producer":
+                own.kept[key] = None
+            else:
+                slab = route.slab
+                own.kept[key] = slab.view(SharedMemory.new("operand", slab.dtype, slab.size, slab.alignment))[0]
+                if anchor.region.loop:
+                    own.meet()
+                _copy(route, block, own.kept[key])
+                own.hand_over()
+            own.note(f"{describe(block)} is the same on every turn, and is loaded once, by {route.copy.name}")
     found: View = own.kept[key]
     return found

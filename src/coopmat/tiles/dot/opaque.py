@@ -113,7 +113,7 @@ class Opaque(Deferred):
 
     def store(self, node: Node, view: View, corner: Sequence[Index]) -> bool:
         cut = by_subgroups(self.layout)
-        # At an edge, a fragment passes through a scratch tile of its own size, which is this one only if that is its size.
+        # At an edge a fragment needs a scratch tile of its own size, and there is room only for the batch's.
         if not isinstance(node, Sums) or cut is None or self._batch > 1 or type(view) is not View:
             return False
         top, left = position(cut[1], subgroup_id())
