@@ -17,7 +17,9 @@ from pathlib import Path
 import numpy as np
 
 import coopmat as cm
+from coopmat.lang.context import active
 
+_STATEFUL = "coopmat.runtime", "coopmat.worker", "coopmat.cache", "coopmat.launch.recordings"
 _CALLS = {dis.opmap[name] for name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX") if name in dis.opmap}
 # What may follow a call within its own statement, and so under the same handlers as a signal would find.
 _USES = {code for name, code in dis.opmap.items() if name.startswith(("POP_TOP", "POP_JUMP", "STORE_", "UNPACK_"))}
@@ -49,7 +51,7 @@ def at_step(work, number):
         return follow
 
     def enter(frame, event, _):
-        if frame.f_globals.get("__name__", "").startswith(("coopmat.runtime", "coopmat.worker", "coopmat.cache")):
+        if frame.f_globals.get("__name__", "").startswith(_STATEFUL):
             step()
             frame.f_trace_opcodes, frame.f_trace_lines = True, False
             last.pop(id(frame), None)
@@ -97,9 +99,16 @@ def torment(device, count, folder):
         count_up.launch(out, compiled, grid=2, workgroup=1, device=device)
         assert (out == compiled).all()
 
+    def record():
+        with cm.record(device) as step:
+            result = cm.matmul(a, b)
+        step.replay()
+        assert (result.numpy() == left @ right).all()
+
     def check():
         """No launch that returned is lost, and none has run twice."""
         nonlocal started, finished
+        assert active.get(None) is None
         found = counts.numpy()
         assert finished <= found[0] <= started and (found == found[0]).all(), (finished, found, started)
         started = finished = int(found[0])
@@ -110,6 +119,7 @@ def torment(device, count, folder):
     works = [
         launch,
         compile_another,
+        record,
         lambda: [cm.matmul(a, b) for _ in range(3)],
         lambda: cm.matmul(left, right, device=device),
         lambda: cm.asarray(long, device=device).numpy(),

@@ -42,7 +42,7 @@ def as_long_index(node: ops.Value) -> ops.Value:
         for each in _expression(node):
             if isinstance(each, ops.Read) and each.type == INT32:
                 warn(
-                    f"`{each.variable.name}` is an i32, and may wrap before it indexes this axis of 2³⁰ elements or "
+                    f"`{each.variable.name}` is an i32, and may wrap before it indexes this axis of 2^30 elements or "
                     "more; start it as an i64, with `coopmat.cast(..., coopmat.int64)`"
                 )
     return widened(node)

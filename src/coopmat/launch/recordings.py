@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Self
 
@@ -9,6 +11,18 @@ from coopmat import runtime
 from coopmat.errors import InvalidConfigError
 from coopmat.launch.placement import current_stream
 from coopmat.runtime import Device, recording
+
+
+class _Exit:
+    """An interrupt can come as `__exit__` starts. The `with` statement still lets go of it, and that stops the tape."""
+
+    def __get__(self, owner: Recording | None, kind: type[Recording]) -> Callable[..., None]:
+        if owner is None:
+            return kind._end
+        end = functools.partial(owner._end)
+        if not owner._has_begun:
+            weakref.finalize(end, owner._stop).atexit = False
+        return end
 
 
 class Recording:
@@ -29,8 +43,14 @@ class Recording:
         self._has_begun, recording.current.tape = True, self._tape
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        recording.current.tape = None
+    __exit__ = _Exit()
+
+    def _stop(self) -> None:
+        if recording.current.tape is self._tape:
+            recording.current.tape = None
+
+    def _end(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._stop()
         if kind is None:
             self._replay = self._device._replayer(self._tape.steps) if self._tape.steps else lambda stream: None
 

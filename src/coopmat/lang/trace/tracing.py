@@ -6,6 +6,7 @@ import inspect
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,8 +118,12 @@ def trace(
     def attempt(outer: Outer) -> ir.Kernel:
         state = Trace(target, geometry, float64 if doubles else float32, fast_math)
         state.outer = outer
-        token, maker = active.set(state), fragment_maker.set(fragments.Maker())
+        # Both are set by one call and reset by another, so that no interrupt leaves this thread inside a kernel.
+        variables: tuple[ContextVar[Any], ...] = active, fragment_maker
+        tokens: list[Token[Any]] = []
+        resets = map(ContextVar.reset, variables, tokens)
         try:
+            tokens.extend(map(ContextVar.set, variables, (state, fragments.Maker())))
             inputs = iter([_declare(state, number, name, type, home) for number, (name, type) in enumerate(declared)])
             positional, named = split([_fill_in(item, inputs) for _, item in given])
 
@@ -134,8 +139,7 @@ def trace(
             located = locate_error(error, state, code)
             raise located from (error.__cause__ if located is error else error)
         finally:
-            active.reset(token)
-            fragment_maker.reset(maker)
+            list(resets)
             outer.release()
         body = jumps.resolve(state.builder.region.block)
         kernel = ir.Kernel(function.__name__, target, geometry, declared, body, tuple(state.notes))
