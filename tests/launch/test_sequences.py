@@ -1,5 +1,6 @@
 """Tuples and lists of arrays, as data and as tables."""
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -106,3 +107,39 @@ def test_an_export_names_each_array_and_may_fix_its_grid():
     compiled = combine.compile((spec, [spec]), [Term(1, spec)], target="gfx942", workgroup=256, grid="resident")
     assert [each["name"] for each in compiled.metadata["arrays"]] == ["outs[0]", "outs[1][0]", "terms[0][1]"]
     assert compiled.metadata["grid"] == [8 * cm.target("gfx942").processors, 1, 1]
+
+
+def test_tensors_are_tables_only_where_they_cannot_be_data():
+    torch = pytest.importorskip("torch")
+
+    @cm.kernel
+    def scale(x, tensors, then):
+        x[0] *= float(tensors[0][1])
+        then(tensors[0])
+
+    scale.launch(x := np.full(1, 3, "f4"), [table := torch.tensor([0.0, 2])], lambda _: None, grid=1)
+    with pytest.raises(cm.CompileError):
+        scale.launch(x, [table], lambda each: each.add_(1), grid=1)
+    assert x == 6 and table.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("kind", ["numpy", "coopmat", "torch"])
+@pytest.mark.parametrize("way", ["dict", "attribute", "capture"])
+def test_a_store_to_an_array_that_is_no_argument_is_refused(kind, way):
+    @cm.kernel
+    def store(flag, holder, find):
+        if flag[0] > 0:
+            own = np.zeros(2)
+            own[1] = 5  # which is the kernel's own, and Python's to fill
+            find(holder)[0] = own[1]
+
+    make = {"numpy": np.asarray, "coopmat": lambda x: cm.asarray(x, device="cpu")}.get(kind)
+    array = (make or pytest.importorskip("torch").from_numpy)(np.zeros(1))
+    holder, find = {
+        "dict": ({"a": array}, lambda holder: holder["a"]),
+        "attribute": (SimpleNamespace(a=array), lambda holder: holder.a),
+        "capture": (None, lambda _: array),
+    }[way]
+    with pytest.raises(cm.CompileError, match=r"(?s)not a run-time argument.*find\(holder\)"):
+        store.launch(np.zeros(1, "f4"), holder, find, grid=1)
+    assert np.asarray(array) == 0

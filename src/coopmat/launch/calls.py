@@ -16,7 +16,7 @@ from coopmat.dtypes import DType, float32, float64
 from coopmat.errors import CompileError, OperandTypeError
 from coopmat.lang import View, context
 from coopmat.lang.trace.tracing import RunTime, rebuilt
-from coopmat.launch.frameworks import framework_of
+from coopmat.launch.frameworks import NUMPY, framework_of
 from coopmat.launch.geometry import Options
 from coopmat.launch.numbers import as_number, is_number, number_type
 from coopmat.launch.roles import UNRESOLVED, Const, enclosing_names, role_of
@@ -28,8 +28,8 @@ from coopmat.targets import Target
 T = TypeVar("T")
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
-# The kernels whose tuples of NumPy arrays last turned out to be data, and not tables.
-_takes_data: Bounded[bool] = Bounded(1024)
+# For a kernel and its first guess: whether its tuples of host arrays last turned out to be tables, and not data.
+_took_tables: Bounded[bool] = Bounded(1024)
 
 
 def is_array(item: object) -> bool:
@@ -93,26 +93,26 @@ class Definition:
     def call(self, arguments: Sequence[Any], keywords: dict[str, Any], use: Callable[[Call], T]) -> T:
         """What `use`, which compiles the call, gives.
 
-        Only the kernel's code tells whether a tuple of NumPy arrays is data, or tables for Python to read while it is
-        traced. They are tables if it compiles so, which it does not if it writes one or indexes one at run time.
+        Only the kernel's code tells whether a tuple of host arrays is data, or tables for Python to read while it is
+        traced. So one is tried and then the other: tables first for NumPy's arrays, and data first for tensors.
         """
-        calls = [Call(self, arguments, keywords, tables=False)]
-        if not calls[0].may_have_tables:
-            return use(calls[0])
-        calls.insert(self.token in _takes_data, Call(self, arguments, keywords, tables=True))
-        errors = {}
-        for call in calls:
+        data = Call(self, arguments, keywords, tables=False)
+        if not data.possible_tables:
+            return use(data)
+        guess = all(isinstance(each, np.ndarray) for each in data.possible_tables)
+        first, errors = _took_tables.get((self.token, guess), guess), {}
+        for tables in (first, not first):
             try:
-                result = use(call)
+                result = use(Call(self, arguments, keywords, tables=True) if tables else data)
             except CompileError as error:
-                errors[call.tables] = error
-                continue
-            if not call.tables:
-                _takes_data.put(self.token, True)
-            return result
+                errors[tables] = error
+            else:
+                _took_tables.put((self.token, guess), tables)
+                errors.clear()  # their tracebacks hold this frame, and so the arrays
+                return result
         if str(errors[True]) != str(errors[False]):
             errors[False].add_note(
-                "Its tuples of NumPy arrays were taken as run-time arguments; mark any that Python must read as "
+                "Its tuples of host arrays were taken as run-time arguments; mark any that Python must read as "
                 f"`coopmat.Const`. With all of them so, the error is at {errors[True]}"
             )
         raise errors[False]
@@ -134,7 +134,7 @@ class _Mark:
 
 
 class Call:
-    """With `tables`, a tuple or list that holds only NumPy's arrays is a compile-time object."""
+    """With `tables`, a tuple or list that holds only host arrays is a compile-time object."""
 
     def __init__(self, kernel: Definition, arguments: Sequence[Any], keywords: dict[str, Any], *, tables: bool) -> None:
         self.kernel, self.tables, self._given = kernel, tables, (arguments, keywords)
@@ -151,7 +151,8 @@ class Call:
         ]
         self._keywords = tuple(bound.kwargs)
         self._inputs: list[Input] = []
-        self.may_have_tables = self._has_constant_arrays = False
+        self.possible_tables: list[Any] = []
+        self._has_constant_arrays = False
         items = zip(names, (*bound.args, *bound.kwargs.values()), strict=True)
         self._marked = [self._sort(name, item, kernel.role(name, item)) for name, item in items]
         self.arrays = [each for each in self._inputs if not is_number(each.item)]
@@ -172,11 +173,11 @@ class Call:
         if role is not None and item is not None:
             wanted = "an array" if role is View else "a number"
             raise OperandTypeError(f"`{name}` must be {wanted}, not {type(item).__name__}")
-        if arrays and all(isinstance(each, np.ndarray) for each in arrays):
-            self.may_have_tables = True
+        if arrays and all((framework := framework_of(each)) and framework.can_be_table(each) for each in arrays):
+            self.possible_tables += arrays
             if self.tables:
                 self._has_constant_arrays = True
-                return with_arrays(item, _read_only)
+                return with_arrays(item, lambda each: (framework_of(each) or NUMPY).as_table(each))
         return with_arrays(item, mark)
 
     def specialize(
@@ -224,9 +225,3 @@ def _unmarked(item: Any, fill: Callable[[int], Any]) -> Any:
         return item
     filled = [_unmarked(each, fill) for each in item]
     return rebuilt(item, filled) if any(new is not old for new, old in zip(filled, item, strict=True)) else item
-
-
-def _read_only(array: Any) -> Any:
-    view = array.view()
-    view.flags.writeable = False
-    return view

@@ -45,6 +45,14 @@ class Framework(ABC):
         """The place in its sketch."""
         return self.sketch(array)[1]
 
+    def can_be_table(self, array: Any) -> bool:
+        """Whether Python can read its elements cheaply, as a kernel may have it do while it is traced."""
+        return False
+
+    def as_table(self, array: Any) -> Any:
+        """The same elements in an array that cannot be written."""
+        raise NotImplementedError
+
     def is_copied(self, array: Any, tensor: Tensor) -> bool:
         """Whether `adopt` gave a copy of it, which would miss later changes."""
         return tensor.address != self.address(array)
@@ -108,6 +116,13 @@ class _NumPy(Framework):
             array.flags.writeable = False  # a write would go to the copy
         return host_tensor(array)
 
+    def can_be_table(self, array: Any) -> bool:
+        return True
+
+    def as_table(self, array: Any) -> Any:
+        (view := array.view()).flags.writeable = False
+        return view
+
     def sketch(self, array: Any) -> Sketch:
         address = array.ctypes.data
         layout = type(array), array.shape, array.strides, array.dtype, address % BUFFER_ALIGNMENT, array.flags.writeable
@@ -170,6 +185,13 @@ class _Torch(Framework):
         count = 1 + sum((size - 1) * stride for size, stride in axes) if array.numel() else 0
         data = self._torch.empty(0, dtype=self._torch.uint8, device=array.device)
         return data.set_(array.untyped_storage(), array.storage_offset() * itemsize, (count * itemsize,)).clone()
+
+    def can_be_table(self, array: Any) -> bool:
+        return bool(array.is_cpu and not self._torch.is_inference_mode_enabled())
+
+    def as_table(self, array: Any) -> Any:
+        with self._torch.inference_mode():  # outside of which such a tensor refuses writes
+            return array.clone()
 
     def sketch(self, array: Any) -> Sketch:
         address = array.data_ptr()

@@ -25,6 +25,7 @@ from coopmat.lang.trace.rewrite import FACTORY, rewrite
 from coopmat.lang.trace.scripts import Scripted, ScriptedLoop
 from coopmat.lang.trace.source import compile_definition, find_definition
 from coopmat.lang.trace.state import State
+from coopmat.lang.trace.stores import stored_to
 from coopmat.lang.values import Traced, Value
 
 
@@ -111,6 +112,7 @@ class Activation:
     truth = staticmethod(control.truth)
     negation = staticmethod(operators.negation)
     accumulated = staticmethod(sums.accumulated)
+    stored_to = staticmethod(stored_to)
     patterns = patterns
 
     def __init__(self) -> None:

@@ -57,6 +57,9 @@ class Outer:
         # Whether a copy may stand for one of several instances of a plain class, and whether any has.
         self.may_copy_instances, self.has_copied_instances = True, False
 
+    def existed(self, item: object) -> bool:
+        return id(item) in self.unread or id(item) in self._before
+
     def _is_whole(self, item: object) -> bool:
         return self.only[id(item)] is None
 

@@ -265,6 +265,12 @@ class _Rewriter(ast.NodeTransformer):
         steps += [ast.AugAssign(ast.Name(after, ast.Store()), node.op, node.value)]
         return [*steps, ast.Assign([target], _call("accumulated", _name(before), _name(after), name)), _forget(steps)]
 
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Store) and is_users(self.file):
+            node.value = ast.copy_location(_call("stored_to", node.value), node.value)
+        return node
+
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         node.iter = self.visit(node.iter)
         node.ifs = [ast.copy_location(_call("filter", self.condition(each)), each) for each in node.ifs]
