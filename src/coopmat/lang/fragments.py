@@ -39,16 +39,16 @@ class Maker:
     def fill(self, type: FragmentType, value: Scalar) -> Fragment:
         check_type(type)
         element = Value(as_node(value, Type(type.dtype)))
-        if _opaque_type(type) is not None:
-            return Fragment(type, True, (Value(builder().emit(ops.MatrixFill(_opaque_type(type), element._node))),))
+        if (held := _opaque_type(type)) is not None:
+            return Fragment(type, True, (Value(builder().emit(ops.MatrixFill(held, element._node))),))
         _check_uniform(element, "a fragment's every element")
         return of_elements(type, [element] * type.length)
 
     def load(self, type: FragmentType, view: View, row: Index, column: Index, checked: bool) -> Fragment:
         check_type(type)
         corner = _corner(view, row, column)
-        if _opaque_type(type) is not None:
-            return Fragment(type, True, (opaque.read(_opaque_type(type), type._layout, view, corner, checked),))
+        if (held := _opaque_type(type)) is not None:
+            return Fragment(type, True, (opaque.read(held, type._layout, view, corner, checked),))
         registers = transfers.read(type._layout, view, corner, checked)
         return Fragment(type, False, tuple(register.astype(type.dtype) for register in registers))
 

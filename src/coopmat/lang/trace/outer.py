@@ -17,7 +17,7 @@ from coopmat.errors import CompileError, Location
 from coopmat.lang.context import locate_user
 from coopmat.lang.trace.containers import Contents, Only, contents_of, kind_of, members, reachable
 from coopmat.lang.trace.fingerprint import fingerprint
-from coopmat.lang.trace.objects import MISSING, class_member, is_array, is_stable
+from coopmat.lang.trace.objects import MISSING, class_member, is_array, is_ours, is_stable
 from coopmat.lang.trace.reads.search import Reads
 from coopmat.lang.values import Traced
 
@@ -57,8 +57,11 @@ class Outer:
         # Whether a copy may stand for one of several instances of a plain class, and whether any has.
         self.may_copy_instances, self.has_copied_instances = True, False
 
-    def existed(self, item: object) -> bool:
-        return id(item) in self.unread or id(item) in self._before
+    def is_unwatched(self, item: object) -> bool:
+        """Whether it existed before, and yet a change to it would go unnoticed. One to our arrays always would."""
+        if id(item) in self._before:
+            return is_ours(type(item).__module__)
+        return id(item) in self.unread
 
     def _is_whole(self, item: object) -> bool:
         return self.only[id(item)] is None

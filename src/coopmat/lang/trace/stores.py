@@ -13,7 +13,7 @@ def stored_to(container: Any) -> Any:
     """The container of `container[...] = value`. Python may fill an array that the kernel made, on any path."""
     if is_array(container) and current().builder.region.parent is not None:
         owners = container, getattr(container, "base", None), getattr(container, "_base", None)
-        if any(is_array(each) and current().outer.existed(each) for each in owners):
+        if any(is_array(each) and current().outer.is_unwatched(each) for each in owners):
             raise CompileError(
                 "this array is not a run-time argument, so it cannot be changed under run-time control; pass it to the "
                 "kernel as an argument, or in a tuple or list that is not marked `Const`"

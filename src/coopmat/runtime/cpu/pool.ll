@@ -155,7 +155,7 @@ alone:
   call void %kernel(ptr %arguments, ptr %scratch, i64 0, i64 %workgroups)
   br label %ended
 together:
-  call void @run(ptr %pool, ptr %kernel, ptr %arguments, i64 %workgroups, i64 %threads, ptr %scratch, i64 %pitch)
+  call void @run(ptr %pool, ptr %kernel, ptr %arguments, i64 %workgroups, i64 %threads, ptr %scratch, i64 %pitch) #0
   br label %ended
 ended:
   %following = add i64 %number, 1
@@ -220,3 +220,5 @@ report:
   call void @release(ptr %done)
   br label %idle
 }
+
+attributes #0 = { alwaysinline }

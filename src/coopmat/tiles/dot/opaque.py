@@ -82,7 +82,7 @@ class Opaque(Deferred):
 
     def gather(self, node: Node) -> Sequence[Value]:
         if isinstance(node, Filled):
-            return self.mma.acc.fill(node.value)._registers * self._count
+            return tuple(self.mma.acc.fill(node.value)._registers) * self._count
         registers, values = holding.held(node, self.layout).registers, []
         each, rows = len(registers) // self._count, range(0, self._batch * self.mma.m, self.mma.m)
         for first in range(0, self._count, self._batch):

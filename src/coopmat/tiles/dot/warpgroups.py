@@ -137,7 +137,8 @@ class Warpgroups(OnFragments):
             return self._held_lefts(a)[depth // self.mma.k][row]
         top = self._corners(self._warpgroup())[0][row]
         if self.a_in_registers:
-            return self.mma.a.load(a, top, depth, checked=False)
+            fragment: Fragment = self.mma.a.load(a, top, depth, checked=False)
+            return fragment
         return a.window((top, depth), (self.mma.m, self.mma.k))
 
     def _issue(
