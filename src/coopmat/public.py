@@ -1,7 +1,9 @@
 """The public names. `coopmat` takes them from here when one is first used."""
 
 from coopmat.api.array import Array
+from coopmat.api.attention import attention
 from coopmat.api.creation import asarray, contiguous, empty, zeros
+from coopmat.api.grouped import grouped_matmul
 from coopmat.api.products import Plan, matmul, plan
 from coopmat.api.quantized import QuantArray
 from coopmat.api.quantizing import dequantize, prepare, quantize
@@ -70,6 +72,7 @@ __all__ = [
     "Tile",
     "UnavailableError",
     "asarray",
+    "attention",
     "bfloat16",
     "blocks",
     "bool_",
@@ -84,6 +87,7 @@ __all__ = [
     "float16",
     "float32",
     "float64",
+    "grouped_matmul",
     "int8",
     "int16",
     "int32",

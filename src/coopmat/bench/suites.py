@@ -6,7 +6,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterable, Sequence
 
-from coopmat.bench import decode, matvec, overhead, quantized, tiles
+from coopmat.bench import attention, decode, experts, matvec, overhead, quantized, tiles
 from coopmat.bench.cases import LAYERS, Case
 from coopmat.bench.products import Product
 from coopmat.bench.trials import Trial
@@ -74,5 +74,8 @@ SUITES: dict[str, Callable[[], Sequence[Trial]]] = {
     "decode": decode.trials,
     "cpu": lambda: [*_products(_cpu()), quantized.Layer(quantized.FOUR_BITS, 1, 4096, 14336, float32)],
     "tiles": tiles.trials,
+    "prefill": attention.prefill_trials,
+    "decoding": attention.decoding_trials,
+    "experts": experts.trials,
     "overhead": overhead.trials,
 }

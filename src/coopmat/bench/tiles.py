@@ -49,7 +49,7 @@ class Bench:
         return sys.modules["torch"]
 
 
-def _element_type(target: Target) -> DType:
+def element_type(target: Target) -> DType:
     """The one that the device's own matrix unit takes."""
     offered = {config.a_dtype for config in target.hardware_mma}
     return next((each for each in (bfloat16, float16) if each in offered), float32)
@@ -87,7 +87,7 @@ class Linear(Trial):
         return prepare(asarray(quantized, device=bench.device)), bench.peer.exact(rounded)
 
     def measure(self, device: Device) -> Result:
-        bench, dtype = Bench(device), _element_type(device.target)
+        bench, dtype = Bench(device), element_type(device.target)
         peer, block = bench.peer, _linear_block(device.target, quantized=bool(self.scheme))
         with peer.scope():
             (w, exact_w), bias = self._weights(bench, dtype), peer.random((self.n,), dtype)

@@ -181,9 +181,9 @@ class Repeat:
         for (position, framework), tensor in zip(self.arrays, tensors, strict=True):
             if framework is not OURS and tensor.address != framework.address(items[position]):  # type: ignore[union-attr]
                 return None  # it is a copy, which will not be there next time
+        if self._is_safe is not None and not self._is_safe(tensors):
+            return None
         if self._framework is not None:
             tensors.append(self._framework.adopt(result))
-        elif self._is_safe is not None and not self._is_safe(tensors):
-            return None
         planes = [plane for each in tensors for plane in planes_of(each)]
         return [each.memory for each in planes] if [each.offset for each in planes] == self._offsets else None

@@ -1,0 +1,176 @@
+"""Runs a library function that is made of steps: places its arrays, makes its result, and lets it be repeated."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from coopmat.api.filling import check_writable
+from coopmat.dtypes import DType, float32
+from coopmat.errors import OperandTypeError, OperandValueError
+from coopmat.launch import repeats
+from coopmat.launch.arrays import DeviceArray
+from coopmat.launch.frameworks import NUMPY, OURS, as_array, framework_of
+from coopmat.launch.numbers import as_number, is_number, number_type
+from coopmat.launch.placement import Placement
+from coopmat.launch.specialization import open_up
+from coopmat.library.copy import copy
+from coopmat.library.steps import Allocate, Step, Typed, first_that_fits
+from coopmat.quant.tensor import Encoded, Matrix, planes_of
+from coopmat.runtime import Device, Memory, Routine, Tensor, transfer
+from coopmat.runtime.tensor import dense_strides
+
+# One way to do the work, given the call's arrays by name.
+Way = Callable[[dict[str, Any], Allocate], Sequence[Step]]
+
+
+def numbered(name: str, items: Sequence[Any]) -> dict[str, Any]:
+    """A function's extra arguments, by name."""
+    if not isinstance(items, tuple | list):
+        raise OperandTypeError(f"{name} must be a tuple; write `(x,)` for one argument")
+    return {f"{name}[{number}]": each for number, each in enumerate(items)}
+
+
+def typed(name: str, number: Any, default_float: DType = float32) -> Typed:
+    """A float is never narrower than the arithmetic that it will join."""
+    dtype = number_type(name, number, None, default_float)
+    return Typed(as_number(number), default_float if dtype.is_float and dtype.bits < default_float.bits else dtype)
+
+
+def again(key: list[Any], items: Sequence[Any]) -> Any:
+    """What `Repeat.run` gives, or None if no call like this has gone the long way."""
+    repeat, places = repeats.find(key, items)
+    return None if repeat is None else repeat.run(items, places)
+
+
+class Operation:
+    """`inputs` and `outputs` hold the call's items in order. Those that are None or numbers are left to the caller.
+
+    Nothing is written before `run`.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], device: str | Device | None) -> None:
+        self._items = [*inputs.values(), *outputs.values()]
+        for name, each in outputs.items():
+            if each is not None and framework_of(each) is None:
+                raise OperandTypeError(f"{name} must be an array, not {type(each).__name__}")
+        self._outputs = {name: each for name, each in outputs.items() if each is not None}
+        self._inputs = {
+            name: as_array(each, name) for name, each in inputs.items() if each is not None and not is_number(each)
+        }
+        self._placement = Placement([*self._inputs.values(), *self._outputs.values()], device)
+        self.device, self._stream = self._placement.device, self._placement.stream
+        self.tensors: dict[str, Any] = dict(zip([*self._inputs, *self._outputs], self._placement.tensors, strict=True))
+        self._result: repeats.Result | None = None
+        for name in self._outputs:
+            for plane in planes_of(self.tensors[name]):
+                check_writable(plane, name)
+
+    def dense(self, name: str, kinds: str, shape: Sequence[int | None] | None = None) -> Tensor | None:
+        """The named array, if it was given. `kinds` are "float", "integer" or "bool"; a size of None is any."""
+        if (tensor := self.tensors.get(name)) is None:
+            return None
+        kind = "float" if tensor.dtype.is_float else "integer" if tensor.dtype.is_integer else "bool"
+        if isinstance(tensor, Encoded) or kind not in kinds:
+            given = "a quantized or prepared one" if isinstance(tensor, Encoded) else f"one of {tensor.dtype}"
+            raise OperandTypeError(f"{name} must be a plain {kinds} array, not {given}")
+        if shape is not None and (
+            len(shape) != len(tensor.shape)
+            or any(wanted not in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True))
+        ):
+            sizes = ", ".join("any" if size is None else str(size) for size in shape)
+            raise OperandValueError(f"{name} must have shape [{sizes}], not {list(tensor.shape)}")
+        dense: Tensor = tensor
+        return dense
+
+    def make_result(self, shape: tuple[int, ...], dtype: DType) -> None:
+        """A new "out", of the kind of the first input that is not ours."""
+        if foreign := [each for each in self._inputs.values() if not isinstance(each, DeviceArray)]:
+            framework, like = framework_of(foreign[0]) or NUMPY, foreign[0]
+            made = framework.empty(shape, dtype, like)
+        else:
+            first, framework = next(iter(self._inputs.values())), OURS
+            made = like = first._plain(self.device._empty(shape, dtype, self._stream), self.device)
+        self._result = repeats.Result(framework, shape, dtype, like)
+        self._outputs["out"], self.tensors["out"] = made, framework.adopt(made)
+
+    def run(self, ways: Iterable[Way], key: list[Any], *, updates: bool = False) -> Any:
+        """By the first way that fits the device. Gives "out", if there is one.
+
+        `key` is what `again` was given. With `updates`, outputs keep whatever the steps do not write.
+        """
+        self._check_outputs_apart()
+        given = list(self.tensors.values())
+        used = dict(zip(self._inputs, self._placement.bring(len(self._inputs)), strict=True))
+        inputs = list(used.values())
+        used |= {name: self._stand_in(self.tensors[name], inputs, updates) for name in self._outputs}
+        routine = self._routine(iter(ways), used)
+        routine.run([plane.memory for each in used.values() for plane in planes_of(each)], self._stream)
+        for name, array in self._outputs.items():
+            self._deliver(used[name], self.tensors[name])
+            (framework_of(array) or OURS).note_write(array)
+        if list(used.values()) == given:
+            self._remember(key, routine)
+        out = self._outputs.get("out")
+        return out if self._result is None else self._result.framework.finish(out, self._result.like)
+
+    def _check_outputs_apart(self) -> None:
+        names = list(self._outputs)
+        for number, name in enumerate(names):
+            if others := [each for each in names[:number] if _overlap([self.tensors[name]], [self.tensors[each]])]:
+                raise OperandValueError(f"{others[0]} and {name} overlap")
+
+    def _stand_in(self, output: Matrix, inputs: Sequence[Matrix], updates: bool) -> Matrix:
+        """The output itself, unless it is elsewhere or would be written while still being read."""
+        device, is_here = self.device, output.memory.device is self.device._home
+        if is_here and not _overlap([output], inputs):
+            return output
+        if isinstance(output, Encoded):
+            raise OperandValueError(f"a quantized array is written only where it lies: on {device}, apart from inputs")
+        spare = device._empty(output.shape, output.dtype, self._stream)
+        if updates:
+            copy(output if is_here else transfer.upload([output], device, self._stream)[0], spare, device, self._stream)
+        return spare
+
+    def _deliver(self, written: Any, output: Any) -> None:
+        if written is not output and output.memory.device is self.device._home:
+            copy(written, output, self.device, self._stream)
+        elif written is not output:
+            transfer.download(written, output, self._stream)
+
+    def _routine(self, ways: Iterable[Way], tensors: dict[str, Any]) -> Routine:
+        routine, tried = Routine(self.device), []
+        opened = dict(zip(tensors, open_up(routine, tensors.values()), strict=True))
+
+        def allocator(reserve: Callable[[int], Memory]) -> Allocate:
+            return lambda shape, dtype: Tensor(
+                reserve(math.prod(shape) * dtype.itemsize), 0, shape, dense_strides(shape), dtype
+            )
+
+        def rehearse(way: Way) -> Sequence[Step]:
+            tried.append(way)
+            return way(opened, allocator(lambda nbytes: Memory(None, 0, nbytes)))
+
+        number = first_that_fits(map(rehearse, ways), self.device)
+        for step in tried[number](opened, allocator(routine.open_scratch)):
+            specialization, values = step.specialize(self.device.target)
+            specialization.add_to(routine, values, step.grid)
+        return routine
+
+    def _remember(self, key: list[Any], routine: Routine) -> None:
+        arrays = [position for position, each in enumerate(self._items) if framework_of(each)]
+        count, is_new = len(self._inputs), self._result is not None
+        if len(arrays) + is_new != len(self.tensors) or (is_new and self.tensors["out"].offset):
+            return
+
+        def is_safe(tensors: list[Matrix]) -> bool:
+            return not any(_overlap([tensors[at]], tensors[:at]) for at in range(count, len(tensors)))
+
+        repeat = repeats.Repeat(routine, self._placement, self._items, arrays, arrays[count:], self._result, is_safe)
+        repeats.remember(key, self._items, repeat)
+
+
+def _overlap(first: Sequence[Matrix], second: Sequence[Matrix]) -> bool:
+    others = [plane for each in second for plane in planes_of(each)]
+    return any(plane.may_overlap(other) for each in first for plane in planes_of(each) for other in others)

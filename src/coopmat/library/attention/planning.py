@@ -1,0 +1,114 @@
+"""Chooses attention's blocks, and how many ways to split its keys."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from coopmat.dtypes import DType, float32
+from coopmat.library.attention.kernels import attend, join_splits
+from coopmat.library.attention.sequences import Arrays, Design
+from coopmat.library.gemm.epilogue import Epilogue
+from coopmat.library.gemm.formulas import divide_up
+from coopmat.library.steps import Allocate, Step
+from coopmat.runtime import Tensor
+from coopmat.targets import Target
+
+KNOBS: dict[str, Any] = {}
+# A matrix instruction's depth.
+_WIDTH_MULTIPLE = 16
+_MOST_SPLITS = 64
+# A split of fewer keys would spend more on its start and its result than it saves.
+_LEAST_KEYS = 128
+
+
+class Problem(NamedTuple):
+    batch: int
+    heads: int
+    groups: int
+    queries: int
+    # How many there is room for, if their number is known only on the device.
+    keys: int
+    width: int
+    value_width: int
+    dtype: DType
+    causal: bool
+    score: Epilogue
+    is_plain: bool
+    page_size: int
+
+
+def _largest_block(problem: Problem, target: Target) -> tuple[int, int]:
+    """Rows and keys, such that the scores and the sums leave some registers free."""
+    width = max(problem.width, problem.value_width)
+    kinds = {each.kind for each in target.hardware_mma if each.a is problem.dtype}
+    if target.serial:
+        return 192, 256
+    if "wgmma" in kinds:
+        if not problem.is_plain or width > 128:
+            return 128, 64
+        return 192 if width <= 64 and not problem.causal else 128, 128
+    if "mma" in kinds:
+        return 128 if width <= 64 else 64, 64 if width <= 128 else 32
+    return (32, 32) if target.software or not kinds else (64, 64 if width <= 64 else 32)
+
+
+def designs(problem: Problem, target: Target) -> Iterator[Design]:
+    """The best, and then ever smaller ones for devices with little shared memory."""
+    rows, keys = _largest_block(problem, target)
+    packs = problem.heads // problem.groups if problem.queries < rows else 1
+    if (needed := problem.queries * packs) <= rows // 2:
+        least = 1 if target.serial else 16 if target.hardware_mma else 4
+        rows = max(1 << (needed - 1).bit_length(), least)
+        keys = keys if target.serial else min(keys, 64)
+    widths = (divide_up(each, _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE for each in (problem.width, problem.value_width))
+    design = Design(rows, keys, *widths, problem.causal, problem.score, problem.is_plain, packs)
+    design = replace(design, page_size=problem.page_size)
+    design = replace(design, pairs=problem.causal and not target.serial and needed > rows)
+    design = replace(design, **{k: v for k, v in KNOBS.items() if hasattr(design, k)})
+    while True:
+        yield design
+        if design.rows <= 4 and design.keys <= 4:
+            return
+        fewer_rows = design.rows > design.keys or design.keys <= 4
+        design = replace(design, rows=design.rows // 2) if fewer_rows else replace(design, keys=design.keys // 2)
+
+
+def _shares(problem: Problem, design: Design) -> int:
+    """How many pieces of work there are, before the keys are split."""
+    blocks = divide_up(problem.queries * design.packs, design.rows * (2 if design.pairs else 1))
+    count: int = problem.batch * problem.heads // design.packs * blocks
+    return count
+
+
+def splits_for(problem: Problem, design: Design, target: Target) -> int:
+    """Enough to occupy every processor. It depends on shapes alone, so every run gives the same bits."""
+    if "splits" in KNOBS:
+        return KNOBS["splits"]
+    wanted = target.processors * (KNOBS.get("each", 2) if design.rows <= 64 and not target.serial else 1)
+    most = min(problem.keys // max(_LEAST_KEYS, design.keys, 2 * design.rows), _MOST_SPLITS)
+    return max(min(wanted // _shares(problem, design), most), 1)
+
+
+def steps(
+    problem: Problem, design: Design, target: Target, arrays: Arrays, outputs: tuple[Tensor, Any], allocate: Allocate
+) -> list[Step]:
+    """The outputs are the result, and the log-sum-exps or None."""
+    out, logits = outputs[0], outputs[1] and outputs[1].with_axis(3)
+    splits = splits_for(problem, design, target)
+    count = _shares(problem, design) * splits
+    grid: Any = "resident" if design.rows > 64 and not target.serial else (count, 1, 1)
+    grid = {"resident": "resident", "full": (count, 1, 1), None: grid}[KNOBS.get("grid")]
+    # The hardware's estimates are as good as an f32 for what the kernel itself does, but not for every function.
+    fast_math = design.score.function is None
+    if splits == 1:
+        arguments = design, arrays, out.with_axis(0), logits and logits.with_axis(0)
+        return [Step(attend, arguments, grid, KNOBS.get("threads"), fast_math=fast_math)]
+    parts, part_logits = (allocate((splits, *out.shape[:3], last), float32) for last in (design.value_width, 1))
+    block = max(1 << (splits - 1).bit_length(), 4), design.value_width
+    return [
+        Step(attend, (design, arrays, parts, part_logits), grid, KNOBS.get("threads"), fast_math=fast_math),
+        Step(join_splits, (block, parts, part_logits, out, logits), (math.prod(out.shape[:3]), 1, 1)),
+    ]

@@ -1,0 +1,83 @@
+"""Chooses a grouped product's blocks. Only the device knows the groups' sizes, so it goes by their mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from coopmat.dtypes import DType, int32
+from coopmat.library.gemm.epilogue import Epilogue
+from coopmat.library.gemm.formulas import divide_up
+from coopmat.library.gemm.precision import Precision
+from coopmat.library.grouped.kernels import Arrays, Design, multiply, tabulate
+from coopmat.library.steps import Allocate, Step, Typed
+from coopmat.runtime import Tensor
+from coopmat.targets import Target
+
+KNOBS: dict[str, Any] = {}
+# A step along K takes so many bytes of each row.
+_STEP_BYTES = 128
+# Each workgroup that clears a result takes about so many elements.
+_CLEARED = 1 << 16
+
+
+class Problem(NamedTuple):
+    rows: int
+    groups: int
+    n: int
+    k: int
+    # The type that the rows are multiplied in.
+    dtype: DType
+    is_quantized: bool
+    precision: Precision
+    epilogue: Epilogue
+
+
+def _best_block(problem: Problem, target: Target) -> tuple[int, int, int, bool]:
+    # Groups vary, and a second block of rows reads the weights again, so a block has room for twice the mean.
+    usual = min(divide_up(2 * problem.rows, problem.groups), problem.rows)
+    rows = 1 << (usual - 1).bit_length()
+    kinds = {each.kind for each in target.hardware_mma if each.a is problem.dtype}
+    depth = _STEP_BYTES // problem.dtype.itemsize
+    if target.serial:
+        return min(rows, 192), 128 if rows > 4 else 64, 256, False
+    if not kinds:
+        return min(max(rows, 8), 64), 64, 16, False
+    if "wgmma" not in kinds:
+        rows = min(max(rows, 16), 128)
+        return rows, 64 if rows < 64 else 128, depth if rows < 64 else depth // 2, False
+    if problem.is_quantized:
+        return min(max(rows, 16), 128), 128, 2 * depth, True
+    if rows <= 64:
+        return max(rows, 16), 64, depth, True
+    return 128, 128 if problem.precision.promotes or rows <= 128 else 256, depth, False
+
+
+def designs(problem: Problem, target: Target) -> Iterator[Design]:
+    """The best, and then ever smaller ones for devices with little shared memory."""
+    design = Design(*_best_block(problem, target), problem.precision, problem.epilogue)
+    design = replace(design, **{k: v for k, v in KNOBS.items() if hasattr(design, k)})
+    while True:
+        yield design
+        sizes = {name: getattr(design, name) for name in ("depth", "columns", "rows")}
+        if (most := max(sizes.values())) <= 8:
+            return
+        design = replace(design, **{max(sizes, key=sizes.__getitem__): most // 2})
+
+
+def steps(
+    problem: Problem, design: Design, target: Target, arrays: Arrays, ends: Tensor, allocate: Allocate, *, is_new: bool
+) -> list[Step]:
+    most = problem.rows // design.rows + min(problem.groups, problem.rows)
+    table, count = allocate((most, 4), int32), allocate((1,), int32)
+    threads = 1 if target.serial else min(64 if target.software else 256, target.max_workgroup_size)
+    clearers = min(divide_up(arrays.out.size, _CLEARED), 2 * target.processors) if is_new else 1
+    stale = arrays.out if is_new else None
+    listing = design.rows, Typed(problem.rows, int32), ends, table, count, stale, arrays.scatter is not None
+    grid: Any = (most * divide_up(problem.n, design.columns), 1, 1)
+    grid = "resident" if target.language == "cuda" or target.serial else grid
+    return [
+        Step(tabulate, listing, (clearers, 1, 1), threads),
+        Step(multiply, (design, arrays, table, count), grid, KNOBS.get("threads")),
+    ]
