@@ -74,6 +74,10 @@ class Block(Traced):
         return f"<{'×'.join(map(str, self.shape))} {self.dtype} block>"
 
     @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
     def dtype(self) -> DType:
         return self._view.dtype
 

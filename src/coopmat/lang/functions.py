@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from coopmat.dtypes import as_dtype, bool_, float32, float64
 from coopmat.errors import CompileError
@@ -13,7 +13,7 @@ from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang import arithmetic
 from coopmat.lang.context import builder, current
 from coopmat.lang.conversions import convert, widen
-from coopmat.lang.values import Traced, Value, as_floats, as_node, elementwise, result_type, unify
+from coopmat.lang.values import Collective, Traced, Value, as_floats, as_node, describe, elementwise, result_type, unify
 
 _LOG2_E = math.log2(math.e)
 # Minimax fits, lowest power first, each within an f32 rounding error: erf(x) / x in x² below 1;
@@ -166,7 +166,11 @@ def leading_zeros(x: Any) -> Any:
 
 
 def bitcast(x: Any, dtype: object) -> Value:
-    """The same bytes as another type. A vector's lanes regroup, lowest bits first."""
+    """The same bytes as another type. A vector's lanes regroup, lowest bits first; a tile's elements cannot."""
+    if isinstance(x, Collective):
+        if as_dtype(dtype).itemsize != x.dtype.itemsize:  # type: ignore[attr-defined]
+            raise CompileError(f"the elements of {describe(x)} can become only a type of the same size")
+        return cast(Value, x._apply(lambda each: bitcast(each, dtype), [x]))
     node, element = as_node(x), as_dtype(dtype)
     lanes, rest = divmod(node.type.nbytes, element.itemsize)
     if rest or lanes not in (1, *VECTOR_LANES) or bool_ in (element, node.type.dtype):

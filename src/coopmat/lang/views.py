@@ -322,7 +322,10 @@ class View(Traced):
 
     def _stored(self, value: Scalar) -> Value:
         if isinstance(value, Collective):
-            raise CompileError("a fragment is written with `fragment.store(view, row, column)`")
+            raise CompileError(
+                "a fragment is written with `fragment.store(view, row, column)`, "
+                "and a tile with `view.block(corner, shape).write(tile)`"
+            )
         if not isinstance(value, Value) and self.dtype is not bool_:
             return Value(as_node(value, Type(self.dtype)))
         result: Value = cast_to(value, self.dtype)

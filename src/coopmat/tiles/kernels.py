@@ -18,7 +18,7 @@ from coopmat.lang.trace.state import is_number
 from coopmat.lang.values import Scalar, describe
 from coopmat.lang.workgroup import subgroup_id, subgroup_size, thread_index
 from coopmat.targets import Target
-from coopmat.tiles import fitting, holding, stores
+from coopmat.tiles import fitting, holding, stores, uniformity
 from coopmat.tiles.choices import Choices
 from coopmat.tiles.dot.dispatch import dot
 from coopmat.tiles.flow import branch
@@ -52,6 +52,7 @@ class _Team(Team):
                 f"`fill` must be a number that {block.dtype} holds, not {fill if is_number(fill) else describe(fill)}"
             )
         if self.is_hollow:
+            self.choices.observe("numbers", "`fill`", [filled(shape, fill, block.dtype).value])
             self.choices.observe("read", block)
             return Tile(Hollow(shape, block.dtype), ndim)
         view = view._loaded() if isinstance(view, Stage) else view
@@ -66,6 +67,7 @@ class _Team(Team):
         if isinstance(block._view, Stage):
             raise CompileError("a pipeline's stage is read-only")
         if self.is_hollow:
+            self.choices.observe("numbers", "a number that is written to a block", [tile])
             self.choices.observe("write", block, adds)
             return
         self._keep_in_order(block)
@@ -130,13 +132,16 @@ def trace_kernel(tracer: Tracer, target: Target, geometry: ir.Geometry, *, picks
         return tracer(geometry, lambda body: body())
     except NeedsTeam:
         pass
-    survey = Survey(geometry.threads)
+    # With several subgroups, so that a test of a subgroup's id is not settled while tracing.
+    threads = min(4 * target.subgroup_size, target.max_workgroup_size) if picks_workgroup else geometry.threads
+    survey = Survey(threads)
 
     def look(body: Body) -> None:
         run(survey, body)
         survey.finish()
 
-    tracer(geometry, look)
+    surveyed = tracer(replace(geometry, workgroup=(threads, 1, 1)) if picks_workgroup else geometry, look)
+    uniformity.check(surveyed.body, survey.claims)
     choices = Inferred(survey, target, None if picks_workgroup else geometry.threads)
 
     def build(body: Body) -> None:

@@ -21,7 +21,7 @@ from coopmat.lang.functions import minimum
 from coopmat.lang.trace.anchors import Anchor
 from coopmat.lang.transfers import Registers, group
 from coopmat.lang.values import Index, Scalar, Value, as_node, cast_to, describe, simplify, vector
-from coopmat.lang.views import View
+from coopmat.lang.views import View, all_of
 from coopmat.targets import LaneLayout
 from coopmat.tiles import moves
 from coopmat.tiles.flow import rehearsal
@@ -161,6 +161,21 @@ class Numbering(Node):
 
     def window(self, corner: Shape, shape: Shape) -> Node:
         return replace(self, shape=shape, first=self.first + sum(corner))
+
+
+@dataclass(frozen=True, eq=False)
+class Inside(Node):
+    """True for each element, and False for the padding that a layout holds past the tile's edges."""
+
+    def evaluate(self, part: Part) -> Registers:
+        tests = [all_of([row < self.shape[0], column < self.shape[1]]) for row, column in part.places()]
+        return group(part.layout, [cast_to(test, self.dtype) for test in tests])
+
+    def transposed(self) -> Node:
+        return replace(self, shape=_flipped(self.shape))
+
+    def window(self, corner: Shape, shape: Shape) -> Node:
+        return replace(self, shape=shape)
 
 
 @dataclass(frozen=True, eq=False)

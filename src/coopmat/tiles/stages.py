@@ -105,6 +105,18 @@ class Stage(View):
         team().choices.observe("cut", self)
         return super().window(origin, shape)
 
+    def take(self, rows: Any, count: Index | None = None) -> View:
+        team().choices.observe("cut", self)
+        return super().take(rows, count)
+
+    @property
+    def mT(self) -> View:
+        return super().swapaxes(-1, -2)
+
+    def swapaxes(self, first: int, second: int) -> View:
+        team().choices.observe("cut", self)  # a CPU's stage is a mere block unless it is used as a view
+        return super().swapaxes(first, second)
+
     def _select(self, key: Any) -> View:
         team().choices.observe("cut", self)
         return super()._select(key)

@@ -34,14 +34,15 @@ class Steps:
             raise CompileError(f"a pipeline's steps are a `range`, not {describe(steps)}")
         if not callable(fetch):
             raise CompileError(f"`fetch` must be a function of the step that returns blocks, not {describe(fetch)}")
-        self._fetch, first, step = traced(fetch), steps.start, simplify(steps.step)
+        self._fetch = traced(fetch)
+        first, stop, step = (simplify(as_value(each)) for each in (steps.start, steps.stop, steps.step))
         self.start: Index
         self.stop: Index
         self.value: Callable[[Index], Any]
         if isinstance(step, int) and step > 0:
-            self.start, self.stop, self.stride, self.value = first, steps.stop, step, as_value
+            self.start, self.stop, self.stride, self.value = first, stop, step, as_value
         else:
-            count = where(step > 0, cdiv(steps.stop - first, step), cdiv(first - steps.stop, -step))
+            count = where(step > 0, cdiv(stop - first, step), cdiv(first - stop, -step))
             self.start, self.stop, self.stride = 0, simplify(count), 1
             self.value = lambda number: as_value(first + number * step)
         self._last = self.start + maximum(self.stop - self.start - 1, 0) // self.stride * self.stride

@@ -19,6 +19,7 @@ from coopmat.lang.values import Value
 from coopmat.tiles import routes
 from coopmat.tiles.choices import Choices, Roles
 from coopmat.tiles.dot.unit import Product, Unit
+from coopmat.tiles.flow import as_value
 from coopmat.tiles.layouts import Shape
 from coopmat.tiles.loops import Loop, Targets
 from coopmat.tiles.routes import Source
@@ -106,14 +107,18 @@ class Survey(Choices):
         self._adds: set[Buffer] = set()
         self._turns: dict[Turn, Piped] = {}
         self._multiplied: set[Turn] = set()
+        self._stages: set[Buffer] = set()
+        # What must hold for all threads alike; see `uniformity`.
+        self.claims: set[ops.Operation] = set()
 
     def loop(self, steps: Steps, stages: int | None) -> Loop:
         key, sources = identify(steps, stages)
+        claims = len(self.claims)
         with steps.sample() as (_, blocks, code):
             operations = list(ops.walk(code))
             reads = {each.buffer for each in operations if isinstance(each, ops.Load)}
             reads |= {buffer for block in blocks for buffer in routes.buffers_of(block._view)}
-        if not all(isinstance(each, _HARMLESS) for each in operations):
+        if len(self.claims) > claims or not all(isinstance(each, _HARMLESS) for each in operations):
             raise CompileError("`fetch` is called ahead of its step, so it must do nothing but name blocks")
         staged = [Staged(source) for source in sources]
         piped = self.pipelines.setdefault(key, Piped(locate(), staged, steps.stride, stages, reads, len(team().turns)))
@@ -138,7 +143,16 @@ class Survey(Choices):
     def _on_tile(self, shape: Shape, dtype: DType) -> None:
         self.tiles.add((shape, dtype))
 
+    def _on_numbers(self, role: str, items: Sequence[object]) -> None:
+        """All threads must get here, with the same values among these."""
+        for value in (as_value(0), *(each for each in items if isinstance(each, Value))):
+            self.claims.add(builder().emit(ops.CheckUniform(value._node, role)))
+
+    def _on_block(self, block: Block) -> None:
+        self._on_numbers("a block's place", [*block._corner, *block._view._origin, *block._view.shape])
+
     def _on_reduction(self, shape: Shape, axis: int) -> None:
+        self._on_numbers("", ())
         self.reduced_rows |= {shape} if axis == 1 else set()
 
     def _on_elements(self) -> None:
@@ -151,12 +165,14 @@ class Survey(Choices):
         self._staged(stage).is_indexed = True
 
     def _on_read(self, block: Block) -> None:
+        self._on_block(block)
         if isinstance(block._view, Stage):
             self._staged(block._view).is_read = True
         else:
             self._reads.update(routes.buffers_of(block._view))
 
     def _on_write(self, block: Block, adds: bool) -> None:
+        self._on_block(block)
         *indices, buffer = routes.buffers_of(block._view)
         self._reads.update(indices)
         if adds:
@@ -166,6 +182,7 @@ class Survey(Choices):
         self._writes.setdefault(buffer, []).extend([Anchor()] * (1 + may_overlap_itself))
 
     def _on_product(self, product: Product, *operands: Any) -> None:
+        self._on_numbers("", ())
         stages: list[tuple[Staged, bool] | None] = []
         key, loose = (site(), product), 0
         for side, operand in enumerate(operands):
@@ -189,6 +206,10 @@ class Survey(Choices):
         """Reads the code that the kernel's own threads run."""
         trace = current()
         operations = list(ops.walk(trace.builder.region.block))
+        for each in operations:
+            target = each.destination if isinstance(each, ops.CopyAsync) else getattr(each, "buffer", None)
+            if isinstance(each, (*_WRITES, ops.CopyAsync, ops.TensorLoad)) and target in self._stages:
+                raise CompileError("a pipeline's stage is read-only", each.location)
         stored = {each.buffer for each in operations if isinstance(each, _WRITES)}
         stored |= {each.map.buffer for each in operations if isinstance(each, ops.TensorStore)}
         loaded = {each.buffer for each in operations if isinstance(each, ops.Load | ops.MatrixLoad)}
@@ -230,8 +251,11 @@ class _Surveyed(Loop):
         sources, before = [each.source for each in self.piped.blocks], _signature(steps)
         slabs = [Slab(each.shape, each.dtype, 1, DEPTH, 1, DEPTH, "strided", each.shape) for each in sources]
         views = [slab.view(SharedMemory.new("stages", slab.dtype, slab.size))[0] for slab in slabs]
+        self.survey._stages.update(view._storage.buffer for view in views)
         for step in flow.repeat(steps.range):
             self.survey._turns[turn := Turn(steps, step)] = self.piped
+            for block in turn.blocks:
+                self.survey._on_block(block)
             with turn.staging(slabs, views) as targets:
                 yield targets
             if _signature(steps) != before:

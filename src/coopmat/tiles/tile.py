@@ -6,18 +6,18 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from coopmat.dtypes import DType, as_dtype, int32
+from coopmat.dtypes import DType, as_dtype, bool_, int32
 from coopmat.errors import CompileError
 from coopmat.lang import blocks
 from coopmat.lang.blocks import Block, as_shape
+from coopmat.lang.context import builder
 from coopmat.lang.fragments import Fragment
-from coopmat.lang.trace.activation import traced
 from coopmat.lang.trace.slots import Slot, Slotted
-from coopmat.lang.values import Collective, Index, Scalar, Value, describe, result_type, simplify, unify, vector
+from coopmat.lang.values import Collective, Scalar, Value, describe, result_type, simplify
 from coopmat.lang.views import View
-from coopmat.tiles import holding, printing, reductions, slots
-from coopmat.tiles.layouts import Part, Shape, elements_of
-from coopmat.tiles.nodes import Held, Hollow, Node, Numbering, Read, filled, stretched
+from coopmat.tiles import elements, holding, printing, reductions, slots
+from coopmat.tiles.layouts import Shape
+from coopmat.tiles.nodes import Hollow, Inside, Node, Numbering, Read, filled, stretched
 from coopmat.tiles.team import team
 
 
@@ -31,13 +31,13 @@ class Tile(Collective, Slotted):
     Operators and math functions work on each element, and broadcast as NumPy's do.
     """
 
-    __slots__ = ("_ndim", "_node")
+    __slots__ = ("_ndim", "_node", "_region")
 
     def __init__(self, node: Node, ndim: int = 2) -> None:
         if not isinstance(node, Node):
             raise CompileError("a tile comes from `Tile.full`, `block.read()` or `coopmat.dot`")
         self._node = Hollow(node.shape, node.dtype) if team().is_hollow else node
-        self._ndim = ndim
+        self._ndim, self._region = ndim, builder().region
         team().choices.observe("tile", node.shape, node.dtype)
 
     @staticmethod
@@ -45,6 +45,7 @@ class Tile(Collective, Slotted):
         """A tile whose every element is `value`, which must be the same in every thread."""
         sizes = as_shape(shape)
         element = result_type([value]).dtype if dtype is None else as_dtype(dtype)
+        team().choices.observe("numbers", "a tile's value", [value])
         return Tile(filled(as_matrix(sizes), value, element), len(sizes))
 
     def __repr__(self) -> str:
@@ -124,27 +125,14 @@ class Tile(Collective, Slotted):
 
     def map(self, function: Callable[..., Scalar]) -> Tile:
         """The tile of `function(element, *place)`. The function takes scalars, may branch, and must be pure."""
-        call = traced(function)
-
-        def each_lane(*operands: Value) -> Value:
-            results = unify(*(call(*(each[lane] for each in operands)) for lane in range(len(operands[0]))))
-            if results[0].type.lanes > 1:
-                raise CompileError(f"the function must give a scalar, not {results[0].type}")
-            return vector(map(Value, results))
-
+        inside = self._with(Inside(self._node.shape, bool_))
+        applied = self._apply(elements.lane_by_lane(function, self.dtype, self._ndim), [self, inside, *self.indices()])
         # It may read memory, so it runs now and not whenever its result is first needed.
-        return self._with(holding.forced(self._apply(each_lane, [self, *self.indices()])._node))
+        return self._with(holding.forced(applied._node))
 
-    def elements(self) -> list[tuple[Value, Index, Index]]:
-        """This thread's own elements, each with its row and column, for code at the thread level."""
-        own = team()
-        own.choices.observe("elements")
-        if own.is_hollow:
-            return []
-        node = holding.forced(self._node)
-        assert isinstance(node, Held)
-        places = Part(node.held_in).places()
-        return [(element, *place) for element, place in zip(elements_of(node.registers), places, strict=True)]
+    def elements(self) -> Any:
+        """A `for` over this gives `(element, *place)` for each element, in the one thread that owns it."""
+        return elements.Elements(self._node, self._ndim)
 
     def print(self, *labels: object) -> None:
         """Prints the labels and then the tile, row by row, once for the workgroup."""
@@ -160,12 +148,17 @@ class Tile(Collective, Slotted):
             if isinstance(each, Block | View | Fragment) or (isinstance(each, Value) and len(each) > 1):
                 advice = "; `.read()` makes a tile of it" if hasattr(each, "read") else ""
                 raise CompileError(f"cannot combine a tile with {describe(each)}{advice}")
+        team().choices.observe("numbers", "a number that meets a tile", operands)
         nodes = [each._node if isinstance(each, Tile) else each for each in operands]
         ndim = max(each._ndim for each in operands if isinstance(each, Tile))
         return Tile(holding.elementwise(function, nodes, lazily=lazily), ndim)
 
     def _slot(self, items: Sequence[object], entry: object = None) -> Slot:
         return slots.TileSlot.of(self, items, entry)
+
+    @property
+    def _is_visible(self) -> bool:
+        return self._region.is_visible
 
     def _first_slot(self) -> Slot | None:
         way = team().choices.first_form(self._node) if team().role in ("lockstep", "consumer") else None

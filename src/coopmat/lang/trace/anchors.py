@@ -45,8 +45,13 @@ class Anchor(Slotted):
     def _slot(self, items: Sequence[object], entry: object = None) -> Slot:
         return _Meeting()
 
-    def _first_slot(self) -> None:
-        return None
+    def _first_slot(self) -> Slot:
+        # Nothing may be written at the old place for a thing that the loop goes on to change.
+        return _Meeting()
+
+    @property
+    def _is_visible(self) -> bool:
+        return self.region.is_visible
 
 
 class _Meeting(Slot):

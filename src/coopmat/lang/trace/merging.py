@@ -133,7 +133,7 @@ def _merge_numbers(place: Place, items: list[Any], exits: Sequence[Exit]) -> obj
 
 
 def _merge_in_slot(items: list[Any], exits: Sequence[Exit]) -> object:
-    if all(item is items[0] for item in items):
+    if all(item is items[0] for item in items) and items[0]._is_visible:
         return items[0]
     slot = next(item for item in items if isinstance(item, Slotted))._slot(items)
     for item, exit in zip(items, exits, strict=True):
@@ -226,7 +226,7 @@ class Carried:
 
     def _write(self, path: Path, entry: object, item: object, state: State) -> None:
         variable = self._variables.get(path)
-        if isinstance(entry, Slotted) or isinstance(item, Slotted):
+        if path in self._slots or isinstance(entry, Slotted) or isinstance(item, Slotted):
             self._write_slot(path, entry, item)
             return
         if id(entry) in self._entry and path not in self._replaced:

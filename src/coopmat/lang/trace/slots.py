@@ -24,6 +24,11 @@ class Slot(ABC):
 class Slotted:
     __slots__ = ()
 
+    @property
+    def _is_visible(self) -> bool:
+        """Whether every path to here has passed the place where it was made."""
+        raise NotImplementedError
+
     def _slot(self, items: Sequence[object], entry: object = None) -> Slot:
         """One that takes all of `items`, of which this is one. A loop gives the `entry` that it starts with.
 
