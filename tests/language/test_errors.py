@@ -233,6 +233,12 @@ def exceptions(a, n):
         pass
 
 
+@mistake("cannot `raise` under a run-time condition")
+def raising(a, n):
+    if n < 0:
+        raise ValueError  # here
+
+
 @mistake("`global` is not supported")
 def assigning_a_global(a, n):
     global MMA  # here

@@ -1,5 +1,7 @@
 """Python that a newcomer writes without thinking."""
 
+import enum
+import operator
 import types
 from dataclasses import dataclass
 
@@ -95,6 +97,14 @@ def keeps_what_a_failed_guard_bound(x):
     return first * 100 + second
 
 
+class Level(enum.IntEnum):
+    LOW, HIGH = 1, 2
+
+
+def uses_is_on_members(x):
+    return ((Level.LOW if x > 1 else Level.HIGH) is Level.LOW) + 2 * operator.is_(x > 4, True)
+
+
 def uses_is(x):
     flag = x > 1
     return (flag is True) + 2 * (flag is not False) + 4 * (flag is (x > 4)) + 8 * (x is True) + 16 * (False is flag)
@@ -187,6 +197,7 @@ def updates_in_place(x):
         matches_flags, matches_numbers, matches_structure, keeps_what_a_failed_guard_bound, uses_is,
         uses_in, compares_containers, stops_early, has_effects_in_expressions, counts_down, calls_super,
         rebinds_a_plain_object, reuses_a_name_for_objects_that_go_on_changing, asserts_what_holds, updates_in_place,
+        uses_is_on_members,
     ],
 )  # fmt: skip
 def test_it_gives_what_python_does(function):
@@ -213,6 +224,11 @@ def looks_for_a_chosen_record(x):
     return (first if x > 0 else Point(2, 2)) is not first  # here
 
 
+def looks_up_a_chosen_object(x):
+    first, second = Pair(1), Pair(2)
+    return {first: 1}.get(first if x > 0 else second, 0)  # here
+
+
 def changes_a_chosen_object(x):
     first = Pair(1)
     chosen = first if x > 0 else Pair(2)  # here
@@ -220,7 +236,9 @@ def changes_a_chosen_object(x):
     return chosen.x
 
 
-@pytest.mark.parametrize("function", [compares_a_chosen_object, looks_for_a_chosen_record, changes_a_chosen_object])
+@pytest.mark.parametrize(
+    "function", [compares_a_chosen_object, looks_for_a_chosen_record, looks_up_a_chosen_object, changes_a_chosen_object]
+)
 def test_an_object_that_is_chosen_at_run_time_is_a_copy(function):
     with refused("known only at run time", function):
         run(function)
@@ -242,6 +260,17 @@ def test_an_assertion_on_constants_fails_at_compile_time():
         assert x.dtype is cm.float32, "floats only"  # here
 
     with refused("AssertionError: floats only", function):
+        run(function)
+
+
+def test_a_class_pattern_that_cannot_match_is_warned_of():
+    def function(x):
+        match x:
+            case int():
+                return 1
+        return 0
+
+    with pytest.warns(UserWarning, match="never matches a run-time value"):
         run(function)
 
 

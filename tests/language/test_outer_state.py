@@ -13,6 +13,8 @@ import random
 import sys
 import threading
 import types
+import weakref
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -55,6 +57,27 @@ class Guarded:
     @count.setter
     def count(self, count):
         self._count = count
+
+
+class Counting:
+    def __getattr__(self, name):
+        HELD["count"] += 1
+
+
+@dataclass(frozen=True)
+class Thawed:
+    count: int = 0
+
+
+def bump_by_a_hook(by, counting=Counting()):  # noqa: B008
+    if by:
+        counting.anything  # noqa: B018
+    return HELD["count"]
+
+
+def bump_a_frozen_field(by):
+    object.__setattr__(HELD, "count", HELD.count + by)
+    return HELD.count
 
 
 def local_data():
@@ -136,6 +159,9 @@ def counting(bump):
         (bump_attribute, Tally),
         (bump_attribute, Guarded),
         (bump_attribute, lambda: (module := types.ModuleType("counts"), setattr(module, "count", 0))[0]),
+        (bump_attribute, lambda held=Guarded(): weakref.proxy(held)),  # noqa: B008
+        (bump_by_a_hook, lambda: {"count": 0}),
+        (bump_a_frozen_field, Thawed),
         (bump_each, lambda: [Guarded(), Guarded()]),
         (bump_in_a_generator, int),
         (bump_default, int),

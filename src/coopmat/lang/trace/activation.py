@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, MethodType
@@ -47,6 +48,10 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     id(builtins.any): lambda items, /: operators.any_of(items, sys._getframe(1)),
     id(builtins.all): lambda items, /: operators.all_of(items, sys._getframe(1)),
     id(builtins.bool): lambda item=False, /: control.truth(item),
+    id(operator.truth): control.truth,
+    id(operator.not_): operators.negation,
+    id(operator.is_): operators.is_,
+    id(operator.is_not): operators.RELATIONS["IsNot"],
     **{id(each): on_host(each, each.__name__) for each in (float, int, round)},
 }
 # Their functions compute on the host, and most have a namesake in the language.
@@ -86,6 +91,8 @@ def traced(function: Any) -> Any:
         return functools.partial(traced(function.func), *function.args, **function.keywords)
     if id(function) in _BUILTINS:
         return _BUILTINS[id(function)]
+    if type(function) is BuiltinFunctionType and function.__qualname__ in ("dict.get", "list.count", "tuple.count"):
+        return operators.searching(function)
     if name := _host_name(function):
         return on_host(function, name)
     if isinstance(call := class_member(type(function), "__call__"), FunctionType):
@@ -234,6 +241,10 @@ class Activation:
                 "write `item if condition else 0`, or a `for` statement"
             )
         return decided
+
+    def check_raise(self) -> None:
+        if any(isinstance(each, Branch) for each in self._branches):
+            raise CompileError("a kernel cannot `raise` under a run-time condition; the simulator checks an `assert`")
 
     @staticmethod
     def assert_(test: object, message: Callable[[], object] | None = None) -> None:

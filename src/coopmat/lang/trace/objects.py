@@ -155,6 +155,13 @@ def cell_value(cell: CellType) -> Any:
         return MISSING
 
 
+def referent_of(proxy: Any) -> Any:
+    try:
+        return proxy.__repr__.__self__
+    except ReferenceError:
+        return None
+
+
 def digest(data: Any) -> bytes:
     """Of any contiguous buffer. A key that held the bytes would keep a copy of a user's weights."""
     view = memoryview(data)
@@ -217,6 +224,8 @@ def hidden_state(item: Any) -> tuple[Hashable, list[Any]]:
 
     The first is None if Python cannot see into it, and then only its identity tells it from another.
     """
+    if type(item) in weakref.ProxyTypes:
+        return (), [referent_of(item)]
     if is_array(item):
         holds_objects = isinstance(item, np.ndarray) and item.dtype.hasobject
         return _elements(item), item.reshape(-1).tolist() if holds_objects else []

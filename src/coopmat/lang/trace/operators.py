@@ -10,6 +10,7 @@ import dataclasses
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
+from enum import IntEnum, IntFlag
 from types import FrameType
 from typing import Any
 
@@ -77,8 +78,22 @@ def _equals_only_itself(item: Any) -> bool:
     return kind.__eq__ is object.__eq__
 
 
+def searching(method: Any) -> Callable[..., Any]:
+    """For `dict.get` and `list.count`, which would silently miss a copy."""
+
+    def search(item: object, *rest: object) -> Any:
+        for each in method.__self__ if current().copies and _equals_only_itself(item) else ():
+            _check_identity(item, each)
+        return method(item, *rest)
+
+    return search
+
+
 def is_(left: Any, right: Any) -> Any:
-    if left is not right and _is_flag(left) and _is_flag(right):
+    # Where paths meet, the members of an `IntEnum` become run-time integers.
+    is_member = isinstance(left, Value) and isinstance(right, IntEnum | IntFlag)
+    is_member |= isinstance(right, Value) and isinstance(left, IntEnum | IntFlag)
+    if is_member or (left is not right and _is_flag(left) and _is_flag(right)):
         return left == right
     _check_identity(left, right)
     return left is right

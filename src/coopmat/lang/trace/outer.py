@@ -6,6 +6,7 @@ own. These objects make up the rest. One that is never read may change freely, a
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from typing import Any
 
 from coopmat.errors import CompileError, Location
 from coopmat.lang.context import locate_user
-from coopmat.lang.trace.containers import Contents, Only, contents_of, kind_of, members, reachable
+from coopmat.lang.trace.containers import Contents, Only, contents_of, is_frozen, kind_of, members, reachable
 from coopmat.lang.trace.fingerprint import fingerprint
 from coopmat.lang.trace.objects import MISSING, class_member, is_array, is_ours, is_stable
 from coopmat.lang.trace.reads.search import Reads
@@ -40,6 +41,10 @@ class Outer:
             if type(item) is FunctionType or (isinstance(item, list | dict | deque) and hasattr(item, "__dict__")):
                 items[id(vars(item))] = vars(item)
                 self.only.setdefault(id(vars(item)), self.only[number])
+            elif is_frozen(item) and not is_ours(type(item).__module__) and hasattr(item, "__dict__"):
+                # `object.__setattr__` changes even a frozen one.
+                items[id(vars(item))] = vars(item)
+                self.only[id(vars(item))] = [each.name for each in dataclasses.fields(item)]
         found = (contents_of(item, self.only[number]) for number, item in items.items() if self._matters(item))
         self._before = {id(each.container): each for each in found if each is not None}
         self._large = [each for each in self._before.values() if _is_large(each)]

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from coopmat.lang.context import warn
 from coopmat.lang.trace import control, operators
 from coopmat.lang.values import Value, simplify
 
@@ -108,6 +109,8 @@ def instance(get: Callable[[], Any], keywords: Sequence[str], *patterns: Pattern
 
     def match(subject: Any) -> Outcome:
         kind, count = get(), len(patterns) - len(keywords)
+        if isinstance(subject, Value) and kind in (bool, int, float):
+            warn(f"`case {kind.__name__}()` never matches a run-time value; put `case coopmat.Value()` first")
         if not isinstance(subject, kind):
             return _NO
         itself = issubclass(kind, _SELF_MATCHING) and not hasattr(kind, "__match_args__")

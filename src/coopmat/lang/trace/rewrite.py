@@ -240,6 +240,10 @@ class _Rewriter(ast.NodeTransformer):
         message = [self.deferred(self.visit(node.msg))] if node.msg else []
         return [ast.If(_name("__debug__"), [ast.Expr(_call("assert_", self.condition(node.test), *message))], [])]
 
+    def visit_Raise(self, node: ast.Raise) -> list[ast.stmt]:
+        self.generic_visit(node)
+        return [ast.Expr(_call("check_raise")), node]
+
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         target, value = node.targets[0], node.value
         grows = isinstance(target, ast.Name) and isinstance(value, ast.BinOp) and isinstance(value.op, _GROWING)

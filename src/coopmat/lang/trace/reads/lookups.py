@@ -10,13 +10,24 @@ import importlib.util
 import inspect
 import io
 import sys
+import weakref
 from collections import deque
 from collections.abc import Hashable
 from operator import attrgetter, itemgetter
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
-from coopmat.lang.trace.objects import MISSING, cell_value, class_member, is_array, is_inert, is_ours, is_stable_type
+from coopmat.lang.trace.objects import (
+    MISSING,
+    attributes_of,
+    cell_value,
+    class_member,
+    is_array,
+    is_inert,
+    is_ours,
+    is_stable_type,
+    referent_of,
+)
 from coopmat.lang.trace.reads import tape as tapes
 from coopmat.lang.trace.reads import uses
 from coopmat.lang.trace.reads.observer import (
@@ -74,6 +85,8 @@ class Lookups(Observer):
         if owner.slot is None:
             return self._from_library(owner, name) if isinstance(owner.value, ModuleType) else []
         item, kind = owner.value, self._type(owner)
+        if kind in weakref.ProxyTypes:
+            return self.attribute(self._read(owner, "referent", referent_of), name)
         if is_leaf(item) or is_inert(kind) or (is_ours(kind.__module__) and not is_array(item)):
             return self._opaque(owner)
         if isinstance(item, ModuleType) and is_ours(item.__name__):
@@ -97,12 +110,22 @@ class Lookups(Observer):
         if is_analysed(class_member(type(member), "__get__")):
             self.use([self._read(owner, ("descriptor", name), lambda each: _static(each, name))])
             return self._opaque(owner)
+        if member is MISSING and self._falls_back(owner, name):
+            hook = self._read(owner, "fallback", lambda each: class_member(type(each), "__getattr__"))
+            return self.call([hook], [[owner], [Known(None, name)]], {})
         if (found := self._attempt(owner, ("attribute", name), attrgetter(name), AttributeError)) is None:
             return self._opaque(owner)
         hooks = (class_member(kind, hook) for hook in ("__getattr__", "__getattribute__"))
         if isinstance(member, property) or any(isinstance(hook, FunctionType | type(dict.get)) for hook in hooks):
             self.consulted.append(item)
         return [found]
+
+    def _falls_back(self, owner: Known, name: str) -> bool:
+        """Whether a user's `__getattr__` will answer. It might have effects, so it is followed and not run."""
+        hook = class_member(type(owner.value), "__getattr__")
+        if not is_analysed(hook) or is_installed(hook.__code__.co_filename):
+            return False
+        return not self._guard(owner, ("has", name), lambda each: name in attributes_of(each))
 
     def _from_library(self, module: Known, name: str) -> Candidates:
         """Its constants are taken on trust, but it may also have objects with state, as `random` does."""
