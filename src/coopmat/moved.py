@@ -9,8 +9,10 @@ from types import ModuleType
 
 # An old module, and the module that holds its public classes and functions now.
 MOVED = {
-    "coopmat.api.kernel": "coopmat.launch.kernel",
-    "coopmat.api.spec": "coopmat.launch.spec",
+    **{
+        f"coopmat.api.{name}": f"coopmat.launch.{name}"
+        for name in ("dlpack", "frameworks", "kernel", "manifest", "numbers", "placement", "repeats", "spec")
+    },
     "coopmat.lang.control": "coopmat.lang.trace.control",
     "coopmat.matmul.precision": "coopmat.library.gemm.precision",
     "coopmat.matmul.problem": "coopmat.library.gemm.problem",

@@ -67,7 +67,7 @@ def test_a_note_is_kept_once():
     assert noted.compile(target="vulkan")._code.kernel.notes == ("first", "second")
 
 
-@pytest.mark.parametrize("name", ["kernel.Kernel", "spec.Spec", "export.CompiledKernel"])
+@pytest.mark.parametrize("name", ["kernel.Kernel", "spec.Spec", "export.CompiledKernel", "repeats.Repeat"])
 def test_old_pickles_find_the_classes_that_moved(name):
     module, kind = name.split(".")
     assert pickle.loads(f"ccoopmat.api.{module}\n{kind}\n.".encode()).__name__ == kind

@@ -82,7 +82,9 @@ def test_spirv_text_assembles_to_the_same_module():
         assert subprocess.check_output(command, input=each.assembly.encode())[20:] == each.binary[20:]
 
 
-@pytest.mark.parametrize("target", ["sm_75", "sm_90a", "sm_120"])
+@pytest.mark.parametrize(
+    "target", ["sm_90a", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sm_75", "sm_120"))]
+)
 def test_spills_in_an_inner_loop_are_warned_of_at_that_loop(target):
     with pytest.warns(UserWarning, match="`rotate` spills registers in an inner loop") as caught:
         report = rotate.compile(ROW, ROW, 80, target=target, workgroup=1024).report

@@ -22,6 +22,7 @@ from coopmat.runtime.device import Device
 from coopmat.runtime.origin import Image, Interface
 from coopmat.runtime.program import Program
 from coopmat.runtime.tensor import Memory
+from coopmat.runtime.vulkan.estimates import count_operations
 from coopmat.runtime.vulkan.program import VulkanProgram
 
 # SPIR-V opcodes.
@@ -150,6 +151,7 @@ class _NagaProgram(VulkanProgram):
         # Our Vulkan runtime has no uniform buffers, and a storage buffer of scalars is laid out the same.
         binary = naga_spirv(code.source.replace("var<uniform>", "var<storage>"))
         details = {"push_constants": False, "required_subgroup_size": code.details["subgroup_size"]}
+        details |= {"operations": count_operations(code.kernel), "atomics": True}
         return Image.of(dataclasses.replace(code, binary=binary, details=details))
 
 
