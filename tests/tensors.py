@@ -37,6 +37,10 @@ def assert_multiplies_by(layer, weights, rows=3):
     assert_near(layer(x), x.double().cpu() @ weights.T + layer.bias.double().cpu(), weights.shape[1])
 
 
+def trainable(model):
+    return [each for each in model.parameters() if each.requires_grad]
+
+
 def on_loopback():
     """The environment for processes that talk by gloo."""
     return os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}

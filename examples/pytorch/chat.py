@@ -1,4 +1,4 @@
-"""Asks a language model a question, with every linear layer run by coopmat. It needs `pip install transformers`.
+"""Asks a language model a question, with every linear layer run by coopmat. It needs Transformers.
 
 python examples/pytorch/chat.py "What is the capital of France?" --scheme q4_0
 """
@@ -6,7 +6,7 @@ python examples/pytorch/chat.py "What is the capital of France?" --scheme q4_0
 import argparse
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import coopmat.torch as cmt
 
@@ -17,11 +17,9 @@ parser.add_argument("--scheme", default="q8_0", help='a quantization scheme, or 
 arguments = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-model = AutoModelForCausalLM.from_pretrained(arguments.model)
-before = model.get_memory_footprint()
-cmt.convert(model, None if arguments.scheme == "dense" else arguments.scheme)
+model = cmt.from_pretrained(arguments.model, None if arguments.scheme == "dense" else arguments.scheme)
 model.to("cuda" if torch.cuda.is_available() else "cpu")
-print(f"{arguments.scheme} on {model.device}: {before / 1e6:.0f} MB -> {model.get_memory_footprint() / 1e6:.0f} MB")
+print(f"{arguments.scheme} on {model.device}: {model.get_memory_footprint() / 1e6:.0f} MB")
 
 chat = [{"role": "user", "content": arguments.question}]
 prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")

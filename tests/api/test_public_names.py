@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 SECTIONS = Path(__file__).with_name("public_names.txt").read_text("utf-8").split("\n\n")
 LIBRARY, PYTORCH, COMMANDS = ([line for line in each.splitlines() if not line.startswith("#")] for each in SECTIONS)
 # Users make objects of these by calling the class. Functions make those of the others.
-CONSTRUCTED = {"Accumulator", "Linear", "MmaConfig", "QuantScheme", "Spec", "Strategy"}
+CONSTRUCTED = {"Accumulator", "CoopmatConfig", "Embedding", "Linear", "MmaConfig", "QuantScheme", "Spec", "Strategy"}
 # Of a lane layout only these are public. The rest is how the library states one.
 LANE_LAYOUT = ["coordinates", "lane_count", "length", "shape"]
 
@@ -81,11 +81,11 @@ def test_no_kind_of_device_adds_a_name(device):
 
 
 def test_pytorch():
-    torch = pytest.importorskip("torch")
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip("transformers")
     import coopmat.torch as cmt
 
     weight = cmt.Linear(32, 4, scheme="q8_0").weight
-    own = public(weight) - public(torch.nn.Module()) - set(dict(weight.named_buffers()))
+    own = public(weight) - public(torch.Tensor) | {"dequantize", "device", "dtype", "requires_grad", "shape"}
     assert sorted([*exports(cmt, {}), *members("<weight>", weight, own)]) == sorted(PYTORCH)
 
 

@@ -121,11 +121,11 @@ def test_a_failure_is_named_and_loses_nothing(arguments, message):
 def test_an_interruption_loses_nothing(monkeypatch):
     calls = []
 
-    def interrupt_the_second(*arguments):
+    def interrupt_the_second(*arguments, **options):
         calls.append(arguments)
         if len(calls) == 2:
             raise KeyboardInterrupt
-        return cm.quantize(*arguments)
+        return cm.quantize(*arguments, **options)
 
     Path("out").write_text("precious")
     before = contents()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
-from tensors import Q4, assert_near, cmt, nn, quantized_layer, torch
+from tensors import Q4, assert_near, cmt, nn, quantized_layer, torch, trainable
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor, parallel
 from torch.distributed.tensor.debug import CommDebugMode
 
@@ -57,11 +57,11 @@ def dense_rules(mesh, folder):
 def quantized_product(scheme, rows, pieces):
     """A function of the input, the bias and the planes; and those."""
     weights = [quantized_layer(scheme, (rows, 200), seed=seed)[0].weight for seed in range(pieces)]
-    planes = [torch.cat(each) for each in zip(*(weight.buffers() for weight in weights), strict=True)]
+    planes = [torch.cat(each) for each in zip(*(weight._planes() for weight in weights), strict=True)]
     x, bias = (torch.randn(shape, requires_grad=True) for shape in ((4, 6, 200 * pieces), (rows,)))
 
     def multiply(x, bias, *planes):
-        return torch.ops.coopmat.quantized_linear(x, planes, bias, 200, weights[0]._packing, False)
+        return torch.ops.coopmat.quantized_linear(x, planes, bias, 200, weights[0]._layout.packing, False)
 
     return multiply, [x, bias, *planes]
 
@@ -105,12 +105,12 @@ def assert_same_block(scheme, mesh, styles=cmt):
         sharded(x)
     assert communication.get_total_counts() == 1
     assert_near(result := sharded(x.requires_grad_()), expected := model(x), 4096)
-    ours = torch.autograd.grad(result, [x, *sharded.parameters()], seed := torch.randn_like(expected))
-    for own, other in zip(ours, torch.autograd.grad(expected, [x, *model.parameters()], seed), strict=True):
+    ours = torch.autograd.grad(result, [x, *trainable(sharded)], seed := torch.randn_like(expected))
+    for own, other in zip(ours, torch.autograd.grad(expected, [x, *trainable(model)], seed), strict=True):
         assert_near(own.full_tensor() if isinstance(own, DTensor) else own, other, 4096)
     for own, other in zip(sharded[::2], model[::2], strict=True) if scheme else ():
         assert torch.equal(own.weight.dequantize().full_tensor(), other.weight.dequantize())
-        assert own.weight.codes.to_local().numel() < other.weight.codes.numel()
+        assert own.weight.nbytes < other.weight.nbytes
 
 
 def parallel_layers(mesh, folder):
@@ -158,7 +158,7 @@ def checkpoints(mesh, folder):
         checkpoint.load(state := target.state_dict(), checkpoint_id=folder / "checkpoint")
         target.load_state_dict(state)
         assert_near(target(x), model(x), 4096)
-    target[2].weight.load_state_dict(other[2].weight.state_dict())
+    target[2].load_state_dict(other[2].state_dict() | {"bias": target[2].bias})
     assert torch.equal(target[2].weight.dequantize().full_tensor(), other[2].weight.dequantize())
     assert torch.equal(copy.deepcopy(sharded).double().float()(x), sharded(x))
 

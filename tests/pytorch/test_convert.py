@@ -9,7 +9,7 @@ Q8 = "q8s,block=16"
 
 
 def is_quantized(layer):
-    return not isinstance(layer.weight, torch.Tensor)
+    return hasattr(layer.weight, "scheme")
 
 
 def rounded_like(model, converted):
@@ -43,7 +43,8 @@ def test_a_head_that_is_tied_to_an_embedding_stays_tied_and_dense():
     model.head.weight = model.embedding.weight
     model.alias.weight = nn.Parameter(model.other.weight.data)
     model["mirror"] = cmt.Linear.from_weight(model.turned.weight.data.T)
-    cmt.convert(model, Q8)
+    with pytest.warns(UserWarning, match="turned.weight .* different ways"):
+        cmt.convert(model, Q8)
     assert model.head.weight is model.embedding.weight and type(model.head) is cmt.Linear
     assert [name for name, each in model.items() if is_quantized(each)] == ["free"]
 
@@ -72,7 +73,7 @@ def test_keep_dense_takes_only_names(keep_dense):
         cmt.convert(layers("up"), Q8, keep_dense=keep_dense)
 
 
-def test_subclasses_and_computed_or_complex_weights_are_left_as_they_are():
+def test_a_subclass_keeps_its_forward_and_computed_or_complex_weights_stay_dense():
     class Doubling(nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
@@ -82,29 +83,25 @@ def test_subclasses_and_computed_or_complex_weights_are_left_as_they_are():
     pruned = prune.random_unstructured(nn.Linear(32, 32), "weight", 0.5)
     model = nn.Sequential(Doubling(32, 32), parametrizations.weight_norm(nn.Linear(32, 32)), pruned, nn.LazyLinear(3))
     kinds, x = [type(each) for each in model], torch.randn(3, 32)
+    model[0].weight.data = torch.from_numpy(cm.quantize(model[0].weight, "q8s,block=16,scale=ue8m0").numpy())
     expected = model[:3](x)
-    cmt.convert(model, Q8)
+    with pytest.warns(UserWarning, match=r"stay dense: 1\.parametrizations\.weight\.original1 .*, 2\.weight_orig"):
+        cmt.convert(model, "q8s,block=16,scale=ue8m0")
+    assert is_quantized(model[0])
     assert [type(each) for each in model] == [*kinds[:2], cmt.Linear, kinds[3]]
     assert_near(model[:3](x), expected, 256)
-    assert type(cmt.convert(nn.Linear(32, 32, dtype=torch.complex64), Q8)) is nn.Linear
+    with pytest.warns(UserWarning, match="complex64"):
+        assert type(cmt.convert(nn.Linear(32, 32, dtype=torch.complex64), Q8)) is nn.Linear
 
 
 @pytest.mark.parametrize("scheme", [None, Q8])
 def test_pytorchs_transformer_reads_its_layers_weights_and_stays_right(scheme, where):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 32, batch_first=True), 1).to(where).eval()
     original, x = copy.deepcopy(model), torch.randn(2, 5, 32, device=where)
-    block = cmt.convert(model, scheme).layers[0]
+    block = cmt.convert(model, scheme, keep_dense=["*.self_attn"]).layers[0]
     assert is_quantized(block.linear1) == bool(scheme) and not is_quantized(block.self_attn.out_proj)
     with torch.no_grad():
         torch.testing.assert_close(model(x), rounded_like(original, model)(x), atol=2e-4, rtol=0)
-
-
-def test_a_module_that_reads_a_quantized_weight_is_served_or_told():
-    layer, x = cmt.Linear(32, 32, scheme=Q8), torch.randn(3, 32)
-    assert torch.equal(nn.functional.linear(x, layer.weight, bias=layer.bias), layer(x))
-    for use in (lambda weight: torch.matmul(x, weight), lambda weight: x @ weight, nn.init.normal_):
-        with pytest.raises(TypeError, match=r"keep_dense|QuantizedWeight"):
-            use(layer.weight)
 
 
 def test_a_failure_names_the_layer_and_changes_nothing():

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("in_hoppers_order")
 
 def is_settled(layer):
     weight = layer.weight
-    (array,) = cmt.planes.arrays_of(list(weight.buffers()), weight._columns, weight._packing)
+    (array,) = cmt.planes.arrays_of(weight._planes(), weight._layout.columns, weight._layout.packing)
     return array._tensor.encoding.settled
 
 
@@ -64,15 +64,15 @@ def test_codes_cannot_be_copied_into_another_devices_order(monkeypatch):
         monkeypatch.setattr("coopmat.torch.planes.target_of", lambda _, name=name: cm.target(name))
         layers.append(cmt.Linear.from_weight(array))
     for first, second in itertools.permutations(layers, 2):
-        assert first.weight._packing != second.weight._packing
+        assert first.weight._layout.packing != second.weight._layout.packing
         with pytest.raises(RuntimeError, match=r"size|shape"):
-            first.weight.codes.copy_(second.weight.codes)
+            first.weight._plane0.copy_(second.weight._plane0)
 
 
 def test_a_state_dict_holds_the_plain_unpadded_bytes(where):
     array, _ = random_quantized((24, 200), Q4)
     layer = cmt.Linear.from_weight(array).to(where)
-    assert "in order" in layer.weight._packing
+    assert "in order" in layer.weight._layout.packing
     state, (codes, scales, *_) = layer.state_dict(), array.parts(packed=True)
     assert list(state) == ["weight.scheme", "weight.codes", "weight.scales"]
     assert bytes(state["weight.scheme"].tolist()) == b"q4s,block=128,scale=bf16 24x200"
@@ -122,17 +122,17 @@ def test_inference_mode_and_shared_memory(where):
         assert_multiplies_by(copy.deepcopy(layer), weights)
     assert is_settled(layer)
     layer = quantized_layer(where=where)[0].share_memory()
-    assert layer.weight.codes.is_shared() and is_settled(layer)
+    assert layer.weight.is_shared() and is_settled(layer)
     assert_multiplies_by(layer, weights)
 
 
 def test_loading_keeps_the_addresses_and_other_writes_end_reading_ahead(where):
     layer, (other, weights) = quantized_layer(where=where)[0], quantized_layer(seed=1)
-    addresses = [each.data_ptr() for each in layer.buffers()]
+    addresses = [each.data_ptr() for each in layer.weight._planes()]
     layer.load_state_dict(other.state_dict())
-    assert [each.data_ptr() for each in layer.buffers()] == addresses and is_settled(layer)
+    assert [each.data_ptr() for each in layer.weight._planes()] == addresses and is_settled(layer)
     assert_multiplies_by(layer, weights)
-    layer.weight.scales.view(torch.bfloat16).mul_(2)
+    layer.weight._plane1.view(torch.bfloat16).mul_(2)
     assert not is_settled(layer)
     assert_multiplies_by(layer, 2 * weights)
 
@@ -145,7 +145,6 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
         (quantized_layer(shape=(24, 255))[0].state_dict(), "saved as .* 24x255"),
         (state | {"weight.scales": state["weight.scales"].half()}, "weight.scales must be torch.uint8"),
         (state | {"weight.codes": state["weight.codes"][:, 1:]}, r"shape \[24, 128\]"),
-        ({key: state[key] for key in state if key != "weight.scales"}, "lacks weight.scales"),
     ]:
         with pytest.raises(cm.CoopmatError, match=message):
             layer.load_state_dict(wrong, strict=False)
@@ -154,10 +153,21 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
     assert_multiplies_by(layer, weights)
 
 
-def test_stored_planes_cannot_stand_in_for_buffers():
+def test_a_weight_loads_from_shards_and_is_as_it_was_until_the_last():
+    (layer, before), (other, after) = quantized_layer(), quantized_layer(seed=1)
+    state = other.state_dict()
+    assert layer.load_state_dict({"weight.scales": state.pop("weight.scales")}, strict=False).missing_keys
+    with pytest.warns(UserWarning, match="only its scales were loaded"):
+        assert_multiplies_by(layer, before)
+    assert not layer.load_state_dict(state, strict=False).missing_keys
+    assert_multiplies_by(layer, after)
+    assert not layer._forward_pre_hooks
+
+
+def test_stored_planes_cannot_stand_in_for_the_weight():
     layer = quantized_layer()[0]
     state = {key: value for key, value in layer.state_dict().items() if key != "weight.scheme"}
-    with pytest.raises(cm.CoopmatError, match="takes planes"):
+    with pytest.raises(TypeError, match="quantized tensor"):
         torch.func.functional_call(layer, state, torch.ones(256))
 
 
@@ -192,12 +202,12 @@ def test_a_move_reorders_the_codes_for_the_device(cuda, monkeypatch):
     monkeypatch.undo()
     layer, weights = quantized_layer(shape=(24, 200))
     state = layer.state_dict()
-    assert "in order" in layer.to(cuda).weight._packing and is_settled(layer)
+    assert "in order" in layer.to(cuda).weight._layout.packing and is_settled(layer)
     assert_multiplies_by(layer, weights)
     assert_multiplies_by(mapped := through_torch_save(layer, map_location="cpu"), weights)
-    assert "in order" not in mapped.cpu().weight._packing
+    assert "in order" not in mapped.cpu().weight._layout.packing
     assert_same_state(layer.state_dict(), state)
-    assert "in order" not in layer.cpu().weight._packing
+    assert "in order" not in layer.cpu().weight._layout.packing
     assert_multiplies_by(layer, weights)
 
 

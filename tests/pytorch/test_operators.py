@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from tensors import Q4, assert_near, cmt, nn, quantized_layer, torch
+from tensors import Q4, assert_near, cmt, nn, quantized_layer, torch, trainable
 
 import coopmat as cm
 
@@ -15,7 +15,7 @@ def leaves(*shapes, **options):
 
 def arguments_of(layer):
     weight = layer.weight
-    return list(weight.buffers()), weight._columns, weight._packing
+    return weight._planes(), weight._layout.columns, weight._layout.packing
 
 
 def test_importing_coopmat_leaves_pytorch_alone():
@@ -130,7 +130,7 @@ def test_a_model_compiles_to_one_graph_for_every_batch(backend, where):
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     for number, batch in enumerate((2, 3, 5)):
         (x,) = leaves((batch, 7), device=where)
-        given = [x, *model.parameters()]
+        given = [x, *trainable(model)]
         with torch.compiler.set_stance("fail_on_recompile" if number > 1 else "default"):
             result, expected = compiled(x), model(x)
         assert torch.equal(result, expected)
@@ -194,7 +194,7 @@ def test_planes_that_do_not_match_their_description_are_refused():
 
 def test_planes_may_lie_anywhere_and_come_in_pieces(where):
     (first, left), (second, right) = (quantized_layer(shape=(24, 200), where=where, seed=seed) for seed in (1, 2))
-    planes = [torch.cat(pair) for pair in zip(first.weight.buffers(), second.weight.buffers(), strict=True)]
+    planes = [torch.cat(pair) for pair in zip(first.weight._planes(), second.weight._planes(), strict=True)]
     planes = [torch.cat([each[..., :1], each], -1)[..., 1:] for each in planes]
     x, bias = leaves((3, 400), (24,), device=where)
     weights, seed = torch.cat([left, right], 1).to(where), torch.randn(3, 24, device=where)

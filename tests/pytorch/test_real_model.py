@@ -55,7 +55,9 @@ def test_dense_logits_are_pytorchs(original, tokens):
 def test_quantized_perplexity(scheme, limit, original, tokens, original_perplexity, capsys):
     model = cmt.convert(copy.deepcopy(original), scheme)
     dense = [
-        name for name, each in model.named_modules() if isinstance(each, nn.Linear) and torch.is_tensor(each.weight)
+        name
+        for name, each in model.named_modules()
+        if isinstance(each, nn.Linear) and type(each.weight) is nn.Parameter
     ]
     assert dense == ["lm_head"] and model.lm_head.weight is model.model.embed_tokens.weight
     ratio = perplexity(model, tokens) / original_perplexity

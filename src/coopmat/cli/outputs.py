@@ -7,7 +7,7 @@ from pathlib import Path
 
 from coopmat.errors import FileError
 from coopmat.files.checkpoints import load
-from coopmat.files.disk import blame, check_destination
+from coopmat.files.disk import NamedFileError, blame, check_destination
 from coopmat.files.entries import Entry, Packing, bytes_of
 
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf")
@@ -59,4 +59,6 @@ def check_earlier_output(path: Path, old: Mapping[str, Entry], given: Mapping[st
     if not others and not any(isinstance(each.form, Packing) for each in old.values()):  # it may be the original
         others = [name for name in old if not _same(old[name], given[name])]
     if others:
-        raise FileError(f"{path}: it holds other tensors, such as {others[0]!r}, which would be lost; pass --force")
+        raise NamedFileError(
+            f"{path}: it holds other tensors, such as {others[0]!r}, which would be lost; pass --force"
+        )

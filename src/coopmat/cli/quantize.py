@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 
 from coopmat.api import quantizing
 from coopmat.api.quantized import QuantArray
-from coopmat.cli import outputs
+from coopmat.cli import models, outputs
 from coopmat.errors import FileError, InvalidConfigError, OperandValueError
-from coopmat.files import safetensors_files
+from coopmat.files import folders, safetensors_files
 from coopmat.files.checkpoints import load
 from coopmat.files.disk import blame, check_destination
 from coopmat.files.entries import Contents, Entry, Packing, Part
+from coopmat.files.states import Label
 from coopmat.quant.scheme import QuantScheme, blocks_of
 
 _WIDE_FLOATS = ("F16", "BF16", "F32", "F64")
@@ -56,17 +57,18 @@ def _errors(weights: NDArray[Any], quantized: QuantArray) -> tuple[float, float]
     return math.sqrt(noise / signal) if signal else 0.0, largest
 
 
-def _convert(path: Path, name: str, entry: Entry, packing: Packing, report: Callable[[str], None]) -> Contents:
+def _convert(path: Path, name: str, entry: Entry, label: Label, method: Any, report: Callable[[str], None]) -> Contents:
     assert isinstance(entry.form, Part)
     with blame(path, name):
         weights = entry.form.typed(*entry.fetch())
+        weights = np.ascontiguousarray(weights.mT) if label.transposed else weights
         try:
-            quantized = quantizing.quantize(weights, packing.scheme)
+            quantized = quantizing.quantize(weights, label.scheme, method=method)
         except OperandValueError as error:
             raise FileError(f"{error}; --skip keeps a tensor as it is") from None
         relative, largest = _errors(weights, quantized)
     report(f"error {relative:.2%} rms, {largest:.3g} at most")
-    return packing.take_apart(quantized)
+    return label.packing.take_apart(quantized.mT if label.transposed else quantized)
 
 
 def _keep(entry: Entry, reason: str, report: Callable[[str], None]) -> Contents:
@@ -75,12 +77,28 @@ def _keep(entry: Entry, reason: str, report: Callable[[str], None]) -> Contents:
     return contents
 
 
+def _check_destination(source: Path, path: Path, entries: dict[str, Entry], *, to_folder: bool, force: bool) -> None:
+    inputs = folders.find_weights(source)[0] if source.is_dir() else []
+    if path.exists() and any(map(path.samefile, [source, *inputs])):
+        raise FileError(f"{path}: it is the input, whose weights would be lost; choose another")
+    if to_folder:
+        models.check_destination(path, entries, force=force)
+    elif force:
+        check_destination(path)
+    else:
+        outputs.check_earlier_output(path, outputs.held_by(path, "pass --force"), entries)
+
+
 def quantize(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="A safetensors or GGUF file.")],
-    destination: Annotated[Path, typer.Argument(metavar="OUT", help="The safetensors file to write.")],
-    scheme: Annotated[str, typer.Option(help="Such as q4s,block=128,scale=f16 or q8_0 or mxfp4.")],
+    source: Annotated[Path, typer.Argument(metavar="IN", help="A safetensors or GGUF file, or a model's folder.")],
+    destination: Annotated[Path, typer.Argument(metavar="OUT", help="The safetensors file or the folder to write.")],
+    scheme: Annotated[str, typer.Option(help="Such as q8_0, nvfp4 or q4f,block=32,scale=f16,zero_point.")],
     skip: Annotated[
         list[str] | None, typer.Option(metavar="PATTERN", help="Keep these as they are: '*embed*'. May be repeated.")
+    ] = None,
+    method: Annotated[str, typer.Option(help="nearest, or search for the scales with the least error.")] = "nearest",
+    embeddings: Annotated[
+        str | None, typer.Option(metavar="SCHEME", help="For a folder's embeddings, which otherwise stay dense.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT even if it holds other tensors.")] = False,
 ) -> None:
@@ -90,14 +108,16 @@ def quantize(
     from rich.progress import DownloadColumn, Progress
 
     chosen, skip = QuantScheme(scheme), skip or []
-    quantizing.check_method(chosen, "nearest")
-    checkpoint = load(source)
-    check_destination(destination)
-    if destination.exists() and destination.samefile(source):
-        raise FileError(f"{destination}: it is the input, whose weights would be lost; choose another file")
+    tables = None if embeddings is None else QuantScheme(embeddings)
+    for each in filter(None, (chosen, tables)):
+        quantizing.check_method(each, method)
+    checkpoint, model = load(source), models.Model(source) if source.is_dir() else None
+    if tables is not None and model is None:
+        raise InvalidConfigError("--embeddings is for a model's folder; in a file they are quantized unless skipped")
     entries = {name: checkpoint._entry(name) for name in checkpoint}
-    if not force:
-        outputs.check_earlier_output(destination, outputs.held_by(destination, "pass --force"), entries)
+    entries = entries if model is None else {name: model.as_the_model_has(name, each) for name, each in entries.items()}
+    to_folder = model is not None and destination.suffix.lower() not in (".safetensors", ".gguf")
+    _check_destination(source, destination, entries, to_folder=to_folder, force=force)
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in entries):
             raise InvalidConfigError(f"--skip {pattern!r} matches no whole name in {source}; * stands for any text")
@@ -118,15 +138,24 @@ def quantize(
     results = {}
     for name, entry in entries.items():
         form, tell = entry.form, functools.partial(report, name)
-        if reason := _reason_to_keep(name, form, skip):
+        own, reason = chosen, _reason_to_keep(name, form, skip)
+        if model is not None and reason is None and model.is_embedding(name):
+            own, reason = tables or chosen, None if tables else "an embedding"
+        elif model is not None and reason is None and not model.is_layer(name, len(form.shape)):
+            reason = "not a linear layer's"
+        if reason:
             results[name] = Entry(form, functools.partial(_keep, entry, reason, tell))
-        else:
-            packing = Packing(chosen, form.shape, len(form.shape) - 1)
-            with blame(source, name):
-                blocks_of(chosen, form.shape)
-            results[name] = Entry(packing, functools.partial(_convert, source, name, entry, packing, tell))
+            continue
+        transposed = model is not None and model.is_transposed(name)
+        label = Label(own, (*form.shape[:-2], *form.shape[:-3:-1]) if transposed else form.shape, transposed)
+        with blame(source, name):
+            results[name] = Entry(label.packing, functools.partial(_convert, source, name, entry, label, method, tell))
     with progress:
-        safetensors_files.write(destination, results, checkpoint.metadata)
+        if model is not None and to_folder:
+            settings = {"scheme": str(chosen), "embeddings": tables and str(tables), "method": method}
+            model.write(destination, results, settings)
+        else:
+            safetensors_files.write(destination, results, checkpoint.metadata)
     count = sum(results[name].form != entry.form for name, entry in entries.items())
     sizes = f"{decimal(total)} became {decimal(sum(entry.nbytes for entry in results.values()))}"
     print(f"wrote {destination}: {count} of {len(entries)} tensors quantized to {chosen}; {sizes}")

@@ -13,7 +13,7 @@ from typing import Any
 
 from coopmat import runtime
 from coopmat.errors import FileError, OperandTypeError
-from coopmat.files import safetensors_files
+from coopmat.files import folders, safetensors_files, states
 from coopmat.files.disk import Source, as_path, blame, check_destination
 from coopmat.files.entries import Entry, entry_of
 from coopmat.runtime import Device
@@ -66,15 +66,18 @@ class Checkpoint(Mapping[str, Any]):
 
 
 def load(path: str | os.PathLike[str], *, device: str | Device | None = None) -> Checkpoint:
-    """A read-only mapping from the names in a safetensors or GGUF file to `Array`s and `QuantArray`s.
+    """A read-only mapping from the names in a safetensors or GGUF file, or a model's folder, to arrays.
 
     Only the header is read now. Each array is read when it is looked up, onto `device` or else the CPU.
     """
     path, chosen = as_path(path), runtime.device(device or "cpu")
     with blame(path):
+        if path.is_dir():
+            return Checkpoint(path, *folders.read(path), chosen)
         source = Source(path)
         if source.read(0, min(source.size, 4)).tobytes() != b"GGUF":
-            return Checkpoint(path, *safetensors_files.read(source), chosen)
+            entries, metadata = safetensors_files.read(source)
+            return Checkpoint(path, states.gather(entries, whole=False), metadata, chosen)
         if importlib.util.find_spec("gguf") is None:
             raise FileError('it is a GGUF file, which needs an extra: `pip install ".[gguf]"` in a clone of coopmat')
         from coopmat.files import gguf_files

@@ -66,25 +66,25 @@ class Packing(NamedTuple):
     shape: Shape
     axis: int
 
-    def _as_stored(self, items: Sequence[int]) -> Shape:
+    def as_stored(self, items: Sequence[int]) -> Shape:
         stored = list(items)
         stored[self.axis], stored[-1] = stored[-1], stored[self.axis]
         return tuple(stored)
 
     @property
-    def _blocks(self) -> Shape:
-        return self._as_stored(blocks_of(self.scheme, self.shape))
+    def stored_blocks(self) -> Shape:
+        return self.as_stored(blocks_of(self.scheme, self.shape))
 
     def parts(self) -> dict[str, Part]:
         """The codes and then the factors, as `QuantArray.parts(packed=True)` gives them."""
-        format, shape = format_of(self.scheme), self._as_stored(self.shape)
+        format, shape = format_of(self.scheme), self.as_stored(self.shape)
         parts = {
             name: Part.of(format.word, (*shape[:-1], -(-shape[-1] * bits // format.word.bits)))
             for name, bits in format.values.planes.items()
         }
         for factor in format.factors:
             dtype = _SCALE_TYPES.get(factor.format, factor.format)
-            parts[factor.name] = Part.of(dtype, factor.shape(self._blocks, shape))
+            parts[factor.name] = Part.of(dtype, factor.shape(self.stored_blocks, shape))
         return parts
 
     def take_apart(self, weights: QuantArray) -> Contents:
@@ -92,14 +92,14 @@ class Packing(NamedTuple):
         return [*listed(codes), *listed(scales), *listed(zero_points)]
 
     def assemble(self, arrays: Contents, device: Device) -> QuantArray:
-        format, shape = format_of(self.scheme), self._as_stored(self.shape)
+        format, shape = format_of(self.scheme), self.as_stored(self.shape)
         codes, factors = arrays[: len(format.values.widths)], arrays[len(format.values.widths) :]
         for words, bits in zip(codes, format.values.widths, strict=True):
             if (used := shape[-1] * bits % (8 * words.itemsize)) and (words[..., -1] >> used).any():
                 raise FileError(f"its rows hold more codes than its shape {list(self.shape)} allows")
         count = len(format.having("scale"))
         scales, zero_points = tuple(factors[:count]), tuple(factors[count:])
-        scheme = scheme_of(format, self._blocks)
+        scheme = scheme_of(format, self.stored_blocks)
         stored = QuantArray.from_parts(tuple(codes), scales, scheme, zero_points, shape=shape, device=device)
         return stored.swapaxes(self.axis, -1)
 

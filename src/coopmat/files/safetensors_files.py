@@ -26,7 +26,7 @@ _LONGEST_HEADER = 100_000_000
 # What is often mistaken for weights that we read, by its first bytes.
 _OTHER_FILES = {
     b"version h": "it is a Git LFS pointer, so run `git lfs pull`",
-    b"{": "if it is a checkpoint's index, load each of the files that it lists",
+    b"{": "if it is a checkpoint's index, load its folder",
     b"PK": "if `torch.save` wrote it, pass what `torch.load` gives to `coopmat.save`",
     b"\x93NUMPY": "`numpy.load` reads it",
 }

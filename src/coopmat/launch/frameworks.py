@@ -166,7 +166,7 @@ class _Torch(Framework):
         if torch._C._is_tracing():
             raise OperandValueError("`torch.jit.trace` would not record this call; use `coopmat.torch`")
         try:
-            shape, strides, address = tuple(array.shape), array.stride(), array.data_ptr()
+            shape, strides, address = tuple(array.shape), array.stride(), self.address(array)
             backed = 0 in shape or (address and array.untyped_storage().nbytes())
         except RuntimeError:
             backed = False

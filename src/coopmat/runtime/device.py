@@ -76,6 +76,10 @@ class Device(ABC):
     @abstractmethod
     def _load(self, origin: Origin) -> Program: ...
 
+    def _precompile(self, origin: Origin) -> None:
+        """Leaves its code on disk, for another process to load."""
+        self._load(origin)
+
     @abstractmethod
     def _allocate(self, nbytes: int, stream: int) -> Memory:
         """At least one byte, of undefined contents. Only CUDA has streams; others ignore them."""

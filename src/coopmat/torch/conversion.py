@@ -1,90 +1,132 @@
-"""Turns a model's linear layers into ours."""
+"""Turns a model's layers into ours."""
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from fnmatch import fnmatchcase
-from typing import TypeVar
+import contextlib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from coopmat.api.quantizing import check_method
 from coopmat.errors import CoopmatError, InvalidConfigError, OperandTypeError
 from coopmat.quant.scheme import QuantScheme, as_scheme
-from coopmat.torch.linear import Linear, quantized
+from coopmat.torch import experts, gptq, states
+from coopmat.torch.embedding import Embedding
+from coopmat.torch.linear import Linear
 from coopmat.torch.operators import FLOATS
-from coopmat.torch.weights import QuantizedWeight
+from coopmat.torch.survey import KEPT, Weight, survey
+from coopmat.torch.tensors import QuantizedTensor, as_parameter, default_method
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# A weight is large if it has so many elements, or this share of its model's.
+_MANY, _SHARE = 1 << 22, 0.05
 
-def convert(model: Model, scheme: QuantScheme | str | None = None, *, keep_dense: Iterable[str] = ()) -> Model:
-    """Makes each `torch.nn.Linear` in the model a `Linear`, in place, and returns the model. Subclasses are left alone.
 
-    With a `scheme` their weights are quantized, except those that are tied to something that stays dense, and those
-    of the layers that `keep_dense` names ("lm_head", "*.gate"). If that fails, the model is unchanged.
+class Recipe(NamedTuple):
+    """How to quantize a model."""
+
+    scheme: QuantScheme | None
+    embeddings: QuantScheme | None
+    method: str | None
+
+    @staticmethod
+    def of(scheme: QuantScheme | str | None, embeddings: QuantScheme | str | None, method: str | None) -> Recipe:
+        own, tables = (None if each is None else as_scheme(each) for each in (scheme, embeddings))
+        for each in filter(None, (own, tables)):
+            check_method(each, default_method(each) if method is None else method)
+        return Recipe(own, tables, method)
+
+    def scheme_for(self, weight: Weight) -> QuantScheme | None:
+        return None if weight.obstacle else self.embeddings if weight.is_embedding else self.scheme
+
+    def rounded(self, weight: Weight, dense: Tensor) -> QuantizedTensor:
+        scheme = self.scheme_for(weight)
+        assert scheme is not None
+        with naming(weight):
+            method = self.method or default_method(scheme)
+            return QuantizedTensor._rounded(dense, scheme, method, transposed=weight.uses[0].transposed)
+
+
+@contextlib.contextmanager
+def naming(weight: Weight) -> Iterator[None]:
+    try:
+        yield
+    except CoopmatError as error:
+        layer = weight.name.removesuffix("weight").removesuffix(".") or "the layer"
+        raise type(error)(f"{layer}: {error}") from None
+
+
+def convert(
+    model: Model,
+    scheme: QuantScheme | str | None = None,
+    *,
+    keep_dense: Iterable[str] = (),
+    embeddings: QuantScheme | str | None = None,
+    method: str | None = None,
+    calibration: Iterable[Tensor | Mapping[str, Any]] | None = None,
+) -> Model:
+    """Makes the model's layers ours, in place, and returns it. If that fails, the model is unchanged.
+
+    `scheme` quantizes the weights of linear layers and experts, and `embeddings` those of embeddings and the heads tied
+    to them, except in the layers that `keep_dense` names ("lm_head", "*.gate"). `method` is as for `coopmat.quantize`.
+    `calibration` gives inputs of the model, for which GPTQ then keeps each layer's outputs as near as it can.
     """
     if not isinstance(model, nn.Module):
         raise OperandTypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
-    named = {name: each for name, each in model.named_modules(remove_duplicate=False) if _is_convertible(each)}
-    patterns = keep_dense if isinstance(keep_dense, Iterable) and not isinstance(keep_dense, str) else [keep_dense]
-    kept = _matching(named, patterns)
-    names = {layer: name for name, layer in reversed(named.items())}
-    replacements: list[tuple[list[nn.Linear], QuantizedWeight]] = []
-    if scheme is not None:
-        scheme = as_scheme(scheme)
-        for group in _tied_groups(model, set(names) - kept):
-            try:
-                replacements.append((group, quantized(group[0].weight, scheme)))
-            except CoopmatError as error:
-                raise type(error)(f"{names[group[0]] or 'the layer'}: {error}") from None
-    for layer in names:
-        # The object stays, and with it its hooks, its parameters and every reference to it.
-        layer.__class__ = Linear
-    for group, weight in replacements:
-        weight.to(group[0].weight.device).train(group[0].training)
-        for layer in group:
-            layer._take(weight)
+    if calibration is not None and scheme is None:
+        raise InvalidConfigError("calibration is for quantizing; give a scheme too")
+    weights = survey(model, keep_dense)
+    recipe = Recipe.of(scheme, embeddings, method or (None if calibration is None else "search"))
+    chosen = [each for each in weights if recipe.scheme_for(each) is not None]
+    with contextlib.ExitStack() as undoing:
+
+        def install(weight: Weight, tensor: QuantizedTensor) -> None:
+            for use in weight.uses:
+                undoing.callback(use.module._parameters.update, {use.attribute: use.tensor})
+                use.module._parameters[use.attribute] = as_parameter(tensor)
+
+        for module in model.modules():
+            undoing.callback(object.__setattr__, module, "__class__", type(module))
+        adopt_layers(model, chosen)
+        calibrated = [each for each in chosen if calibration is not None and not each.is_embedding]
+        for weight in (each for each in chosen if each not in calibrated):
+            install(weight, recipe.rounded(weight, weight.tensor))
+        if calibration is not None:
+            for weight, moments in gptq.observe(model, calibrated, calibration):
+                assert recipe.scheme is not None and recipe.method is not None
+                with naming(weight):
+                    install(weight, gptq.quantize(weight, moments, recipe.scheme, recipe.method))
+        undoing.pop_all()
+    if scheme is not None or embeddings is not None:
+        finish(model, weights, recipe)
     return model
 
 
-def _is_convertible(module: nn.Module) -> bool:
-    """A subclass may compute something else, and our operators take no complex or 8-bit weights."""
-    return type(module) in (nn.Linear, Linear) and module.weight.dtype in FLOATS
+def adopt_layers(model: nn.Module, quantized: Sequence[Weight]) -> None:
+    """Each object stays, and with it its hooks, its parameters and every reference to it.
 
-
-def _matching(layers: dict[str, nn.Linear], patterns: Iterable[str]) -> set[nn.Linear]:
-    """The layers that have one of these names, or are inside a module that has."""
-    found = set()
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise OperandTypeError(f'keep_dense takes names, such as ["lm_head"], not {type(pattern).__name__}')
-        own = [each for name, each in layers.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
-        if not own:
-            raise InvalidConfigError(
-                f"keep_dense: {pattern!r} matches no linear layer; they are named like {next(iter(layers), None)!r}"
-            )
-        found.update(own)
-    return found
-
-
-def _memory(tensor: Tensor) -> Hashable:
-    """The same for tied tensors, even where one is a separate parameter, or the other's transpose."""
-    address = type(tensor.data) is Tensor and not tensor.is_sparse and tensor.data_ptr()
-    return (tensor.device, address) if address else id(tensor)
-
-
-def _tied_groups(model: nn.Module, layers: set[nn.Linear]) -> list[list[nn.Linear]]:
-    """For each dense weight that only these layers hold, and all in the same way, the layers that hold it."""
-    holders: dict[Hashable, list[tuple[nn.Module, str, Tensor]]] = defaultdict(list)
+    Other classes, such as subclasses, keep their own `forward`, whose products reach us through the weight.
+    """
     for module in model.modules():
-        for name, tensor in itertools.chain(module._parameters.items(), module._buffers.items()):
-            if tensor is not None and not nn.parameter.is_lazy(tensor):
-                holders[_memory(tensor)].append((module, name, tensor))
-    return [
-        [module for module, _, _ in group]
-        for group in holders.values()
-        if all(module in layers and name == "weight" for module, name, _ in group)
-        and len({(tensor.shape, tensor.stride(), tensor.dtype) for _, _, tensor in group}) == 1
-    ]
+        if type(module) is nn.Linear and module.weight.dtype in FLOATS:
+            module.__class__ = Linear
+    for use in (use for weight in quantized for use in weight.uses):
+        if type(use.module) is nn.Embedding:
+            use.module.__class__ = Embedding
+        experts.adopt(use.module)
+
+
+def finish(model: nn.Module, weights: Sequence[Weight], recipe: Recipe) -> None:
+    """Once its weights are quantized: lets its state hold them, and names the large ones that could not be."""
+    for module in model.modules():
+        if module._parameters or module._buffers:
+            states.add_hooks(module, recipe.scheme)
+    for use in (use for weight in weights if weight.obstacle == "named in keep_dense" for use in weight.uses):
+        vars(use.module).setdefault(KEPT, set()).add(use.attribute)
+    least = min(_MANY, _SHARE * sum(each.tensor.numel() for each in weights))
+    dense = [each for each in weights if not each.is_expected and states.quantized_within(each.tensor) is None]
+    if skipped := [f"{each.name} ({each.obstacle})" for each in dense if each.tensor.numel() >= max(least, 1)]:
+        warnings.warn(f"these large weights stay dense: {', '.join(skipped)}; keep_dense silences this", stacklevel=3)

@@ -2,37 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from coopmat.api.quantized import QuantArray
-from coopmat.api.quantizing import quantize
 from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.quant.scheme import QuantScheme, as_scheme
-from coopmat.torch.operators import MATMUL
-from coopmat.torch.planes import device_of
+from coopmat.torch import dispatch, operators, states
+from coopmat.torch.tensors import QuantizedTensor, default_method
 from coopmat.torch.weights import QuantizedWeight
-
-
-def quantized(weight: Tensor, scheme: QuantScheme) -> QuantizedWeight:
-    """On the host, unless the weight is on the meta device."""
-    if weight.is_meta:
-        return QuantizedWeight._on_meta(scheme, weight.shape, weight.dtype)
-    if type(weight.data) is not Tensor:
-        raise OperandTypeError(
-            f"a {type(weight.data).__name__} cannot be quantized; convert a model before sharding it"
-        )
-    device_of(weight.device)  # which refuses one that the layer could not go back to
-    return QuantizedWeight._of(quantize(weight.detach().cpu(), scheme, device="cpu"), weight.dtype)
 
 
 def _as_parameter(tensor: Tensor) -> nn.Parameter:
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor)
 
 
-class Linear(nn.Linear):
+class Linear(states.Holder, nn.Linear):
     """`torch.nn.Linear`, multiplied by coopmat. With a `scheme` its weight is quantized and frozen."""
 
     def __init__(
@@ -47,11 +34,12 @@ class Linear(nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         if scheme is not None:
-            self._take(quantized(self.weight, as_scheme(scheme)).to(self.weight.device))
+            scheme = as_scheme(scheme)
+            states.hold(self, "weight", QuantizedTensor._rounded(self.weight, scheme, default_method(scheme)))
 
     @classmethod
     def from_weight(cls, weight: Tensor | QuantArray, bias: Tensor | None = None) -> Self:
-        """A layer that shares a dense weight, or copies a quantized one, of shape [out_features, in_features]."""
+        """A layer that shares a tensor, or copies a QuantArray, of shape [out_features, in_features]."""
         if not isinstance(weight, Tensor | QuantArray) or not isinstance(bias, Tensor | None):
             kinds = f"{type(weight).__name__} and {type(bias).__name__}"
             raise OperandTypeError(
@@ -63,19 +51,32 @@ class Linear(nn.Linear):
             raise OperandValueError(f"a layer takes a weight of [out, in] and a bias of [out], not {shapes}")
         layer = cls(weight.shape[1], weight.shape[0], bias=False, device="meta")
         if isinstance(weight, QuantArray):
-            own = QuantizedWeight._of(weight, torch.get_default_dtype())
-            layer._take(own if bias is None else own.to(bias.device, bias.dtype))
-        else:
-            layer.weight = _as_parameter(weight)
-        layer.bias = None if bias is None else _as_parameter(bias)
+            own = QuantizedTensor._of(
+                weight, torch.get_default_dtype() if bias is None else bias.dtype, transposed=False
+            )
+            weight = own if bias is None else own._moved(bias.device)
+        layer.weight, layer.bias = _as_parameter(weight), None if bias is None else _as_parameter(bias)
+        states.add_hooks(layer)
         return layer
 
-    def _take(self, weight: QuantizedWeight) -> None:
-        del self.weight
-        self.weight: Tensor | QuantizedWeight = weight
-
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
-        if isinstance(weight, QuantizedWeight):
-            return weight._linear(input, self.bias)
-        return MATMUL(input, weight.mT, self.bias)
+        return dispatch.over_nested(input, self._multiply) if input.is_nested else self._multiply(input)
+
+    def _multiply(self, input: Tensor) -> Tensor:
+        try:  # a module's own `__getattr__` would add a tenth to a call
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # a hook computes one
+            weight, bias = self.weight, self.bias
+        if isinstance(weight, QuantizedTensor):
+            return dispatch.linear(input, weight, bias)
+        if operators.is_unobserved(input, bias) and operators.is_unobserved(input, weight):
+            return operators.multiply(input, weight.mT, bias, weight)
+        return operators.MATMUL(input, weight.mT, bias)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}{states.describe(self.weight)}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(self._modules.get("weight"), QuantizedWeight):
+            states.hold(self, "weight", self._modules.pop("weight").tensor)

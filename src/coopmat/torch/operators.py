@@ -11,13 +11,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from coopmat import lang as cm
 from coopmat.api import products
 from coopmat.api.array import BaseArray
-from coopmat.errors import OperandTypeError, OperandValueError, UnavailableError
+from coopmat.errors import OperandIndexError, OperandTypeError, OperandValueError, UnavailableError
+from coopmat.launch.kernel import kernel
 from coopmat.library.gemm.problem import result_shape
+from coopmat.torch import plans
 from coopmat.torch.planes import Packing, Planes, arrays_of
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 # `torch.library.custom_op` would add several microseconds of Python to every call.
 _library = torch.library.Library("coopmat", "DEF")
@@ -34,6 +38,8 @@ MATMUL = _define("matmul", "Tensor a, Tensor b, Tensor? c")
 OUTER_SUM = _define("outer_sum", "Tensor a, Tensor b")
 # a @ W.T + c, or a @ W + c if `backward`. DTensor keys its cache only on arguments from the first integer on.
 QUANTIZED = _define("quantized_linear", "Tensor a, Tensor[] planes, Tensor? c, int columns, str packing, bool backward")
+# The rows of a matrix that `indices` names, or with none, all of [pieces, rows, columns].
+DECODE = _define("decode", "Tensor[] planes, Tensor? indices, int columns, str packing, ScalarType dtype")
 
 
 def matmul(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
@@ -62,7 +68,7 @@ def _check(a: Tensor, *others: Tensor | None) -> None:
         raise UnavailableError("coopmat's operators have no forward-mode derivative; use reverse mode")
 
 
-def _precision(a: Tensor) -> str:
+def precision_of(a: Tensor) -> str:
     allowed = a.dtype == torch.float32 and a.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "fast" if allowed else "full"
 
@@ -75,9 +81,38 @@ def _fake_result(a: Tensor, shape: Sequence[int], c: Tensor | None) -> Tensor:
     return a.new_empty(shape)
 
 
+def is_unobserved(a: Tensor, other: Tensor | None) -> bool:
+    """Whether nothing records, casts or transforms a call on these, so that it need not go through the dispatcher."""
+    if (
+        torch.compiler.is_compiling()
+        or type(a) is not Tensor
+        or a.is_meta
+        or (other is not None and type(other) not in _PLAIN)
+    ):
+        return False
+    if torch.is_grad_enabled() and (a.requires_grad or (other is not None and other.requires_grad)):
+        return False
+    native = torch._C
+    return not (
+        native._is_any_autocast_enabled()
+        or native._len_torch_dispatch_stack()
+        or native._are_functorch_transforms_active()
+        or native._is_tracing()
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def multiply(a: Tensor, b: Any, c: Tensor | None, stored: Tensor) -> Tensor:
+    """`a @ b + c`, where `b` is `stored` or is quantized in planes of which that is one."""
+    _check(a, c, stored if type(b) is Tensor else None)
+    if a.get_device() != stored.get_device():
+        raise OperandValueError(f"the input is on {a.device} and the weights are on {stored.device}; move one")
+    return plans.multiply(a, b, c, precision_of(a))
+
+
 def _matmul(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
     _check(a, b, c)
-    return products.matmul(a, b, c, precision=_precision(a))
+    return plans.multiply(a, b, c, precision_of(a))
 
 
 def _fake_matmul(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
@@ -120,7 +155,7 @@ def _check_outer_sum(a: Tensor, b: Tensor) -> None:
 def _outer_sum(a: Tensor, b: Tensor) -> Tensor:
     _check_outer_sum(a, b)
     a, b = (each.reshape(math.prod(each.shape[:-1]), each.shape[-1]) for each in (a, b))
-    return products.matmul(a.mT, b, precision=_precision(a))
+    return products.matmul(a.mT, b, precision=precision_of(a))
 
 
 def _fake_outer_sum(a: Tensor, b: Tensor) -> Tensor:
@@ -145,9 +180,9 @@ def _check_quantized(a: Tensor, planes: Planes, c: Tensor | None) -> None:
 
 def _quantized(a: Tensor, planes: Planes, c: Tensor | None, columns: int, packing: str, backward: bool) -> Tensor:
     _check_quantized(a, planes, c)
-    pieces, precision = arrays_of(planes, columns, packing), _precision(a)
+    pieces, precision = arrays_of(planes, columns, packing), precision_of(a)
     if len(pieces) == 1:
-        return products.matmul(a, pieces[0] if backward else pieces[0].mT, c, precision=precision)
+        return plans.multiply(a, pieces[0] if backward else pieces[0].mT, c, precision)
     # Only a weight that was sharded along K, and then gathered, gets here.
     result = _fake_quantized(a, planes, c, columns, packing, backward)
     total = torch.zeros_like(result, dtype=torch.promote_types(a.dtype, torch.float32))
@@ -179,6 +214,45 @@ def _quantized_gradients(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return of_a, [None] * len(planes), of_c, None, None, None
 
 
+@kernel
+def decode_rows(weights: cm.View, indices: cm.View, out: cm.View) -> None:
+    row = cm.workgroup_id()
+    source = indices[row]
+    for column in range(cm.local_id() * 8, out.shape[1], cm.workgroup_size() * 8):
+        out.store((row, column), weights.load((source, column), 8).astype(out.dtype))
+
+
+def _fake_decode(planes: Planes, indices: Tensor | None, columns: int, packing: str, dtype: torch.dtype) -> Tensor:
+    rows, _ = Packing.parse(columns, packing).check(planes)
+    if indices is None:
+        return planes[0].new_empty((len(planes[0]), rows, columns), dtype=dtype)
+    if indices.dtype not in (torch.int32, torch.int64):
+        raise OperandTypeError(f"indices must be torch.int32 or torch.int64, not {indices.dtype}")
+    if indices.device != planes[0].device or len(planes[0]) != 1:
+        raise OperandValueError(
+            f"indices are on {indices.device}, and must be beside one whole matrix on {planes[0].device}"
+        )
+    return planes[0].new_empty((*indices.shape, columns), dtype=dtype)
+
+
+def _decode(planes: Planes, indices: Tensor | None, columns: int, packing: str, dtype: torch.dtype) -> Tensor:
+    result, rows = _fake_decode(planes, indices, columns, packing, dtype), planes[0].shape[1]
+    if not result.numel():
+        return result
+    if indices is None:
+        picks = torch.arange(rows, dtype=torch.int32, device=result.device)
+    else:
+        inside = (indices.clamp(0, rows - 1) == indices).all()
+        if indices.is_cuda:  # as PyTorch does, so that the host need not wait
+            torch._assert_async(inside, "an index is outside the embedding")
+        elif not inside:
+            raise OperandIndexError(f"an index is outside the embedding, which has {rows} rows")
+        picks = indices.flatten().to(torch.int32, copy=True)
+    for array, out in zip(arrays_of(planes, columns, packing), result.view(-1, len(picks), columns), strict=True):
+        decode_rows.launch(array, picks, out, grid=len(picks), workgroup=128 if out.is_cuda else 1)
+    return result
+
+
 def _keys(name: str) -> Any:
     return torch.DispatchKeySet(getattr(torch.DispatchKey, name))
 
@@ -191,36 +265,38 @@ def _register_autocast(operator: Any, back_end: str) -> None:
         eligible = isinstance(argument, Tensor) and argument.dtype in FLOATS and argument.dtype != torch.float64
         return argument.to(torch.get_autocast_dtype(device_type)) if eligible else argument
 
-    def kernel(*arguments: Any) -> Tensor:
+    def casting(*arguments: Any) -> Tensor:
         with torch._C._ExcludeDispatchKeyGuard(keys):
             return operator(*map(cast, arguments))
 
-    _library.impl(operator, kernel, f"Autocast{back_end}")
+    _library.impl(operator, casting, f"Autocast{back_end}")
 
 
-def _register_shortcut(operator: Any, back_end: str, kernel: Callable[..., Tensor]) -> None:
+def _register_shortcut(operator: Any, back_end: str, real: Callable[..., Tensor]) -> None:
     """Under `no_grad`, plain tensors skip a second trip through the dispatcher, which costs more than the first."""
     key = f"Autograd{back_end}"
     general, plain = torch.library.get_kernel(operator, key), (_keys(back_end) | _keys(key)).raw_repr()
 
     def choose(keys: Any, *arguments: Any) -> Tensor:
         if keys.raw_repr() == plain and not torch.is_grad_enabled():
-            return kernel(*arguments)
+            return real(*arguments)
         return general.call_boxed(keys, *arguments)
 
     _library.impl(operator, choose, key, with_keyset=True)
 
 
 def _register(operator: Any, *functions: Callable[..., Any]) -> None:
-    kernel, fake, save, gradients = functions
-    _library.impl(operator, kernel, "CompositeExplicitAutograd")
+    real, fake, save, gradients = functions
+    _library.impl(operator, real, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=_library)
     torch.library.register_autograd(operator, gradients, setup_context=save, lib=_library)
     for back_end in ("CPU", "CUDA"):
         _register_autocast(operator, back_end)
-        _register_shortcut(operator, back_end, kernel)
+        _register_shortcut(operator, back_end, real)
 
 
 _register(MATMUL, _matmul, _fake_matmul, _save_matmul, _matmul_gradients)
 _register(OUTER_SUM, _outer_sum, _fake_outer_sum, _save_outer_sum, _outer_sum_gradients)
 _register(QUANTIZED, _quantized, _fake_quantized, _save_quantized, _quantized_gradients)
+_library.impl(DECODE, _decode, "CompositeExplicitAutograd")
+torch.library.register_fake(DECODE, _fake_decode, lib=_library)

@@ -4,11 +4,14 @@
 
 *Packed* planes are what kernels read: [pieces, rows, bytes], with padded rows. Each piece is a run of columns that
 was packed on its own, so that K can be sharded between pieces wherever the padding falls. An unsharded matrix has one.
+
+A stack of matrices has a first axis in its stored planes too, and each of its matrices is a piece.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import re
 import weakref
 from collections.abc import Sequence
@@ -19,12 +22,12 @@ import torch
 from coopmat import runtime
 from coopmat.api.array import Array
 from coopmat.api.quantized import QuantArray
-from coopmat.api.quantizing import dequantize
 from coopmat.errors import OperandTypeError, OperandValueError
+from coopmat.files.states import Label
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.library import repack as repacking
 from coopmat.quant import orders
-from coopmat.quant.encoding import Encoding, count_blocks
+from coopmat.quant.encoding import Encoding
 from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of
 from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Device, Tensor
@@ -41,6 +44,7 @@ class Packing:
     columns: int
 
     @staticmethod
+    @functools.lru_cache(maxsize=1024)
     def plain(scheme: QuantScheme, columns: int) -> Packing:
         return Packing(Encoding(format_of(scheme), blocks_of(scheme, (1, columns)), axis=1), columns)
 
@@ -57,7 +61,7 @@ class Packing:
         order = "".join(map(str, self.encoding.order))
         return f"{self.scheme} in order {order}" if order else str(self.scheme)
 
-    @property
+    @functools.cached_property
     def scheme(self) -> QuantScheme:
         return scheme_of(self.encoding.quantized, self.encoding.blocks)
 
@@ -75,10 +79,8 @@ class Packing:
         codes = [(1, 8 // bits) for bits in format.values.widths]
         return [*codes, *(factor.extents(self.encoding.blocks) for factor in format.factors)]
 
-    def stored_shapes(self, rows: int) -> list[tuple[int, int]]:
-        counts = (count_blocks((rows, self.columns), step) for step in self.steps())
-        pairs = zip(counts, self.encoding.planes, strict=True)
-        return [(height, width * plane.dtype.itemsize) for (height, width), plane in pairs]
+    def stored_shapes(self, rows: int) -> list[tuple[int, ...]]:
+        return list(Label(self.scheme, (rows, self.columns)).planes().values())
 
     def packed_shapes(self, pieces: int, rows: int) -> list[tuple[int, ...]]:
         shapes: list[tuple[int, ...]] = []
@@ -152,11 +154,23 @@ class Settled:
     """
 
     def __init__(self, planes: Planes, packing: Packing) -> None:
-        self._arrays = _finished(planes, packing, settled=True)
-        self._planes, self._versions = planes, [each._version for each in planes]
-        self._key = (packing.columns, str(packing), _places(planes))
+        self._planes, self._packing = planes, packing
+        self.renew()
+
+    def renew(self) -> None:
+        """Waits for whatever has been written to them."""
+        planes = self._planes
+        self._arrays, self._seen = _finished(planes, self._packing, settled=True), self._state()
+        self._key = (self._packing.columns, str(self._packing), _places(planes))
         if planes[0].numel():
             _settled[planes[0].data_ptr()] = self
+
+    def _state(self) -> list[tuple[int, int]]:
+        return [(each.data_ptr(), each._version) for each in self._planes]
+
+    def arrays(self) -> list[QuantArray] | None:
+        """The pieces, unless the planes have been changed or moved."""
+        return self._arrays if self._state() == self._seen else None
 
 
 # By the address of their codes.
@@ -166,13 +180,22 @@ _settled: weakref.WeakValueDictionary[int, Settled] = weakref.WeakValueDictionar
 def arrays_of(planes: Planes, columns: int, packing: str) -> list[QuantArray]:
     """The pieces that an operator was handed."""
     known = _settled.get(planes[0].data_ptr()) if planes else None
-    if (
-        known is not None
-        and known._key == (columns, packing, _places(planes))
-        and known._versions == [each._version for each in known._planes]
-    ):
-        return known._arrays
+    if known is not None and known._key == (columns, packing, _places(planes)) and (arrays := known.arrays()):
+        return arrays
     return _wrap(planes, Packing.parse(columns, packing))
+
+
+def as_stack(pieces: Sequence[QuantArray], planes: Planes) -> QuantArray:
+    """The pieces of these planes as one array of [pieces, rows, columns], in place."""
+    first, stacked = pieces[0]._tensor.with_axis(0), []
+    shape = (len(pieces), *first.shape[1:])
+    for plane, own, whole in zip(first.encoding.planes, first.planes, planes, strict=True):
+        sizes, strides = (
+            first.encoding.plane_shape(plane, shape),
+            (whole.stride(0) // plane.dtype.itemsize, *own.strides[1:]),
+        )
+        stacked.append(Tensor.at(own.memory.device, whole.data_ptr(), sizes, strides, plane.dtype, whole, False))
+    return QuantArray(Encoded(first.encoding, shape, tuple(stacked)), pieces[0].device)
 
 
 def _finished(planes: Planes, packing: Packing, *, settled: bool = False) -> list[QuantArray]:
@@ -191,46 +214,47 @@ def _copies(encoded: Encoded, device: Device, shapes: Sequence[tuple[int, ...]])
         if results[-1].numel():
             source = torch.from_dlpack(Array(plane._replace(writable=True), device))
             rows = results[-1].view(-1, shape[-1]).view(source.dtype)
-            rows.copy_(source[:, : rows.shape[1]])
+            rows.copy_(source[..., : rows.shape[1]].reshape(rows.shape))
     device.synchronize()  # the source may be freed as soon as this returns
     return results
 
 
 def stored_planes(array: QuantArray) -> list[torch.Tensor]:
-    """A copy of a matrix, on its device if PyTorch can reach that, and otherwise on the host."""
-    encoded, device, (rows, columns) = array._tensor, array.device, array.shape
-    packing = Packing.plain(array.scheme, columns)
-    if replace(encoded.encoding, settled=False) != packing.encoding:
-        encoded = repacking.repack(encoded, packing.encoding, device)
+    """A copy of a matrix or a stack, on its device if PyTorch can reach that, and otherwise on the host."""
+    encoded, device = array._tensor, array.device
+    plain = replace(encoded.encoding, axis=array.ndim - 1, order=())
+    if encoded.encoding != plain:
+        encoded = repacking.repack(encoded, plain, device)
     if device._home is None or device.target.language != "cuda":
         device = runtime.device("cpu")
-    return _copies(repacking.moved(encoded, device), device, packing.stored_shapes(rows))
+    return _copies(repacking.moved(encoded, device), device, list(Label(array.scheme, array.shape).planes().values()))
+
+
+def _reordered(planes: Planes, packing: Packing, wanted: Packing) -> list[torch.Tensor]:
+    """Packed planes in another order. Only their codes are new."""
+    if wanted == packing:
+        return list(planes)
+    count, shapes = len(packing.encoding.quantized.values.widths), wanted.packed_shapes(1, planes[0].shape[1])
+    pieces = []
+    for array in _finished(planes, packing):
+        encoded = repacking.repack(array._tensor, wanted.encoding, array.device)
+        pieces.append(_copies(encoded._replace(planes=encoded.planes[:count]), array.device, shapes[:count]))
+    return [*(each[0] if len(each) == 1 else torch.cat(each) for each in zip(*pieces, strict=True)), *planes[count:]]
 
 
 def unpack(planes: Planes, packing: Packing) -> list[torch.Tensor]:
-    """From packed planes of one piece to stored ones."""
-    if planes[0].is_meta:
-        return [planes[0].new_empty(shape) for shape in packing.stored_shapes(planes[0].shape[1])]
-    return stored_planes(*_finished(planes, packing))
+    """From packed planes to copies of each piece's stored ones, along a first axis."""
+    plain = _reordered(planes, packing, packing if planes[0].is_meta else packing.in_order(()))
+    pairs = zip(plain, packing.stored_shapes(planes[0].shape[1]), strict=True)
+    return [plane.flatten(2)[..., : shape[1]].clone(memory_format=torch.contiguous_format) for plane, shape in pairs]
 
 
 def pack(stored: Planes, packing: Packing) -> tuple[list[torch.Tensor], Packing]:
     """From stored planes to packed ones, in the order that their device reads fastest."""
-    plain, rows, device = packing.in_order(()), len(stored[0]), stored[0].device
-    planes = [each.new_zeros(shape) for each, shape in zip(stored, plain.packed_shapes(1, rows), strict=True)]
+    plain, (*stack, rows, _) = packing.in_order(()), stored[0].shape
+    shapes = plain.packed_shapes(math.prod(stack), rows)
+    planes = [each.new_zeros(shape) for each, shape in zip(stored, shapes, strict=True)]
     for plane, content in zip(planes, stored, strict=True):
-        plane[0, :, : content.shape[1]] = content
-    if (wanted := plain.prepared(device)) == plain:
-        return planes, plain
-    (array,) = _finished(planes, plain)
-    encoded = repacking.repack(array._tensor, wanted.encoding, array.device)
-    return _copies(encoded, array.device, wanted.packed_shapes(1, rows)), wanted
-
-
-def decode(planes: Planes, packing: Packing, dtype: torch.dtype) -> torch.Tensor:
-    """The weights in packed planes of one piece."""
-    (array,) = _finished(planes, packing)
-    decoded = dequantize(array, dtype)
-    result = torch.from_dlpack(decoded).clone()
-    array.device.synchronize()  # before `decoded` is freed
-    return result
+        plane[..., : content.shape[-1]] = content
+    wanted = plain.prepared(stored[0].device)
+    return _reordered(planes, plain, wanted), wanted

@@ -99,6 +99,9 @@ class CudaDevice(Device):
     def _load(self, origin: Origin) -> Program:
         return CudaProgram(self, origin.image(codegen.generate, nvrtc.identity()))
 
+    def _precompile(self, origin: Origin) -> None:
+        origin.image(codegen.generate, nvrtc.identity())  # which needs no context, and so no memory on the GPU
+
     def _resident(self, program: Program) -> int:
         assert isinstance(program, CudaProgram)
         return program.resident
