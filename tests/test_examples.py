@@ -11,10 +11,10 @@ ROOT = Path(__file__).parent.parent
 # The WebGPU tests run their own examples, which need that back end's tools.
 EXAMPLES = sorted(each for each in (ROOT / "examples").glob("*.py") if not each.name.startswith("webgpu_"))
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-# It runs PyTorch's own compiler.
-SLOW_PAGE = "operators.md"
+# One runs PyTorch's own compiler, and the other downloads a model.
+SLOW_PAGES = "operators.md", "models.md"
 PAGES = [
-    pytest.param(each, marks=[pytest.mark.slow] if each.name == SLOW_PAGE else [])
+    pytest.param(each, marks=[pytest.mark.slow] if each.name in SLOW_PAGES else [])
     for each in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
     if BLOCK.search(each.read_text("utf-8"))
 ]
@@ -52,5 +52,5 @@ def test_a_pages_code_runs(page, tmp_path):
     for name in re.findall(r"""device ?[(=] ?"(cuda|vulkan|webgpu)""", "\n".join(lines)):
         open_device(name)
     if "import torch" in lines:
-        pytest.importorskip("torch")
+        pytest.importorskip("transformers" if page.name == "models.md" else "torch")
     runpy.run_path(str(script), run_name="__main__")

@@ -27,7 +27,7 @@ dist.init_process_group("nccl" if where == "cuda" else "gloo")
 mesh = dist.init_device_mesh(where, (dist.get_world_size(),))
 
 torch.manual_seed(0)
-model = cmt.convert(Mlp(512, 1024 * mesh.size()), "q4s,block=128,scale=f16").to(where)
+model = cmt.convert(Mlp(512, 1024 * mesh.size()), "q4_0").to(where)
 x = torch.randn(8, 512).to(where)
 
 with torch.no_grad():

@@ -191,3 +191,16 @@ def test_compressed_tensors_own_packing(loaded, preset):
     np.testing.assert_allclose(
         file["up.weight"].numpy(), expected, rtol=2**-7 if "FP4" in preset or "MX" in preset else 0
     )
+
+
+@pytest.mark.slow
+def test_bitsandbytes_own_8_bits_and_transformers_mxfp4(loaded):
+    torch, functional = pytest.importorskip("torch"), pytest.importorskip("bitsandbytes.functional")
+    torch.manual_seed(0)
+    codes, largest, _ = functional.int8_vectorwise_quant(torch.randn(N, K).half())
+    file = loaded(as_arrays({"weight": codes, "SCB": largest}), load_in_8bit=True)
+    np.testing.assert_allclose(file["up.weight"].numpy(), functional.int8_vectorwise_dequant(codes, largest), rtol=1e-6)
+    blocks, scales = torch.randint(256, (2, N, 3, 16)).byte(), torch.randint(120, 130, (2, N, 3)).byte()
+    file = loaded(as_arrays({"proj_blocks": blocks, "proj_scales": scales}), quant_method="mxfp4")
+    expected = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors(blocks, scales)
+    np.testing.assert_array_equal(file["up.proj"].numpy(), expected.float())

@@ -35,15 +35,6 @@ def tokens(transformers):
     return numbers[0, : WINDOWS * WINDOW].view(WINDOWS, WINDOW)
 
 
-def perplexity(model, tokens):
-    return torch.stack([model(each[None], labels=each[None]).loss for each in tokens]).mean().exp().item()
-
-
-@pytest.fixture(scope="module")
-def original_perplexity(original, tokens):
-    return perplexity(original, tokens)
-
-
 def test_dense_logits_are_pytorchs(original, tokens):
     model = cmt.convert(copy.deepcopy(original))
     assert {type(each) for each in model.modules() if isinstance(each, nn.Linear)} == {cmt.Linear}
@@ -51,21 +42,27 @@ def test_dense_logits_are_pytorchs(original, tokens):
         torch.testing.assert_close(model(text).logits, original(text).logits, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("scheme", "limit"), [("q8_0", 1.02), (FOUR_BITS, 1.3)])
-def test_quantized_perplexity(scheme, limit, original, tokens, original_perplexity, capsys):
-    model = cmt.convert(copy.deepcopy(original), scheme)
-    dense = [
-        name
-        for name, each in model.named_modules()
-        if isinstance(each, nn.Linear) and type(each.weight) is nn.Parameter
+@pytest.mark.parametrize(("scheme", "method", "limit"), [("q8_0", None, 0.002), ("iq4_xs", "search", 0.15)])
+def test_divergence(scheme, method, limit, original, tokens):
+    model = cmt.convert(copy.deepcopy(original), scheme, method=method)
+    assert [row.name for row in cmt.summary(model) if len(row.shape) > 1 and not row.scheme] == [
+        "model.embed_tokens.weight"
     ]
-    assert dense == ["lm_head"] and model.lm_head.weight is model.model.embed_tokens.weight
-    ratio = perplexity(model, tokens) / original_perplexity
-    with capsys.disabled():
-        print(
-            f"\nperplexity {original_perplexity:.3f}; in {scheme} {ratio * original_perplexity:.3f} ({ratio - 1:+.2%})"
+    pairs = ([each(text[None]).logits.log_softmax(-1) for each in (original, model)] for text in tokens)
+    assert 0 < sum((exact.exp() * (exact - ours)).sum(-1).mean() for exact, ours in pairs) / WINDOWS < limit
+
+
+def test_gpt2_is_quantized_as_it_loads_and_survives_saving(transformers, tmp_path):
+    model = cmt.from_pretrained("openai-community/gpt2", "q8_0")
+    dense = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    assert sum(bool(row.scheme) for row in cmt.summary(model)) == 48
+    model.save_pretrained(tmp_path)
+    text = torch.tensor([[464, 3139, 286, 4881, 318]])
+    with torch.no_grad():
+        exact, ours, loaded = (
+            each(text).logits.log_softmax(-1) for each in (dense, model, cmt.from_pretrained(tmp_path))
         )
-    assert ratio != 1 and 1 / limit < ratio < limit
+    assert torch.equal(ours, loaded) and 0 < (exact.exp() * (exact - ours)).sum(-1).mean() < 0.01
 
 
 def test_quantized_logits_are_pytorchs_for_the_same_rounded_weights(original, tokens):
