@@ -43,7 +43,7 @@ class Problem(NamedTuple):
 def _largest_block(problem: Problem, target: Target) -> tuple[int, int]:
     """Rows and keys, such that the scores and the sums leave some registers free."""
     width = max(problem.width, problem.value_width)
-    kinds = {each.kind for each in target.hardware_mma if each.a is problem.dtype}
+    kinds = {each.kind for each in target.hardware_mma if each.a_dtype is problem.dtype}
     if target.serial:
         return 192, 256
     if "wgmma" in kinds:

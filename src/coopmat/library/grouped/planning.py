@@ -38,7 +38,7 @@ def _best_block(problem: Problem, target: Target) -> tuple[int, int, int, bool]:
     # Groups vary, and a second block of rows reads the weights again, so a block has room for twice the mean.
     usual = min(divide_up(2 * problem.rows, problem.groups), problem.rows)
     rows = 1 << (usual - 1).bit_length()
-    kinds = {each.kind for each in target.hardware_mma if each.a is problem.dtype}
+    kinds = {each.kind for each in target.hardware_mma if each.a_dtype is problem.dtype}
     depth = _STEP_BYTES // problem.dtype.itemsize
     if target.serial:
         return min(rows, 192), 128 if rows > 4 else 64, 256, False
