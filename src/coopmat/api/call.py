@@ -76,6 +76,7 @@ class Call:
         if self.is_abstract and not planning:
             raise OperandTypeError("a Spec holds no data; it stands for an array only in `plan` and `compile`")
         self.shape, self.precision = check_shapes(tensors), arguments.resolve_precision(tensors, inputs.get("c"))
+        self.activations = arguments.resolve_activations(tensors["a"])
         alpha, beta = arguments.factors(self.precision, inputs.get("c"))
         function = arguments.epilogue
         self.epilogue = Epilogue(function, None if function is None else fingerprint(function), adds)
@@ -103,7 +104,8 @@ class Call:
         extras: list[Argument] = [
             as_number(each) if is_number(each) else extra_arrays.pop(0) for each in list(inputs.values())[2:]
         ]
-        self.operands = normalize(a, b, self._written, alpha, beta, extras)
+        may_fold = self.activations is None or self.activations.may_fold
+        self.operands = normalize(a, b, self._written, alpha, beta, extras, may_fold=may_fold)
 
     def _make_result(self, device: Device, operands: Sequence[Any]) -> None:
         """Of the kind of the first operand that is not ours."""
@@ -152,7 +154,9 @@ class Call:
         return device._empty(self.shape, self.precision.result, self.stream)
 
     def problem(self) -> Problem:
-        return Problem.of(self.operands, self._scalar_types, self.epilogue, self.precision, self.target)
+        return Problem.of(
+            self.operands, self._scalar_types, self.epilogue, self.precision, self.target, self.activations
+        )
 
     def repeat(self, routine: Routine, items: Sequence[Any], has_out: bool) -> Repeat | None:
         """For calls like it. Among `items` the arrays are in the order of `Operands.memories`, with `out` last."""

@@ -26,10 +26,8 @@ def export_plan(pipeline: LaunchSequence, folder: str | os.PathLike[str]) -> Pat
 
 def _describe_plan(pipeline: LaunchSequence) -> Manifest:
     manifest = Manifest(pipeline.target, f"{pipeline.strategy.name} for {pipeline.sizes}")
-    scratch = [*(each for each, _ in pipeline.copies.values()), pipeline.sums]
-    types = {each.name: each.type for each in scratch if each is not None}
     operands = _declare_operands(manifest, pipeline)
-    launches = list(pipeline.launches(operands, lambda name, count, _: manifest.scratch(name, count, types[name])))
+    launches = list(pipeline.launches(operands, manifest.scratch))
     kernels = [launch.specialization.trace(pipeline.target) for launch in launches]
     # Entry points differ, so that they can be linked into one library.
     names = numbered([each.name for each in kernels], "{}_{}")
@@ -51,7 +49,7 @@ def _declare_operands(manifest: Manifest, pipeline: LaunchSequence) -> Operands:
     problem, adds = pipeline.problem, pipeline.problem.epilogue.adds
     names = ["c"] * adds + [f"epilogue_args[{number}]" for number in range(len(problem.extras) - adds)]
     extras = list(zip(names, problem.extras, problem.epilogue.broadcasts, strict=True))
-    arrays = [each for each in (problem.a, problem.b, problem.out, *problem.extras) if isinstance(each, ViewType)]
+    arrays = [each for each in (problem.given_a, problem.b, problem.out, *problem.extras) if isinstance(each, ViewType)]
     longest = dict.fromkeys("mnk", most := min(map(longest_axis, arrays)))
     for _, type, broadcast in extras:
         for axis, size in enumerate("mn"):
@@ -69,7 +67,7 @@ def _declare_operands(manifest: Manifest, pipeline: LaunchSequence) -> Operands:
         tensor = tensor.broadcast_to((*batch, *sides)) if any(broadcast) else tensor
         return tensor if batched else tensor.with_axis(0)
 
-    a, b, out = array("a", problem.a, (m, k)), array("b", problem.b, (k, n)), array("out", problem.out, (m, n))
+    a, b, out = array("a", problem.given_a, (m, k)), array("b", problem.b, (k, n)), array("out", problem.out, (m, n))
     alpha = manifest.number("alpha", problem.precision.epilogue)
     beta = manifest.number("beta", problem.precision.epilogue) if adds else 0
     rest = [

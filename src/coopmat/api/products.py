@@ -22,7 +22,7 @@ from coopmat.library.gemm.planning import planner, tuner
 from coopmat.library.gemm.problem import Operands, Problem
 from coopmat.library.gemm.sequence import LaunchSequence
 from coopmat.library.gemm.strategy import Strategy
-from coopmat.quant.scheme import scheme_of
+from coopmat.quant.scheme import QuantScheme, scheme_of
 from coopmat.quant.tensor import encoding_of
 from coopmat.runtime import Device
 from coopmat.targets import Target, as_target
@@ -100,16 +100,18 @@ def matmul(
     out_dtype: object = None,
     acc_dtype: object = None,
     precision: str = "full",
+    activations: QuantScheme | str | None = None,
     strategy: str | Strategy = "auto",
     device: str | Device | None = None,
 ) -> Any:
     """`epilogue(alpha * a @ b + beta * c, *epilogue_args)`, with NumPy's shapes, rounded once.
 
     `c` and the arrays among `epilogue_args` broadcast to the result. `precision="fast"` allows tf32 and fp8's
-    short sums. `strategy` is "auto", "tuned", a name from `strategies()` or a `Strategy`. The result is `out`, or
-    an array of the kind of the first operand that is not a `coopmat.Array`.
+    short sums. With `activations`, a scheme, `a` is first quantized on the device as `quantize` would. `strategy` is
+    "auto", "tuned", a name from `strategies()` or a `Strategy`. The result is `out`, or an array of the kind of the
+    first operand that is not a `coopmat.Array`.
     """
-    key: list[Any] = [(strategy, out_dtype, acc_dtype, precision, device)]
+    key: list[Any] = [(strategy, out_dtype, acc_dtype, precision, device, activations)]
     if c is None and epilogue is None and alpha is beta is _ONE and epilogue_args is _NOTHING:
         items: tuple[Any, ...] = (a, b) if out is None else (a, b, out)
     else:
@@ -119,7 +121,11 @@ def matmul(
     repeat, places = repeats.find(key, items)
     if repeat is not None and (result := repeat.run(items, places)) is not None:
         return result if out is None else out
-    call = Call(Arguments(a, b, c, alpha, beta, epilogue, epilogue_args, out, out_dtype, acc_dtype, precision, device))
+    call = Call(
+        Arguments(
+            a, b, c, alpha, beta, epilogue, epilogue_args, out, out_dtype, acc_dtype, precision, device, activations
+        )
+    )
     return _run(_choose(strategy, call), call, key, items, out is not None)
 
 
@@ -233,7 +239,9 @@ class Plan:
     def __str__(self) -> str:
         pipeline = self._pipeline
         problem, splits = pipeline.problem, pipeline.strategy.splits or 1
-        steps = [
+        left = str(problem.activations.scheme) if problem.activations else _describe(problem.a)
+        steps = [f"quantize a from {problem.given_a.dtype}"] if problem.activations else []
+        steps += [
             f"copy {name} to aligned rows of {scratch.type.dtype}" for name, (scratch, _) in pipeline.copies.items()
         ]
         steps += [
@@ -242,7 +250,7 @@ class Plan:
         steps += ["add the splits in order"] * (pipeline.sums is not None)
         function, precision = self._settings.epilogue, problem.precision
         fused = ["beta * c"] * problem.epilogue.adds + [getattr(function, "__name__", "an epilogue")] * bool(function)
-        factors = f"{_describe(problem.a)} × {_describe(problem.b)}"
+        factors = f"{left} × {_describe(problem.b)}"
         lines = {
             "why": pipeline.reason,
             "types": f"{factors}, summed in {precision.sum}, stored as {precision.result}",
@@ -282,7 +290,9 @@ def _check_types(planned: Problem, call: Call) -> None:
     if call.epilogue.adds != planned.epilogue.adds or len(operands.extras) != len(planned.extras):
         wanted = f"{'a' if planned.epilogue.adds else 'no'} `c` and {len(planned.extras) - planned.epilogue.adds}"
         raise OperandValueError(f"this plan takes {wanted} epilogue arguments")
-    for type, value in zip((planned.a, planned.b, *planned.extras), (*operands[:2], *operands.extras), strict=True):
+    for type, value in zip(
+        (planned.given_a, planned.b, *planned.extras), (*operands[:2], *operands.extras), strict=True
+    ):
         if (given := _describe(value)) != (expected := _describe(type)):
             raise OperandTypeError(f"this plan takes {expected} where it was given {given}; make another plan")
     if call.precision != planned.precision:
@@ -302,6 +312,7 @@ def plan(
     out_dtype: object = None,
     acc_dtype: object = None,
     precision: str = "full",
+    activations: QuantScheme | str | None = None,
     strategy: str | Strategy = "auto",
     device: str | Device | None = None,
     target: str | Target | None = None,
@@ -312,7 +323,9 @@ def plan(
     """
     if target is not None and device is not None:
         raise InvalidConfigError("give `device` or `target`, not both")
-    given = Arguments(a, b, c, alpha, beta, epilogue, epilogue_args, out, out_dtype, acc_dtype, precision, device)
+    given = Arguments(
+        a, b, c, alpha, beta, epilogue, epilogue_args, out, out_dtype, acc_dtype, precision, device, activations
+    )
     call = Call(given, planning=True, target=None if target is None else as_target(target))
     pipeline = _choose(strategy, call)
     if call.device is not None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+import numpy as np
+
 from coopmat import runtime
 from coopmat.api.array import Array, BaseArray
 from coopmat.api.creation import asarray
@@ -11,6 +13,7 @@ from coopmat.api.quantized import BlockedArray, QuantArray, detached, on_host
 from coopmat.dtypes import float32
 from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
 from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.launch.placement import Placement
 from coopmat.launch.spec import as_array_dtype
 from coopmat.library import repack as repacking
 from coopmat.library.copy import copy
@@ -53,6 +56,23 @@ def encode(weights: Numbers, factors: dict[str, Numbers], scheme: QuantScheme, d
     return QuantArray(repacking.moved(encoded, device), device)
 
 
+def _on_their_device(weights: Any, scheme: QuantScheme) -> QuantArray | None:
+    """None if they are the host's to round, or to find the fault in."""
+    if isinstance(weights, np.ndarray | BlockedArray):
+        return None
+    placement = Placement([weights], None)
+    source, device = placement.tensors[0], placement.device
+    is_there = source.memory.device is not None or (isinstance(weights, Array) and not device.target.serial)
+    # The host divides 64-bit weights in f64.
+    if not is_there or not source.size or source.dtype.bits == 64 or source.dtype.kind == "bool":
+        return None
+    from coopmat.library.quantize import quantizer
+
+    encoding = Encoding(format_of(scheme), blocks_of(scheme, source.shape), len(source.shape) - 1)
+    encoded = quantizer.quantize(source, encoding, device, placement.stream)
+    return None if encoded is None else QuantArray(encoded, device)
+
+
 def quantize(
     weights: Any,
     scheme: QuantScheme | str,
@@ -60,15 +80,19 @@ def quantize(
     device: str | Device | None = None,
     method: Literal["nearest", "search"] = "nearest",
 ) -> QuantArray:
-    """Rounds each weight to the nearest that its block's scale allows, on the host.
+    """Rounds each weight to the nearest that its block's scale allows.
 
     The scale is the least that clips no weight, or with `method="search"` the one that leaves the least squared
-    error. The result is on `device`, or else where the weights are.
+    error. The result is on `device`, or else where the weights are. Plain rounding of weights that are on a GPU runs
+    there, and gives the same bits.
     """
     scheme = as_scheme(scheme)
     check_method(scheme, method)
     if isinstance(weights, QuantArray):
         raise OperandTypeError("these weights are quantized already; to round them again, `dequantize` them first")
+    if method == "nearest" and (made := _on_their_device(detached(weights, "weights"), scheme)) is not None:
+        chosen = runtime.device(device or made.device)
+        return QuantArray(repacking.moved(made._tensor, chosen), chosen)
     elements, home = on_host(weights, "weights")
     if as_array_dtype(elements.dtype).kind == "bool":
         raise OperandTypeError("weights must be numbers, not bools")

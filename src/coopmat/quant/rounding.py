@@ -83,11 +83,16 @@ def nearest_codes(numbers: Numbers, values: Values) -> Numbers:
     return codes.astype(np.int8)[places]
 
 
-def _reach(values: Values) -> float:
+def reach(values: Values) -> float:
     """How far past its range a number may be and still round to within half a step."""
     if values.float is None:
         return float(np.diff(levels(values))[[0, -1]].min()) / 2
     return math.ldexp(values.float.epsilon, math.frexp(values.high)[1] - 2)
+
+
+def greatest_scale(format: Format) -> float:
+    """What a tensor's scale leaves to its greatest block: the top of the type, if its range is short."""
+    return {"ue4m3": 448.0, "f16": 32768.0}.get(format.factors[0].format.short_name, 1.0)
 
 
 def _round_scales(ideal: Numbers, least: Numbers, dtype: np.dtype[Any]) -> Numbers:
@@ -105,18 +110,16 @@ def choose_factors(weights: Numbers, format: Format, blocks: tuple[int, ...]) ->
 
 
 def _covering(lows: Numbers, highs: Numbers, format: Format, blocks: tuple[int, ...]) -> dict[str, Numbers]:
-    (low, high), reach, factors = format.values.bounds, _reach(format.values), {}
+    (low, high), margin, factors = format.values.bounds, reach(format.values), {}
     if format.having("zero_point"):  # whose own rounding takes up the reach
         ideal = least = (highs - lows) / (high - low)
     else:
         ideal = np.maximum(highs / high, lows / low)
-        least = np.maximum(highs / (high + reach), lows / (low - reach))
+        least = np.maximum(highs / (high + margin), lows / (low - margin))
     scale_format, outer = format.factors[0].format, np.ones(1)
     for factor in format.having("scale")[1:]:
-        # The greatest block takes the greatest scale, in a type whose range is short enough for that to matter.
-        top = {"ue4m3": 448.0, "f16": 32768.0}.get(scale_format.short_name, 1.0)
         axes = tuple(axis for axis, extent in enumerate(factor.extents(blocks)) if not extent)
-        wanted = ideal.max(axes, initial=0, keepdims=True) / top
+        wanted = ideal.max(axes, initial=0, keepdims=True) / greatest_scale(format)
         wanted[wanted == 0] = 1
         outer = factors[factor.name] = _round_scales(wanted, wanted, factor.format.numpy)
     factors["scales"] = _round_scales(np.abs(ideal) / outer, least / outer, numpy_type(scale_format))

@@ -123,6 +123,15 @@ class QuantizedView(EncodedView):
         codes = reader.Codes(reader.Pattern(self.encoding, count - 1), tuple(planes))
         return reader.Weights(codes, factors)
 
+    def prefetch_planes(self, start: Position, *, with_factors: bool) -> None:
+        """Asks a CPU for a weight's codes in every plane, and perhaps for its factors."""
+        encoding, at = self.encoding, self._coordinates(self._position(start))
+        count = len(encoding.planes if with_factors else encoding.quantized.values.widths)
+        for view, plane in zip(self._storage.planes[:count], encoding.planes, strict=False):
+            steps = [plane.items if axis == encoding.axis else 1 for axis in range(len(at))]
+            axes = zip(at, plane.extents, steps, strict=True)
+            cm.prefetch(view, tuple(index // extent * step if extent else 0 for index, extent, step in axes))
+
     def fetch_factors(self, start: Position, mask: int, guard: Any) -> reader.Factors:
         planes = self._storage.planes[len(self.encoding.quantized.values.widths) :]
         at = self._coordinates(self._position(start))

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from coopmat import ir
 from coopmat.dtypes import DType
 from coopmat.lang.trace.tracing import RunTime
 from coopmat.launch import specialization
+from coopmat.library.gemm.formulas import Size
+from coopmat.quant.tensor import Encoded
+from coopmat.runtime import Argument, Memory
+
+# Makes scratch memory for a named array of so many elements, which kernels will take as that type.
+Allocate = Callable[[str, Size, ir.ViewType], Memory]
 
 
 class Specialization(specialization.Specialization):
@@ -26,3 +32,9 @@ class Specialization(specialization.Specialization):
     @property
     def constant(self) -> Any:
         return self.arguments[0]
+
+
+class Launch(NamedTuple):
+    specialization: Specialization
+    arguments: list[Argument | Encoded]
+    grid: tuple[Size, Size, Size]

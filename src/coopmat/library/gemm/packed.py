@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType, float32
+from coopmat.dtypes import float32
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.values import Index
@@ -19,7 +19,7 @@ from coopmat.library.gemm.finishing import Finisher, own_depth, share
 from coopmat.library.gemm.formulas import Size, divide_up, minimum
 from coopmat.library.gemm.schedule import BlockShape
 from coopmat.targets import Target
-from coopmat.tiles.cores.microkernel import Keep, MicroKernel, Sums, micro_kernel
+from coopmat.tiles.cores.microkernel import Keep, MicroKernel, Sums
 from coopmat.tiles.cores.panels import at_most
 
 _MOST_ROWS = 1024
@@ -93,7 +93,7 @@ class Packed(Algorithm):
     def describe(self) -> dict[str, str]:
         return {
             "tile": self.kernel.describe(),
-            "lanes": str(self.kernel.multiplier),
+            "lanes": self.kernel.describe_lanes(),
             "block": f"up to {self.block}, packed",
         }
 
@@ -138,9 +138,9 @@ class Packed(Algorithm):
         return max(min(wanted, tiles_across), fewest)
 
 
-def packed(target: Target, a: DType, b: DType, dtype: DType) -> Packed:
-    """Sizes for summing in `dtype`: half of the cache holds B."""
-    kernel, (least, most) = micro_kernel(target, a, b, dtype), _STRIP_BYTES
+def packed(target: Target, kernel: MicroKernel) -> Packed:
+    """Half of the cache holds B."""
+    least, most = _STRIP_BYTES
     rows, columns = kernel.tile_rows, kernel.tile_columns
     strip = min(max(target.cache_bytes // 2 // kernel.steps, least), most) // kernel.dtype.itemsize // columns * columns
     return Packed(kernel, BlockShape(cm.cdiv(_MOST_ROWS, rows) * rows, strip, kernel.depth), target.processors)

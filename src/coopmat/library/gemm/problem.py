@@ -12,6 +12,7 @@ from coopmat.dtypes import DType, Number
 from coopmat.errors import OperandValueError
 from coopmat.ir import ViewType
 from coopmat.lang.storage import CHUNK_BYTES
+from coopmat.library.gemm.activations import Activations
 from coopmat.library.gemm.batches import has_plain_batch, merge_batches, stacked
 from coopmat.library.gemm.epilogue import Epilogue
 from coopmat.library.gemm.precision import Precision
@@ -76,7 +77,9 @@ def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def normalize(a: Matrix, b: Matrix, out: Tensor, alpha: Number, beta: Number, extras: Sequence[Argument]) -> Operands:
+def normalize(
+    a: Matrix, b: Matrix, out: Tensor, alpha: Number, beta: Number, extras: Sequence[Argument], *, may_fold: bool = True
+) -> Operands:
     """The arrays among `extras` must already have the shape of `out`."""
     results = [out, *(each for each in extras if isinstance(each, Tensor))]
     if len(b.shape) == 1:
@@ -87,7 +90,7 @@ def normalize(a: Matrix, b: Matrix, out: Tensor, alpha: Number, beta: Number, ex
     given = [each.broadcast_to((*batch, *each.shape[-2:])) for each in (b, a, *results)]
     stacks: list[Any] = merge_batches(given)
     b, *rows = stacks
-    if len(b.shape) > 2 and (shared := _without_batch(b)) and (folded := _fold_batch(rows)):
+    if may_fold and len(b.shape) > 2 and (shared := _without_batch(b)) and (folded := _fold_batch(rows)):
         b, rows = shared, folded
     if len(b.shape) == 2:
         b, *rows = (stacked(*each) for each in zip((b, *rows), given, strict=True))
@@ -135,10 +138,22 @@ class Problem:
     repeats: bool = False
     # Whether the result's rows end part of the way through 16 bytes, which a TMA store would overrun.
     ragged: bool = False
+    # If A is quantized on the way: how, and the type in which it is given. `a` is then what the product reads.
+    activations: Activations | None = None
+    unquantized: ViewType | None = None
+
+    @property
+    def given_a(self) -> ViewType:
+        return self.unquantized or self.a
 
     @staticmethod
     def of(
-        operands: Operands, scalars: Sequence[DType], epilogue: Epilogue, precision: Precision, target: Target
+        operands: Operands,
+        scalars: Sequence[DType],
+        epilogue: Epilogue,
+        precision: Precision,
+        target: Target,
+        activations: Activations | None = None,
     ) -> Problem:
         """`scalars` are the types of the numbers among the extras."""
         remaining = list(scalars)
@@ -154,12 +169,19 @@ class Problem:
             for each in operands[:2]
             if isinstance(each, Tensor)
         )
-        return Problem(a, b, out, tuple(extras), replace(epilogue, broadcasts=broadcasts), precision, repeats, ragged)
+        epilogue = replace(epilogue, broadcasts=broadcasts)
+        problem = Problem(a, b, out, tuple(extras), epilogue, precision, repeats, ragged)
+        if activations is None:
+            return problem
+        assert isinstance(operands.a, Tensor)
+        return replace(
+            problem, a=activations.quantized_type(operands.a, target), activations=activations, unquantized=a
+        )
 
     def mismatch(self, operands: Operands) -> str | None:
         """Why its kernels cannot run on these, if they cannot."""
         names = ["a", "b", "out", *["c"] * self.epilogue.adds, *["an epilogue argument"] * len(self.extras)]
-        types, values = (self.a, self.b, self.out, *self.extras), (*operands[:3], *operands.extras)
+        types, values = (self.given_a, self.b, self.out, *self.extras), (*operands[:3], *operands.extras)
         broadcasts = [(False, False)] * 3 + list(self.epilogue.broadcasts)
         for name, type, value, broadcast in zip(names, types, values, broadcasts, strict=False):
             if isinstance(type, ViewType) and isinstance(value, Matrix):

@@ -1,12 +1,12 @@
-"""The launches that compute one problem: copies of operands, the product, and the sum of its splits."""
+"""The launches that compute one problem: quantizing and copying operands, the product, and the sum of its splits."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from coopmat.dtypes import DType, int64
 from coopmat.errors import OperandValueError
@@ -18,28 +18,22 @@ from coopmat.library.gemm.algorithm import Recipe, matmul, partial_sums
 from coopmat.library.gemm.direct import Summation, add_splits
 from coopmat.library.gemm.epilogue import Epilogue
 from coopmat.library.gemm.formulas import Size, divide, divide_up, maximum, minimum
-from coopmat.library.gemm.launches import Specialization
+from coopmat.library.gemm.launches import Allocate, Launch, Specialization
 from coopmat.library.gemm.planning.costs import SPLIT_BYTES
 from coopmat.library.gemm.planning.request import Design, Source
 from coopmat.library.gemm.problem import Operands, Problem, Sizes
 from coopmat.library.gemm.strategy import Strategy
-from coopmat.quant.tensor import Encoded
-from coopmat.runtime import Argument, Device, Memory, Routine, Tensor
+from coopmat.quant.tensor import EncodedType
+from coopmat.runtime import Device, Memory, Routine, Tensor
 from coopmat.runtime.tensor import NARROW_LIMIT
 from coopmat.targets import Target
 from coopmat.tiles.slabs import DEPTH
 
+if TYPE_CHECKING:
+    from coopmat.library.quantize.quantizer import Quantizer
+
 # Rows of at least 16 cache lines are padded to whole lines; shorter ones only as far as alignment needs.
 _CACHE_LINE = 128
-
-# Makes scratch memory for a named array of so many elements of a type.
-Allocate = Callable[[str, Size, DType], Memory]
-
-
-class Launch(NamedTuple):
-    specialization: Specialization
-    arguments: list[Argument | Encoded]
-    grid: tuple[Size, Size, Size]
 
 
 class Scratch(NamedTuple):
@@ -54,7 +48,7 @@ class Scratch(NamedTuple):
         lines, length = shape[-2:] if by_rows else shape[:-3:-1]
         pitch = divide_up(length, self.pitch_multiple) * self.pitch_multiple
         outer = [math.prod(shape[axis + 1 : -2]) * lines * pitch for axis in range(len(shape) - 2)]
-        memory = allocate(self.name, shape[0] * outer[0], self.type.dtype)
+        memory = allocate(self.name, shape[0] * outer[0], self.type)
         return Tensor(memory, 0, shape, (*outer, *((pitch, 1) if by_rows else (1, pitch))), self.type.dtype)
 
 
@@ -89,6 +83,18 @@ class LaunchSequence:
         return Scratch(name, type, multiple)
 
     @cached_property
+    def quantizer(self) -> Quantizer | None:
+        """For A, if it is quantized on the way."""
+        problem = self.problem
+        if problem.activations is None:
+            return None
+        from coopmat.library.quantize.quantizer import Quantizer
+
+        assert isinstance(problem.a, EncodedType)
+        blocks = problem.activations.blocks(problem.a.rank)
+        return Quantizer(problem.given_a, problem.a, blocks, max(self.sizes.k, 1), self.target)
+
+    @cached_property
     def copies(self) -> dict[str, tuple[Scratch, Specialization]]:
         """For "a" and "b", if it must be repacked: where to, and by which kernel."""
         (batch, m, n, k), design, found = self.sizes, self.design, {}
@@ -115,6 +121,10 @@ class LaunchSequence:
     @cached_property
     def specializations(self) -> tuple[Specialization, ...]:
         """In the order of their launches."""
+        return *(self.quantizer.specializations if self.quantizer else ()), *self._multiplying
+
+    @cached_property
+    def _multiplying(self) -> tuple[Specialization, ...]:
         problem, algorithm, swapped = self.problem, self.design.algorithm, bool(self.strategy.swapped)
         factors = [self.copies[name][0].type if name in self.copies else getattr(problem, name) for name in "ab"]
         ending = (problem.out, problem.precision.epilogue, problem.precision.epilogue, *problem.extras)
@@ -138,7 +148,14 @@ class LaunchSequence:
 
     def launches(self, operands: Operands, allocate: Allocate) -> Iterator[Launch]:
         """Sizes may be numbers or formulas. None may be zero, except K under the naive strategy."""
-        kernels, factors = iter(self.specializations), {"a": operands.a, "b": operands.b}
+        kernels, factors = iter(self._multiplying), {"a": operands.a, "b": operands.b}
+        if self.quantizer is not None:
+            given = operands.a
+            assert isinstance(given, Tensor)
+            source = given._replace(shape=(*given.stored().shape[:-2], *given.shape[-2:]))
+            quantized = self.quantizer.place("quantized_a", source.shape, allocate)
+            yield from self.quantizer.launches(source, quantized, allocate) if operands.sizes.k != 0 else ()
+            factors["a"] = quantized if source.shape == given.shape else quantized.broadcast_to(given.shape)
         for name, (scratch, kernel) in self.copies.items():
             tensor = factors[name]
             assert isinstance(tensor, Tensor)
@@ -170,8 +187,8 @@ class LaunchSequence:
     def scratch_bytes(self, operands: Operands) -> int:
         sizes = []
 
-        def measure(name: str, count: int, dtype: DType) -> Memory:
-            sizes.append(count * dtype.itemsize)
+        def measure(name: str, count: int, type: ViewType) -> Memory:
+            sizes.append(count * type.dtype.itemsize)
             return Memory(None, 0, sizes[-1])
 
         list(self.launches(operands, measure))
@@ -188,8 +205,8 @@ class LaunchSequence:
         """Its launches, compiled and checked, for any operands that differ from these only in their `memories`."""
         routine = Routine(device)
 
-        def allocate(name: str, count: int, dtype: DType) -> Memory:
-            return routine.open_scratch(count * dtype.itemsize)
+        def allocate(name: str, count: int, type: ViewType) -> Memory:
+            return routine.open_scratch(count * type.dtype.itemsize)
 
         a, b, *extras, out = open_up(routine, (operands.a, operands.b, *operands.extras, operands.out))
         opened = operands._replace(a=a, b=b, out=out, extras=tuple(extras))

@@ -5,10 +5,10 @@ Memory is the limit, so the matrix is read once, where it lies and in its own or
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType, float32
+from coopmat.dtypes import DType, float32, int32, uint32
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
@@ -23,7 +23,8 @@ from coopmat.library.gemm.planning.sizing import MOST_STREAMED_ROWS
 from coopmat.quant import orders
 from coopmat.quant.views import QuantizedView
 from coopmat.targets import Target
-from coopmat.tiles.cores.panels import at_most, fill_with_zeros, lanes_of, pack, sweep
+from coopmat.tiles.cores.codes import CodeProducts
+from coopmat.tiles.cores.panels import at_most, fill_with_zeros, lanes_of, pack, sweep, vector_registers
 from coopmat.tiles.slabs import DEPTH
 
 # Of the sums, and of the packed rows: each stays in the first-level cache.
@@ -50,7 +51,15 @@ class Streamed(Algorithm):
 
     @property
     def _length(self) -> int:
-        return _BUFFER_BYTES // self.dtype.itemsize // self.rows
+        return _BUFFER_BYTES // self.dtype.itemsize // (1 << (self.rows - 1).bit_length())
+
+    @property
+    def _depth(self) -> int:
+        """How much of K is packed at a time."""
+        return self._length
+
+    def _buffer(self) -> View:
+        return cm.shared((self.rows, self._length + self.lanes), self.dtype)
 
     @property
     def step(self) -> int:
@@ -65,7 +74,7 @@ class Streamed(Algorithm):
         return {"tile": f"{self.rows} of A's rows against {self.streams} lines of B, in vectors of {self.lanes}"}
 
     def run(self, a: View, b: View, output: Output) -> None:
-        packed, sums = (cm.shared((self.rows, self._length + self.lanes), self.dtype) for _ in (0, 1))
+        packed, sums = self._buffer(), cm.shared((self.rows, self._length + self.lanes), self.dtype)
         finish = Finisher(output, self._length)
         batch, (near, length) = cm.workgroup_id(1), own_depth(a.shape[-1], output, self.step)
         a, b, output = matrix_of(a, batch), matrix_of(b, batch), output.select(batch, cm.workgroup_id(2))
@@ -78,8 +87,8 @@ class Streamed(Algorithm):
         for top in range(0, m, self.rows):
             rows = at_most(m - top, self.rows)
             fill_with_zeros(sums.window((0, 0), (self.rows, columns)))
-            for start in range(near, near + length, self._length):
-                depth = at_most(near + length - start, self._length)
+            for start in range(near, near + length, self._depth):
+                depth = at_most(near + length - start, self._depth)
                 self._add(
                     a.window((top, start), (rows, depth)), b.window((left, start), (columns, depth)), packed, sums
                 )
@@ -177,6 +186,68 @@ class StreamedCodes(Streamed):
             for k in range(whole, depth, span):
                 totals = step(line, k, None, totals)
             self._add_scalars([_sum_of_lanes(total) for total in totals], sums, line, columns)
+
+
+@dataclass(frozen=True)
+class StreamedIntegers(Streamed):
+    """For a quantized B and an A of bytes. Each lane sums a word's worth in integers, and scales that."""
+
+    products: CodeProducts
+
+    @property
+    def _depth(self) -> int:
+        per_step = self.rows * self.products.line(self.step).length * 4
+        return self.step << (2 * _BUFFER_BYTES // per_step).bit_length() - 1
+
+    def _buffer(self) -> View:
+        return cm.shared((self.rows, self.products.line(self._depth).length + self.lanes), uint32)
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {"lanes": str(self.products)}
+
+    def _add(self, a: View, b: View, packed: View, sums: View) -> None:
+        assert isinstance(b, QuantizedView)
+        products, (columns, depth) = self.products, b.shape
+        parts = products.line(self._depth)
+        for row in range(self.rows):
+            products.pack_activations(a, min(row, a.shape[0] - 1), packed[row], parts)
+
+        def step(lines: list[Index], k: Index, guard: bool | None, totals: list[Value]) -> list[Value]:
+            streams, found = [products.weights(b, line, k, guard) for line in lines], []
+            for row in cm.unroll(self.rows):
+                places = [k // products.per_word + number * self.lanes for number in cm.unroll(products.words)]
+                places += [part + k // products.grain for part in parts[:3]]
+                *words, scale, total, start = [packed.load((row, each), self.lanes, checked=False) for each in places]
+                for weights in streams:
+                    dots = cm.bitcast(start, int32) if products.bias else cm.vector([0] * self.lanes, int32)
+                    for pair in zip(weights.words, words, strict=True):
+                        dots = products.dot(*pair, dots)
+                    own = cm.fma(dots.astype(float32) * weights.scale, cm.bitcast(scale, float32), totals[len(found)])
+                    if weights.offset is not None:
+                        own = cm.fma(weights.offset, cm.bitcast(total, float32), own)
+                    found.append(own)
+            return found
+
+        stride = max(products.span, products.per_lane * _LINE_WORDS)
+        whole = depth // stride * stride
+        for left in range(0, columns, self.streams):
+            lines = [min(left + number, columns - 1) for number in cm.unroll(self.streams)]
+            totals = [cm.vector([0] * self.lanes, float32)] * (self.rows * self.streams)
+            for k in range(0, whole, stride):
+                for line in lines:
+                    b.prefetch_planes((line + _LINES_AHEAD, k), with_factors=True)
+                for part in cm.unroll(0, stride, products.span):
+                    totals = step(lines, k + part, True, totals)
+            for k in range(whole, depth, products.span):
+                totals = step(lines, k, None, totals)
+            self._add_scalars([_sum_of_lanes(total) for total in totals], sums, left, columns)
+
+
+def streamed_integers(target: Target, m: int, products: CodeProducts) -> Streamed:
+    most = vector_registers(target) // 4
+    rows = cm.cdiv(max(m, 1), cm.cdiv(max(m, 1), most))
+    products = replace(products, grain=products.per_lane)
+    return StreamedIntegers(float32, products.lanes, rows, 1 if rows == 1 else 2, target.processors, products)
 
 
 def _sum_of_lanes(vector: Value) -> Value:

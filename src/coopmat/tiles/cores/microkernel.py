@@ -67,6 +67,9 @@ class MicroKernel:
     def describe(self) -> str:
         return f"{self.tile_rows}×{self.tile_columns} of {self.dtype}, in vectors of {self.lanes}"
 
+    def describe_lanes(self) -> str:
+        return str(self.multiplier)
+
     def panel_shapes(self, a: View, columns: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """[rows, K] for A, and [panel, K, the tile's columns] for B, whose one more row is for `_undo_flip`."""
         # An A that lies by columns is packed several tiles at a time, to use all of each cache line.

@@ -30,6 +30,8 @@ _THIN = 64
 _DECODING = ("matvec/mma", "specialized/tma/mma")
 # Decoding a weight again for each few rows costs a CPU less than packing it, up to so many.
 _MOST_STREAMED_QUANTIZED = 32
+# Packing is cheaper where both operands are quantized, and stay integers.
+_MOST_STREAMED_PAIRS = 8
 
 
 def _request(strategy: Strategy, problem: Problem, sizes: Sizes, target: Target) -> Request:
@@ -153,7 +155,8 @@ def ladder(problem: Problem, sizes: Sizes, target: Target) -> Iterator[tuple[Str
         _add_decoding_rungs(rungs, _request(Strategy("naive", swapped=quantized == "b"), problem, sizes, target))
     if target.serial:
         rungs.insert(0, ("packed", "it keeps panels in a core's caches and sums in its vector registers"))
-        if thin <= (_MOST_STREAMED_QUANTIZED if quantized else MOST_STREAMED_ROWS):
+        most = _MOST_STREAMED_PAIRS if is_quantized(problem.a) else MOST_STREAMED_ROWS
+        if thin <= (_MOST_STREAMED_QUANTIZED if quantized else most):
             rungs.insert(0, ("streamed", "one operand is thin, so the other is read once, where it lies"))
     if not all(sizes):
         rungs = [("naive", "there is nothing to multiply")]

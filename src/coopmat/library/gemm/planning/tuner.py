@@ -120,17 +120,21 @@ def _check(winner: LaunchSequence, operands: Operands, device: Device, stream: i
     total, (*batch, m, n), target = winner.problem.precision.sum, operands.out.shape, device.target
     # The naive kernel's one running sum would lose too much over a long K. Its ragged end is kept.
     k = min(operands.sizes.k, _CHECKED_DEPTH + operands.sizes.k % _CHECKED_DEPTH)
-    far = all(isinstance(each, Tensor) for each in operands[:2])  # or else a cut could go through a block
+    activations = winner.problem.activations
+    # Or else a cut could go through a block.
+    far = activations is None and all(isinstance(each, Tensor) for each in operands[:2])
     k = k if far else operands.sizes.k
     a, b = operands.a._replace(shape=(*batch, m, k)), operands.b._replace(shape=(*batch, k, n))
     whole = Operands(a, b, device._empty(operands.out.shape, total, stream), 1, 0, ())
     rows, columns = min(m, _CHECKED_EDGE), min(n, _CHECKED_EDGE)
     corners = _corner(a, far, rows, k), _corner(b, far, k, columns), _corner(whole.out, far, rows, columns)
+    if activations is not None and activations.couples_rows:
+        corners = a, b._replace(shape=(*batch, k, columns)), whole.out._replace(shape=(*batch, m, columns))
     part = Operands(*corners, 1, 0, ())
     precision, results = replace(winner.problem.precision, result=total, epilogue=working_type(total)), []
     # Unrounded sums take more shared memory on their way out, which may leave room for fewer stages.
     for strategy, each in ((replace(winner.strategy, stages=None), whole), (Strategy("naive"), part)):
-        problem = Problem.of(each, (), Epilogue(), precision, target)
+        problem = Problem.of(each, (), Epilogue(), precision, target, activations)
         planner.named(strategy, problem, each.sizes, target).run(each, device, stream)
         results.append(np.empty(part.out.shape, total.numpy))
         transfer.download(part.out, transfer.host_tensor(results[-1]), stream)

@@ -1,0 +1,58 @@
+"""A left operand that is quantized on its way into a product."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from coopmat.errors import InvalidConfigError, OperandTypeError
+from coopmat.ir import ViewType
+from coopmat.quant.encoding import Encoding
+from coopmat.quant.scheme import QuantScheme, blocks_of, format_of
+from coopmat.quant.tensor import Encoded, EncodedType, Matrix
+from coopmat.runtime import Memory, Tensor
+from coopmat.targets import Target
+
+
+class Activations(NamedTuple):
+    scheme: QuantScheme
+    # A block's rows and columns; 0 for a whole axis.
+    block: tuple[int, int]
+    # Whether one block takes in the whole batch too.
+    spans_batch: bool
+
+    @staticmethod
+    def of(scheme: QuantScheme, a: Matrix) -> Activations:
+        if isinstance(a, Encoded):
+            raise OperandTypeError("`activations` quantizes a plain array, and `a` is quantized or in blocks already")
+        if not a.dtype.is_float or a.dtype.bits not in (16, 32):
+            raise OperandTypeError(f"`activations` quantizes f16, bf16 or f32, not {a.dtype}; convert `a`")
+        blocks = blocks_of(scheme, a.shape)
+        if not any(blocks) and (scheme.block is None or len(blocks) > 2):
+            return Activations(scheme, (0, 0), True)
+        if set(blocks[:-2]) - {1}:
+            raise InvalidConfigError(
+                f"a block of activations lies within one matrix, or is all of them, unlike {scheme}"
+            )
+        return Activations(scheme, (1, *blocks)[-2:], False)  # type: ignore[arg-type]
+
+    @property
+    def may_fold(self) -> bool:
+        """Whether a stack of matrices has the blocks that it would have as one tall matrix."""
+        return self.spans_batch or self.block[0] == 1
+
+    @property
+    def couples_rows(self) -> bool:
+        """Whether a row's scales depend on other rows."""
+        return self.block[0] != 1 or self.scheme.tensor_scale is True
+
+    def blocks(self, rank: int) -> tuple[int, ...]:
+        return (*[int(not self.spans_batch)] * (rank - 2), *self.block)
+
+    def quantized_type(self, a: Tensor, target: Target) -> ViewType:
+        """Each row has its own copy of a scale that rows share, so that it can be NaN for that row alone."""
+        rank = len(a.shape)
+        encoding = Encoding(format_of(self.scheme), (*[1] * (rank - 1), self.block[1]), rank - 1)
+        type: EncodedType = Encoded.allocate(encoding, a.shape, lambda nbytes: Memory(None, 0, nbytes)).view_type(
+            target
+        )
+        return type

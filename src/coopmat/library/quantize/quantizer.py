@@ -1,0 +1,179 @@
+"""Picks and sizes the kernels that quantize an array, and lists their launches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from coopmat.cache import Recent
+from coopmat.dtypes import uint32
+from coopmat.ir import Geometry, ViewType
+from coopmat.launch.specialization import open_up
+from coopmat.library.gemm.formulas import Size, divide_up
+from coopmat.library.gemm.launches import Allocate, Launch, Specialization
+from coopmat.library.quantize import kernels
+from coopmat.library.quantize.kernels import SLOTS, Job, Share
+from coopmat.quant.encoding import Encoding
+from coopmat.quant.tensor import Encoded, EncodedType
+from coopmat.runtime import Device, Routine, Tensor, transfer
+from coopmat.targets import Target
+
+# Choosing a scale costs about as much as rounding ten weights, so a thread takes many for each.
+_RUN = 32
+# One workgroup would be too few for a longer block.
+_LONGEST_BLOCK = 1 << 17
+# A CPU's thread takes about so many weights before it looks for more.
+_SERIAL_WEIGHTS = 8192
+
+_routines: Recent[Routine] = Recent(256)
+
+
+def _dense(name: str, shape: Sequence[Size], type: ViewType, allocate: Allocate) -> Tensor:
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Tensor(allocate(name, math.prod(shape), type), 0, tuple(shape), strides, type.dtype)
+
+
+def _counts(shape: Sequence[Size], extents: Sequence[int], items: int) -> list[Size]:
+    *rows, last = (divide_up(size, extent) if extent else 1 for size, extent in zip(shape, extents, strict=True))
+    return [*rows, last * items]
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    source: ViewType
+    result: EncodedType
+    # The blocks that share their factors. Those of the result may be single rows of these.
+    blocks: tuple[int, ...]
+    # The length of row that it is sized for. It runs on any.
+    length: int
+    target: Target
+    # Whether it takes a flag of one u32, which it sets if the host would refuse the weights.
+    reports: bool = False
+
+    @property
+    def _encoding(self) -> Encoding:
+        return self.result.encoding
+
+    @property
+    def _scratch_type(self) -> ViewType:
+        result = self.result
+        return ViewType(uint32, result.rank, result.rank - 1, SLOTS, result.index_dtype, result.size_dtype)
+
+    def _share(self, run: int, team: int = 1, piece: int = 0) -> Share:
+        target = self.target
+        if target.serial:
+            return Share(run, 1, 1, max(1, _SERIAL_WEIGHTS // (piece or run)))
+        usual = max(min(64 if target.software else 128, target.max_workgroup_size), target.subgroup_size)
+        return Share(run, team, team if team > target.subgroup_size else usual)
+
+    def _in_one_pass(self) -> Share | None:
+        *rows, block = self.blocks
+        format, run = self._encoding.quantized, math.gcd(block, _RUN)
+        whole_words = run >= 16 and run * min(format.values.widths) >= 32
+        if set(rows) != {1} or len(format.having("scale")) > 1 or not whole_words:
+            return None
+        if (block or self.length) > _LONGEST_BLOCK:
+            return None
+        runs = -(-(block or self.length) // run)
+        team = 1 << (runs.bit_length() - 1 if block else (runs - 1).bit_length())
+        most = 1 << min(256, self.target.max_workgroup_size).bit_length() - 1
+        return self._share(run, min(team, most), block or self.length)
+
+    def _kernel(self, function: Callable[..., None], share: Share, *types: ViewType) -> Specialization:
+        constant = share if function is kernels.clear else Job(self._encoding, self.blocks, share)
+        return Specialization(function, constant, types, Geometry((share.threads, 1, 1)))
+
+    @cached_property
+    def specializations(self) -> tuple[Specialization, ...]:
+        """In the order of their launches."""
+        planes, scratch = [self.result.plane_type(each) for each in self._encoding.planes], self._scratch_type
+        flags = [ViewType(uint32, 1, 0, 1, scratch.index_dtype, scratch.size_dtype)] * self.reports
+        if share := self._in_one_pass():
+            return (self._kernel(kernels.quantize_blocks, share, self.source, *planes, *flags),)
+        format, lanes, block = self._encoding.quantized, self.target.subgroup_size, self.blocks[-1]
+        run = math.gcd(block, _RUN)
+        found = [
+            self._kernel(kernels.clear, self._share(SLOTS), scratch),
+            self._kernel(kernels.measure, self._share(run, math.gcd(block // run, lanes)), self.source, scratch),
+        ]
+        for factor in format.having("scale")[1:]:
+            team = 1 if factor.extents(self.blocks)[-1] or not block else lanes
+            found.append(self._kernel(kernels.measure_tensor, self._share(1, team, _RUN), scratch))
+        return (
+            *found,
+            self._kernel(kernels.choose, self._share(1, piece=_RUN), scratch, *planes, *flags),
+            self._kernel(kernels.encode, self._share(max(run, 32 // min(format.values.widths))), self.source, *planes),
+        )
+
+    def place(self, name: str, shape: tuple[Size, ...], allocate: Allocate) -> Encoded:
+        """Scratch for its result."""
+        planes = [
+            _dense(
+                f"{name}.{each.name}", _counts(shape, each.extents, each.items), self.result.plane_type(each), allocate
+            )
+            for each in self._encoding.planes
+        ]
+        return Encoded(self._encoding, shape, tuple(planes))
+
+    def launches(self, source: Tensor, result: Encoded, allocate: Allocate, *flags: Tensor) -> Iterator[Launch]:
+        """Sizes may be numbers or formulas, and none may be zero."""
+        *rows, length = source.shape
+        if len(self.specializations) == 1:
+            (kernel,) = self.specializations
+            grid = kernel.constant.share.grid(rows, kernel.constant.padded_blocks(length, divide_up))
+            yield Launch(kernel, [source, *result.planes, *flags], grid)
+            return
+        *bands, count = _counts(source.shape, self._encoding.blocks, 1)
+        scratch = _dense("extremes", [*bands, count * SLOTS], self._scratch_type, allocate)
+        clear, measure, *of_tensor, choose, encode = self.specializations
+        yield Launch(clear, [scratch], clear.constant.grid(bands, count))
+        share = measure.constant.share
+        yield Launch(measure, [source, scratch], share.grid(rows, divide_up(length, share.team * share.run)))
+        for kernel in of_tensor:
+            share = kernel.constant.share
+            yield Launch(kernel, [scratch], share.grid(bands, divide_up(count, share.team)))
+        job = choose.constant
+        yield Launch(
+            choose, [scratch, *result.planes, *flags], job.share.grid(bands, job.padded_blocks(length, divide_up))
+        )
+        job = encode.constant
+        pieces = divide_up(job.padded_length(length, divide_up), job.share.run)
+        yield Launch(encode, [source, *result.planes], job.share.grid(rows, pieces))
+
+
+def _routine(source: Tensor, result: Encoded, flags: Sequence[Tensor], device: Device) -> Routine:
+    routine, target = Routine(device), device.target
+    if len(source.shape) == 1:
+        blocks = (1, *result.encoding.blocks)
+        source, result = source.with_axis(0), result.with_axis(0)
+        result = result._replace(encoding=replace(result.encoding, blocks=blocks))
+    types = source.view_type(target), result.view_type(target)
+    quantizer = Quantizer(*types, result.encoding.blocks, source.shape[-1], target, bool(flags))
+    opened: Any = open_up(routine, (source, result, *flags))
+
+    def allocate(name: str, count: int, type: ViewType) -> Any:
+        return routine.open_scratch(count * type.dtype.itemsize)
+
+    for specialization, arguments, grid in quantizer.launches(opened[0], opened[1], allocate, *opened[2:]):
+        specialization.add_to(routine, arguments, grid)
+    return routine
+
+
+def quantize(source: Tensor, encoding: Encoding, device: Device, stream: int) -> Encoded | None:
+    """None if the host would refuse the weights. A graph cannot wait to learn that, and gets scales of NaN."""
+    result = Encoded.allocate(encoding, source.shape, lambda nbytes: device._reserve(nbytes, stream))
+    flag = np.zeros(1, np.uint32)
+    flags = [] if device._is_capturing(stream) else [transfer.host_tensor(flag)]
+    if device._home is not None:
+        flags = list(transfer.upload(flags, device, stream))
+    key = (device, encoding, source.view_type(device.target), source._replace(memory=None), len(flags))  # type: ignore[arg-type]
+    routine = _routines.get(key, lambda: _routine(source, result, flags, device))
+    routine.run([each.memory for each in (source, *result.planes, *flags)], stream)
+    for each in flags if device._home is not None else ():
+        transfer.download(each, transfer.host_tensor(flag), stream)
+    return None if flag[0] else result

@@ -1,0 +1,359 @@
+"""Quantized weights times 8-bit activations on a core, by integer dot products whose sums are scaled in f32.
+
+A lane takes one stored word of weights, and shifts and masks cut it into the words that the instruction takes. That
+leaves the weights out of order, so the activations are packed in the same order, once. The weights are taken as
+unsigned, which the fastest instructions want; each sum starts from what makes up for that.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from coopmat import lang as cm
+from coopmat.dtypes import DType, float32, int8, int16, int32, uint8, uint32
+from coopmat.lang import Value, View
+from coopmat.lang.values import Index
+from coopmat.quant import orders
+from coopmat.quant.encoding import Encoding
+from coopmat.quant.formats import Format
+from coopmat.quant.views import QuantizedView, planes_of_matrix
+from coopmat.targets import Target
+from coopmat.tiles.cores.microkernel import Destination, Keep, MicroKernel, Sums, micro_kernel
+from coopmat.tiles.cores.multipliers import Multiplier
+from coopmat.tiles.cores.panels import LINE_BYTES, lanes_of, pack, vector_registers
+
+# Of weights and activations, best first.
+_FACTORS = ((uint8, int8), (int8, int8), (int16, int16))
+# How many blocks ahead of the products a panel is fetched from the second-level cache.
+_BLOCKS_AHEAD = 2
+
+
+def _is_integral(encoding: Encoding) -> bool:
+    format = encoding.format
+    if not isinstance(format, Format) or format.has_groups or encoding.order:
+        return False
+    return not (format.values.float or format.values.listed)
+
+
+def are_signed_bytes(dtype: DType, encoding: Encoding | None) -> bool:
+    """Whether an operand is i8, with nothing but scales if it is quantized."""
+    if encoding is None or not _is_integral(encoding):
+        return encoding is None and dtype is int8
+    return encoding.quantized.values.bits == 8 and encoding.quantized.having("scale") == encoding.quantized.factors
+
+
+class Weights(NamedTuple):
+    """Those of one stored word in each lane: `(words - bias) × scale + offset`."""
+
+    words: list[Value]
+    scale: Value
+    offset: Value | None
+
+
+class Line(NamedTuple):
+    """Where a packed line's parts start. Its words come first, and the others have an entry for each block."""
+
+    scales: int
+    # Of weights, their offsets. Of activations, what those are multiplied by: their scaled sums.
+    offsets: int
+    # Of activations, what their integer sums start from.
+    starts: int
+    length: int
+
+
+@dataclass(frozen=True)
+class CodeProducts:
+    factors: tuple[DType, DType]
+    lanes: int
+    # The weights'.
+    format: Format
+    # So many neighbours along K have one scale in each operand.
+    grain: int
+
+    def __str__(self) -> str:
+        return "dot products of {} and {}, scaled every {} of K".format(*self.factors, self.grain)
+
+    @property
+    def per_lane(self) -> int:
+        return uint32.bits // self.format.values.widths[0]
+
+    @property
+    def per_word(self) -> int:
+        return uint32.bits // self.factors[0].bits
+
+    @property
+    def words(self) -> int:
+        """How many of the instruction's words a stored one makes."""
+        return self.per_lane // self.per_word
+
+    @property
+    def span(self) -> int:
+        """How much of K a register of stored words holds."""
+        return self.per_lane * self.lanes
+
+    @property
+    def stretch(self) -> int:
+        """Lines are packed in whole numbers of these."""
+        return max(self.span, self.grain)
+
+    @property
+    def bias(self) -> int:
+        values = self.format.values
+        return 0 if values.bits == 8 and self.factors[0] is int8 else values.sign_bit
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.format.having("scale") != self.format.factors
+
+    def line(self, depth: int) -> Line:
+        words, blocks = depth // self.per_word, depth // self.grain
+        starts = words + blocks * (1 + self.has_offsets)
+        return Line(words, words + blocks, starts, starts + blocks)
+
+    def dot(self, weights: Value, activations: Value, total: Value) -> Value:
+        return cm.packed_dot(weights, activations, total, factors=self.factors)
+
+    def _in_each_slot(self, bits: int) -> int:
+        return sum(bits << slot * self.factors[0].bits for slot in range(self.per_word))
+
+    def weights(self, matrix: View, row: Index, k: Index, guard: Any) -> Weights:
+        assert isinstance(matrix, QuantizedView)
+        fetched, (low, *high) = matrix.fetch_lanes((row, k), self.lanes, guard), self.format.values.widths
+        stored, *rest = (plane.words[0] for plane in fetched.codes.planes)
+        words = [stored >> number * low & self._in_each_slot((1 << low) - 1) for number in range(self.words)]
+        for bits, upper in zip(high, rest, strict=True):
+            # The high bits of the codes in each byte of `stored` are moved to that byte.
+            codes, group = 8 // low, 8 // low * bits
+            upper = (upper | upper << 16 - 2 * group) & ((1 << 2 * group) - 1) * 0x10001
+            upper = (upper | upper << 8 - group) & ((1 << group) - 1) * 0x1010101
+            mask = self._in_each_slot((1 << bits) - 1 << low)
+            places = [number // codes * 8 + number % codes * bits for number in range(self.words)]
+            words = [
+                word | upper << max(low - place, 0) >> max(place - low, 0) & mask
+                for word, place in zip(words, places, strict=True)
+            ]
+        scale, zero_point, offset = (fetched.factors.product(role, 0) for role in ("scale", "zero_point", "offset"))
+        if zero_point is not None:
+            offset = (0 if offset is None else offset) - zero_point * scale
+        return Weights([word ^ self._in_each_slot(self.bias) for word in words], scale, offset)
+
+    def _activations(self, matrix: View, row: Index, k: Index) -> tuple[list[Value], Value]:
+        """The words that meet those of `weights`, and each lane's scale. They are zeros past the edge."""
+        if isinstance(matrix, QuantizedView):
+            fetched = matrix.fetch((row, k), self.span - 1)
+            stored = list(fetched.codes.planes[0].words)
+            scale = replace(fetched.factors, lanes=tuple(range(0, self.span, self.per_lane))).product("scale", 0)
+        else:
+            loads = [matrix.load((row, k + start), 16) for start in range(0, self.span, 16)]
+            stored = [word for load in loads for word in cm.bitcast(load, uint32)]
+            scale = cm.vector([1] * self.lanes, float32)
+        count, bits = self.per_lane // 4, self.factors[1].bits
+        fours = [cm.vector(stored[number::count]) for number in range(count)]
+        if self.words == 1:
+            return fours, scale
+
+        def slot(code: int, place: int) -> Value:
+            signed = cm.bitcast(fours[code // 4] << 24 - code % 4 * 8, int32) >> 24
+            return (cm.bitcast(signed, uint32) & (1 << bits) - 1) << place * bits
+
+        slots = range(self.per_word)
+        return [sum(slot(word + each * self.words, each) for each in slots) for word in range(self.words)], scale  # type: ignore[misc]
+
+    def _put_words(self, line: View, k: Index, words: Sequence[Value]) -> None:
+        for number, word in enumerate(words):
+            line.store(k // self.per_word + number * self.lanes, word, checked=False)
+
+    def _put_entries(self, line: View, part: int, k: Index, entries: Value) -> None:
+        line.store(part + k // self.grain, cm.bitcast(entries, uint32), checked=False)
+
+    def _of_blocks(self, lanes: Value) -> Value:
+        return lanes[:: self.grain // self.per_lane]
+
+    def pack_activations(self, matrix: View, row: Index, line: View, parts: Line) -> None:
+        ones = cm.vector([self._in_each_slot(1)] * self.lanes, uint32)
+        for k in range(0, matrix.shape[1], self.stretch):
+            sums = cm.vector([0] * self.lanes, int32)
+            spans = [self._activations(matrix, row, k + start) for start in cm.unroll(0, self.stretch, self.span)]
+            for number, (words, _) in enumerate(spans):
+                self._put_words(line, k + number * self.span, words)
+                for word in words:
+                    sums = self.dot(ones, word, sums)
+            for _ in cm.unroll((self.lanes * self.grain // self.stretch).bit_length() - 1):
+                sums = sums[::2] + sums[1::2]
+            scales = self._of_blocks(spans[0][1])
+            self._put_entries(line, parts.scales, k, scales)
+            self._put_entries(line, parts.starts, k, sums * -self.bias)
+            if self.has_offsets:
+                self._put_entries(line, parts.offsets, k, sums.astype(float32) * scales)
+
+    def pack_weights(self, matrix: View, row: Index, line: View, parts: Line) -> None:
+        def put(k: Index, guard: Any) -> None:
+            for start in cm.unroll(0, self.stretch, self.span):
+                weights = self.weights(matrix, row, k + start, guard)
+                self._put_words(line, k + start, weights.words)
+                for part, entries in ((parts.scales, weights.scale), (parts.offsets, weights.offset)):
+                    if entries is not None and not start:
+                        self._put_entries(line, part, k, self._of_blocks(entries))
+
+        whole = matrix.shape[1] // self.stretch * self.stretch
+        for k in range(0, whole, self.stretch):
+            put(k, True)
+        if whole < matrix.shape[1]:
+            put(whole, None)
+
+
+def code_products(target: Target, a: DType, left: Encoding | None, right: Encoding | None) -> CodeProducts | None:
+    """For activations and weights that are both packed along K. None if they, or the core, do not suit."""
+    factors = next((each for each in _FACTORS if each in target.packed_dots), None)
+    if factors is None or right is None or not _is_integral(right) or not are_signed_bytes(a, left):
+        return None
+    grain = math.gcd(*(orders.grain(each) for each in (left, right) if each))
+    products = CodeProducts(factors, lanes_of(target, int32), right.quantized, grain)
+    return products if grain >= products.per_lane else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockScaledKernel(MicroKernel):
+    """Half of the registers hold a block's integer sums, and the others the scaled sums of the blocks before."""
+
+    products: CodeProducts
+
+    @property
+    def _line(self) -> Line:
+        return self.products.line(self.depth)
+
+    def describe_lanes(self) -> str:
+        return str(self.products)
+
+    def panel_shapes(self, a: View, columns: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        panels = cm.cdiv(columns, self.tile_columns)
+        return (self.tile_rows, self._line.length), (panels, self._line.starts, self.tile_columns)
+
+    def _pack_a(self, source: View, packed: View, steps: Index) -> bool:
+        """Past an edge, here and in a panel, the last line is taken again and its sums are dropped."""
+        for row in range(self.tile_rows):
+            self.products.pack_activations(source, min(row, source.shape[0] - 1), packed[row], self._line)
+        return False
+
+    def _pack_b(self, source: View, panels: View, steps: Index) -> bool:
+        weights, parts = source.mT, self._line
+        lines = cm.shared((self.tile_columns, parts.starts + self.padding), uint32)
+        stretches = cm.cdiv(weights.shape[1], self.products.stretch) * self.products.stretch
+        used = [(0, stretches // self.products.per_word), (parts.scales, stretches // self.products.grain)]
+        used += [(parts.offsets, used[1][1])] if self.products.has_offsets else []
+        for panel in range(cm.cdiv(weights.shape[0], self.tile_columns)):
+            for column in range(self.tile_columns):
+                row = min(panel * self.tile_columns + column, weights.shape[0] - 1)
+                self._prefetch_line(weights, row + self.tile_columns // 4)
+                self.products.pack_weights(weights, row, lines[column], parts)
+            for start, count in used:
+                put = functools.partial(_put, panels[panel], start)
+                pack(lines.window((0, start), (self.tile_columns, count)).mT, uint32, put, cold=False)
+        return False
+
+    def _prefetch_line(self, matrix: View, row: Index) -> None:
+        assert isinstance(matrix, QuantizedView)
+        for k in cm.unroll(0, self.depth, LINE_BYTES // 4 * self.products.per_lane):
+            matrix.prefetch_planes((row, k), with_factors=k == 0)
+
+    def _prefetch_a(self, rows: View, group: Index, row: Index, panel: Index, panels: Index) -> None:
+        for down in cm.unroll(self.tile_rows):
+            cm.prefetch(rows, (group + down, min(panel * LINE_BYTES, self.depth - 1)))
+
+    def _tile(self, a: View, b: View, steps: Index, delicate: bool | Value, keep: Keep) -> None:
+        products, parts, rows = self.products, self._line, cm.unroll(self.tile_rows)
+        in_span, words = max(1, products.span // products.grain), products.grain // products.per_word
+        run = words if in_span == 1 else self.lanes // in_span
+        places = [first * self.lanes + each for first in cm.unroll(words // run) for each in cm.unroll(run)]
+
+        def floats(part: int, block: Index) -> tuple[list[Value], list[Value]]:
+            lefts = [cm.bitcast(a[row, part + block], float32) for row in rows]
+            return lefts, [cm.bitcast(each, float32) for each in self.vectors(b, part + block)]
+
+        totals = [[cm.vector([0] * self.lanes, float32)] * (self.tile_columns // self.lanes) for _ in rows]
+        for block in range(cm.cdiv(steps, words)):
+            first = block // in_span * (words * in_span) + block % in_span * run
+            starts = [cm.bitcast(a[row, parts.starts + block], int32) if products.bias else 0 for row in rows]
+            sums = [[cm.vector([start] * self.lanes, int32)] * len(totals[0]) for start in starts]
+            for number, place in enumerate(places):
+                for column in cm.unroll(0, self.tile_columns, LINE_BYTES // 4):
+                    cm.prefetch(b, ((block + _BLOCKS_AHEAD * in_span) * words + number, column))
+                lefts, rights = [a[row, first + place] for row in rows], self.vectors(b, first + place)
+                sums = self._outer_product(sums, lefts, rights, lambda x, w, total: products.dot(w, x, total))
+            lefts, rights = floats(parts.scales, block)
+            totals = [
+                [cm.fma(each.astype(float32) * right, left, total) for each, right, total in zip(*line, strict=True)]
+                for left, *line in zip(lefts, sums, [rights] * len(lefts), totals, strict=True)
+            ]
+            if products.has_offsets:
+                totals = self._outer_product(totals, *floats(parts.offsets, block), cm.fma)
+        keep(totals, 0)
+
+
+def _put(panel: View, start: Index, k: Index, column: Index, value: Value) -> None:
+    panel.store((start + k, column), value, checked=False)
+
+
+def block_scaled_kernel(target: Target, products: CodeProducts) -> MicroKernel:
+    rows, lanes = 6 if vector_registers(target) >= 32 else 3, products.lanes
+    return BlockScaledKernel(float32, Multiplier(int32, products.factors), lanes, rows, 2 * lanes, products=products)
+
+
+def _codes_of(matrix: View) -> View:
+    if not isinstance(matrix, QuantizedView):
+        return matrix
+    corner = matrix._coordinates((0, 0))
+    return planes_of_matrix(matrix)[0].window(tuple(corner[axis] for axis, _ in matrix._axes), matrix.shape)
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """Scales integer sums on their way to a destination."""
+
+    destination: Destination
+    a: View | None
+    b: View | None
+
+    def keeper(self, row: Index, column: Index, first: Any, last: Any) -> Keep:
+        keep = self.destination.keeper(row, column, first, last)
+
+        def scaled(tile: Sums, top: Index) -> None:
+            lanes = len(tile[0][0])
+            starts = cm.unroll(0, len(tile[0]) * lanes, lanes)
+            lefts = [1 if self.a is None else self.a.load((row + top + down, 0)) for down in cm.unroll(len(tile))]
+            rights = [1 if self.b is None else self.b.load(column + start, lanes, checked=False) for start in starts]
+            rows = [zip(totals, rights, strict=True) for totals in tile]
+            pairs = zip(lefts, rows, strict=True)
+            keep([[total.astype(float32) * right * left for total, right in each] for left, each in pairs], top)
+
+        return scaled
+
+    def finish(self, row: Index, rows: Index, columns: Index, last: Any) -> None:
+        self.destination.finish(row, rows, columns, last)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowScaledKernel(MicroKernel):
+    """For bytes whose scales are the same all along K. It is the dense kernel for i8, AMX's and Arm's included."""
+
+    bytewise: MicroKernel
+
+    def panel_shapes(self, a: View, columns: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return self.bytewise.panel_shapes(a, columns)
+
+    def multiply(self, a: View, b: View, packed: View, panels: View, destination: Destination) -> None:
+        left, right = [each.scales(varying=False) if isinstance(each, QuantizedView) else None for each in (a, b)]
+        columns = None if right is None else cm.shared(panels.shape[0] * self.tile_columns, float32)
+        if right is not None and columns is not None:
+            for column in range(cm.cdiv(b.shape[0], self.tile_columns) * self.tile_columns):
+                columns[column] = right.load((column, 0))
+        self.bytewise.multiply(_codes_of(a), _codes_of(b), packed, panels, _Scaled(destination, left, columns))
+
+
+def row_scaled_kernel(target: Target) -> MicroKernel:
+    inner = micro_kernel(target, int8, int8, int32)
+    return RowScaledKernel(float32, inner.multiplier, inner.lanes, inner.tile_rows, inner.tile_columns, bytewise=inner)
