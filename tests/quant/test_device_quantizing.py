@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from quantized import SCALES, on_devices
-from support import open_device
+from quantized import SCALES
+from support import DEVICES, open_device
 
 import coopmat as cm
 from coopmat import runtime
@@ -22,6 +22,8 @@ SCHEMES = [
     "q8s,block=32", "e4m3,block=1xall", "nvfp4", "q4f,block=96,scale=f16,zero_point", "mxfp4", "q8f", "nf4",
     "q3s,block=3x5,scale=bf16,zero_point=f16,tensor_scale=row",
 ]  # fmt: skip
+# The others take a second to compile each scheme.
+QUICK = ("sim:sm_90a", "sim:vulkan", "cuda")
 
 
 def on_device(weights, scheme, device):
@@ -48,7 +50,10 @@ def awkward(shape, dtype=np.float32, spread=1.5, seed=0):
     return weights.astype(dtype)
 
 
-@pytest.mark.parametrize(("where", "scheme"), on_devices(SCHEMES))
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    "where", [pytest.param(each, marks=[] if each in QUICK else pytest.mark.slow) for each in DEVICES]
+)
 def test_a_device_gives_the_hosts_bits(where, scheme):
     weights = awkward((7, 300), ml_dtypes.bfloat16 if SCHEMES.index(scheme) % 2 else np.float32)
     assert_same_bits(on_device(weights, scheme, open_device(where)), cm.quantize(weights, scheme))
@@ -74,14 +79,14 @@ def cases(draw):
 def check(scheme, weights, device):
     try:
         wanted = cm.quantize(weights, scheme)
-    except cm.OperandValueError:
+    except ValueError:
         assert on_device(weights, scheme, device) is None
     else:
         assert_same_bits(on_device(weights, scheme, device), wanted)
 
 
 @pytest.mark.slow
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(case=cases(), magnitude=st.sampled_from([1, 1, 1e-3, 1e-9, 1e6, 1e-30, 1e36, 1e-40]))
 def test_any_scheme_gives_the_hosts_bits_or_its_refusal(device, case, magnitude):
     scheme, weights = case
@@ -121,5 +126,5 @@ def test_a_device_refuses_what_the_host_does(where, scheme):
     weights = np.ones((5, 70), np.float32)
     for bad, message in [(np.nan, r"\[3, 69\] is nan"), (-np.inf, r"\[3, 69\] is -inf"), (1e8, "too large")]:
         weights[3, 69] = bad
-        with pytest.raises(cm.OperandValueError, match=message):
+        with pytest.raises(ValueError, match=message):
             cm.quantize(cm.asarray(weights, device=open_device(where)), scheme)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from coopmat.targets import Feature, MmaConfig, Target
 from coopmat.targets.cpu import TILE_SIDE
 from coopmat.targets.nvidia import REGISTER_FILE, WARPGROUP_SIZE
 from coopmat.tiles.cores.microkernel import micro_kernel
+from coopmat.tiles.dot import nibbles
 from coopmat.tiles.dot.cores import Core
 from coopmat.tiles.dot.decoding import DecodingWarpgroups
 from coopmat.tiles.dot.fragments import Fragments
@@ -122,13 +124,17 @@ def _by_fragments(product: Product, target: Target, threads: int, by_rows: bool)
     shape, factors, lanes = (product.m, product.n), (product.a, product.b), target.subgroup_size
     coded = _code_configs(product, target, "mma")
     dense = [] if any(each.encoding for each in factors) else _dense_configs(product, target, ["mma", "cmma"])
+    side = nibbles.side_of_nibbles(factors)
+    if side is not None and factors[1 - side].axis == DEPTH and product.k % nibbles.stage_multiple(factors[side]) == 0:
+        coded = nibbles.configs_for_nibbles(target, factors)
     for mma in (*coded, *dense) if threads % lanes == 0 else ():
         if (share := _share(mma, shape, threads // lanes, by_rows)) is None:
             continue
         wide = widest_b(target, mma, share[1])
         if mma in coded:
             depth = mma.k if mma.scale_dtype else math.gcd(product.k, *map(grain, factors))
-            yield ScaledFragments(shape, mma, share, lanes, False, wide, grain=depth)
+            kind = ScaledFragments if side is None else functools.partial(nibbles.WideningFragments, side=side)
+            yield kind(shape, mma, share, lanes, False, wide, grain=depth)
         else:
             yield Fragments(shape, mma, share, lanes, mma.a_dtype.is_float and mma.a_dtype.bits == 8, wide)
 

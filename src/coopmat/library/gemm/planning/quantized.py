@@ -11,13 +11,14 @@ from coopmat.dtypes import float32
 from coopmat.lang import cdiv
 from coopmat.library.gemm.planning import dense
 from coopmat.library.gemm.planning import sizing as sizes
-from coopmat.library.gemm.planning.assembly import Candidate, Parts
+from coopmat.library.gemm.planning.assembly import Candidate, Parts, cluster_for
 from coopmat.library.gemm.planning.costs import Sizing
 from coopmat.library.gemm.planning.request import Request, Source, require
 from coopmat.library.gemm.planning.staging import Operand, reader_of, source_for, swizzled
 from coopmat.library.gemm.schedule import BlockShape
 from coopmat.quant import orders
 from coopmat.targets import MmaConfig
+from coopmat.tiles.dot import nibbles
 from coopmat.tiles.dot.decoding import DecodingWarpgroups
 from coopmat.tiles.dot.runs import QuantizedProducts
 from coopmat.tiles.dot.scaled import ScaledFragments, ScaledWarpgroups, configs_for_codes, grain
@@ -34,6 +35,8 @@ def staging_codes(request: Request) -> Iterator[Candidate] | None:
     """None if the reader is to decode the operands."""
     by_warpgroups = request.strategy.tile == "wgmma"
     if pair := pair_config(request):
+        if (side := nibbles.side_of_nibbles(_factors(request))) is not None:
+            return _widening(request, pair, side)
         return (_scaled_warpgroups if by_warpgroups else _scaled_fragments)(request, pair)
     if not request.a.quantized or reader_of(request).converts:
         return None
@@ -51,6 +54,8 @@ def pair_config(request: Request) -> MmaConfig | None:
     if not (request.a.quantized or request.b.quantized) or request.precision.sum is not float32:
         return None
     configs = configs_for_codes(request.target, request.strategy.tile, _factors(request))
+    if request.strategy.tile == "mma":
+        configs += nibbles.configs_for_nibbles(request.target, _factors(request))
     return next((each for each in configs if request.strategy.register_tile in (None, each.shape)), None)
 
 
@@ -84,6 +89,26 @@ def _scaled_fragments(request: Request, mma: MmaConfig) -> Iterator[Candidate]:
         )
 
     # A block's sums need registers beside the running ones.
+    sizings = (
+        each for each in sizes.fragment_shapes(bytewise, mma) if _is_forced(request) or math.prod(each.share) <= 2048
+    )
+    return (Candidate(each, lambda _: depths, parts) for each in sizings)
+
+
+def _widening(request: Request, mma: MmaConfig, side: int) -> Iterator[Candidate]:
+    """For 4-bit codes on that side, and bytes on the other."""
+    bytewise, factors = replace(request, a=request.a.codes, b=request.b.codes), _factors(request)
+    multiple, source = nibbles.stage_multiple(factors[side]), (request.a, request.b)[side]
+    depths = [each for each in (128, 64) if each % multiple == 0]
+
+    def parts(sizing: Sizing, block: BlockShape) -> Parts:
+        require(block.k % multiple == 0, f"a stage of these 4-bit codes is a multiple of {multiple} deep")
+        plain, shared = dense.fragment_parts(bytewise, mma, sizing, block), math.gcd(block.k, *map(grain, factors))
+        unit = _as(nibbles.WideningFragments, plain.unit, grain=shared, leaves_constants=True, side=side)
+        halved, codes = block._replace(k=block.k // 2), source.codes
+        operand = swizzled(request, side, halved, codes, codes.dtype, DEPTH, cluster_for(request, block))
+        return _of_codes(request, plain._replace(b=operand) if side else plain._replace(a=operand), unit)
+
     sizings = (
         each for each in sizes.fragment_shapes(bytewise, mma) if _is_forced(request) or math.prod(each.share) <= 2048
     )

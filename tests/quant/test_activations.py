@@ -1,0 +1,211 @@
+"""Products whose left operand is quantized on the way, and the integer products that they lead to."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+from export import host, platforms
+from numpy.testing import assert_array_equal
+from products import assert_product, poison, random
+from quantized import random_quantized
+from support import DEVICES, open_device
+
+import coopmat as cm
+from coopmat.api import products
+from coopmat.runtime.cpu import CpuDevice
+from coopmat.targets.cpu import runnable
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+BY_ROWS = "q8s,block=1xall"
+
+
+def check(device, activations, scheme, m, n, k, *, prepared=False, order="C", strategy="auto", epsilon=0.0):
+    """The last row has a NaN. Gives the plan's text."""
+    x, (weights, values) = random((m, k), "f32"), random_quantized((n, k), scheme, device)
+    x *= np.linspace(0.5, 4, k, dtype=np.float32)
+    x[-1, k // 2] = 0
+    rounded = cm.quantize(x, activations).numpy()
+    x[-1, k // 2] = np.nan
+    weights = cm.prepare(weights, device=device) if prepared else weights
+    out = np.zeros((m, n), np.float32, order)
+    plan = cm.plan(x, weights.mT, out=out, activations=activations, strategy=strategy, device=device)
+    plan(x, weights.mT, out=out)
+    assert np.isnan(out[-1]).all()
+    assert_product(out[:-1], rounded[:-1], values.T, factor_epsilon=epsilon or cm.float32.epsilon)
+    return str(plan)
+
+
+@pytest.mark.parametrize("where", [each if each in ("sim:sm_90a", "cuda") else slow(each) for each in DEVICES])
+@pytest.mark.parametrize(
+    ("activations", "scheme"),
+    [("q8s,block=32", "q8_0"), (BY_ROWS, BY_ROWS), ("e4m3", "e4m3,block=128x128"), ("mxfp4", "mxfp4")],
+)
+def test_a_product_is_that_of_the_quantized_operand_and_a_nan_stays_in_its_row(where, activations, scheme):
+    # Hopper sums fp8 in 14 bits until it promotes.
+    check(open_device(where), activations, scheme, 37, 45, 300, epsilon=2**-11 if activations == "e4m3" else 0)
+
+
+@pytest.mark.parametrize(
+    ("where", "strategy"),
+    [
+        ("sim:sm_80", "auto"),
+        ("cuda", "auto"),
+        ("cuda", "specialized/tma/mma"),
+        ("cuda", "double_buffering/cyclic/mma"),
+        slow("sim:sm_90a", "specialized/tma/mma"),
+        slow("sim:sm_75", "auto"),
+        slow("sim:gfx942", "auto"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("activations", "scheme", "prepared", "order"),
+    [("q8_0", "q4_0", False, "C"), (BY_ROWS, "q4f,block=128,zero_point", True, "F")],
+)
+def test_four_bit_weights_reach_the_int8_unit(where, strategy, activations, scheme, prepared, order):
+    text = check(
+        open_device(where), activations, scheme, 40, 72, 400, prepared=prepared, order=order, strategy=strategy
+    )
+    assert "i8 × i8 -> i32" in text
+    assert "widened in registers" in text
+
+
+@pytest.mark.parametrize("where", ["sim:sm_90a", "cuda"])
+def test_a_users_kernel_widens_four_bit_codes_too(where):
+    @cm.kernel
+    def product(a, b, out):
+        acc = cm.Tile.full((64, 64), 0.0)
+        fetch = lambda k: (a.block((0, k), (64, 128)), b.block((0, k), (64, 128)))  # noqa: E731
+        for _, left, right in cm.pipeline(range(0, a.shape[1], 128), fetch):
+            acc = cm.dot(left, right.mT, acc)
+        out.block((0, 0), (64, 64)).write(acc)
+
+    device, out = open_device(where), poison((40, 60), "f32")
+    (a, left), (b, right) = random_quantized((40, 300), "q8_0", device), random_quantized((60, 300), "q4_0", device)
+    product.launch(a, b, out, grid=1, device=device)
+    assert_product(out, left, right.T, factor_epsilon=cm.float32.epsilon)
+    assert "widened in registers" in str(product.compile(a, b, out, target=device.target).report)
+
+
+PAIRS = [
+    ("q8_0", "q4_0"), ("q8s,block=256", "q4_k"), ("q8_0", "q6_k"), ("q8_0", "q8_0"), (BY_ROWS, BY_ROWS),
+    ("q8s", "q4f,block=128,zero_point"), ("q8s,block=64", "q5_1"), ("q8s,block=96", "q2f,block=16x32"),
+]  # fmt: skip
+# The best that this processor has takes every pair, and each of the others two.
+ON_CPUS = [
+    (name, *pair) if number == 0 and at == 0 else slow(name, *pair)
+    for number, name in enumerate(runnable())
+    for at, pair in enumerate(PAIRS)
+    if name != "neon" and (number == 0 or (at + number) % 4 == 0)
+]
+
+
+@pytest.mark.parametrize(("name", "activations", "scheme"), ON_CPUS)
+@pytest.mark.parametrize(("strategy", "m"), [("streamed", 3), ("packed", 23)])
+def test_a_cpu_multiplies_codes_as_integers(name, activations, scheme, strategy, m):
+    device = CpuDevice(cm.target(name).replace(processors=3))
+    text = check(device, activations, scheme, m, 75, 1300, strategy=strategy)
+    assert "multiply-adds" not in text
+    assert "products of" in text or "tiles of" in text
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme", "instruction"),
+    [
+        slow("amx", BY_ROWS, "tdpbssd"),
+        slow("neon_i8mm", BY_ROWS, "smmla"),
+        slow("neon_dot", "q4_0", "sdot"),
+        slow("avx2_vnni", "q4_k", "vpdpbusd"),
+        slow("avx2", "q8_0", "vpmaddwd"),
+    ],
+)
+def test_each_instruction_set_has_its_own_instruction(tmp_path, target, scheme, instruction):
+    a, b = cm.Spec((64, 512), "f32"), cm.Spec((256, 512), cm.QuantScheme(scheme))
+    plan = cm.plan(a, b.mT, activations=BY_ROWS, target=target)
+    code = plan._pipeline.specializations[-1].compile(cm.target(target))
+    assert instruction in cm.codegen.assembly(code)
+
+
+@pytest.mark.parametrize(
+    ("activations", "shape", "weights"),
+    [("q8s", (2, 3, 64), (8, 64)), ("q8s,block=2x32", (2, 3, 64), (8, 64)), ("q8_0", (3, 64), (2, 8, 64))],
+)
+def test_blocks_are_those_of_the_operand_as_it_was_given(activations, shape, weights):
+    x, w = random(shape, "f16") * np.float16(np.arange(1, 4))[:, None], random(weights, "f16")
+    got = cm.matmul(x, w.mT, activations=activations, out_dtype="f32", strategy="naive", device="sim:sm_80")
+    assert_product(got, cm.quantize(x, activations).numpy(), w.mT, factor_epsilon=cm.float32.epsilon)
+
+
+def test_the_result_has_the_type_that_it_would_have_without():
+    w = cm.quantize(random((8, 64), "f32"), "q8_0", device="sim:sm_80")
+    for dtype, shape in [("bf16", (3, 64)), ("f16", (64,)), ("f32", (0, 64))]:
+        plain, quantized = (cm.matmul(random(shape, dtype), w.mT, activations=each) for each in (None, "q8_0"))
+        assert (quantized.dtype, quantized.shape) == (plain.dtype, plain.shape)
+    empty = np.ones((3, 0), np.float32), np.ones((0, 2), np.float32)
+    assert_array_equal(cm.matmul(*empty, 2.0, activations="q8s", device="sim:sm_80"), np.full((3, 2), 2))
+
+
+@pytest.mark.parametrize("where", ["sim:sm_80", "cuda"])
+def test_a_repeated_call_is_not_planned_again_and_scales_do_not_linger(where, monkeypatch):
+    device = open_device(where)
+    w, values = random_quantized((16, 64), "q8_0", device)
+    for scale in (100, 1):
+        x = random((20, 64), "f32") * np.float32(scale)
+        got = cm.matmul(cm.asarray(x, device=device), w.mT, activations="q8s").numpy()
+        assert_product(got, cm.quantize(x, "q8s").numpy(), values.T, factor_epsilon=cm.float32.epsilon)
+        monkeypatch.setattr(products, "Call", None)
+
+
+@pytest.mark.parametrize("activations", ["q8_0", "e4m3"])
+def test_a_graph_quantizes_what_is_there_when_it_is_replayed(activations):
+    device, torch = open_device("cuda"), pytest.importorskip("torch")
+    w, x = cm.quantize(random((256, 512), "f32"), activations, device=device), torch.ones(64, 512, device="cuda")
+    cm.matmul(x, w.mT, activations=activations), cm.quantize(x, activations)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y, quantized = cm.matmul(x, w.mT, activations=activations), cm.quantize(x, activations)
+    x.copy_(torch.from_numpy(fresh := random((64, 512), "f32")))
+    graph.replay()
+    torch.cuda.synchronize()
+    wanted = cm.quantize(fresh, activations).numpy()
+    assert_array_equal(quantized.numpy(), wanted)
+    assert_product(y.cpu().numpy(), wanted, w.numpy().T, factor_epsilon=2**-11)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activations", ["q8_0", "q8s,block=4x32,tensor_scale"])
+def test_an_export_quantizes_at_other_sizes(tmp_path, activations):
+    weights = cm.Spec((256, 512), cm.QuantScheme("q4_0"))
+    cm.plan(cm.Spec((64, 512), "f32"), weights.mT, activations=activations, target="cpu").export(tmp_path)
+    (encoded,) = json.loads((tmp_path / "manifest.json").read_text())["encoded"]
+    x, (w, values) = random((9, 301), "f32"), random_quantized((37, 301), "q4_0")
+    arrays = {name: w.mT.planes()[kind] for kind, name in encoded["planes"].items()}
+    arrays |= {"a": x, "out": poison((9, 37), "f32")}
+    load = functools.partial(platforms.on_cpu, tmp_path)
+    got = host.run(tmp_path, {"m": 9, "n": 37, "k": 301}, arrays, {"alpha": 1}, load)["out"]
+    assert_product(got, cm.quantize(x, activations).numpy(), values.T, factor_epsilon=cm.float32.epsilon)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("activations", ["q8_0", "q4s"])
+def test_tuning_takes_activations(activations):
+    check(cm.device("cpu"), activations, "q8_0", 60, 50, 128, strategy="tuned")
+
+
+ONES = np.ones((2, 4, 32), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("a", "activations", "message"),
+    [
+        (ONES.astype(np.int8), "q8s", "f16, bf16 or f32, not i8"),
+        (ONES.astype(np.float64), "q8s", "not f64"),
+        (cm.quantize(ONES, "q8s"), "q8s", "already"),
+        (ONES, "q4_k", "cannot make q4_k"),
+        (ONES, "q8s,block=2x2x2", "within one matrix"),
+        (ONES, "int8", "choose from"),
+        (ONES, True, "starts with a name"),
+    ],
+)
+def test_what_cannot_be_quantized_is_refused(a, activations, message):
+    with pytest.raises(cm.CoopmatError, match=message):
+        cm.matmul(a, ONES.mT, activations=activations)
