@@ -213,7 +213,8 @@ class StreamedIntegers(Streamed):
             products.pack_activations(a, min(row, a.shape[0] - 1), packed[row], parts)
 
         def step(lines: list[Index], k: Index, guard: bool | None, totals: list[Value]) -> list[Value]:
-            streams, found = [products.weights(b, line, k, guard) for line in lines], []
+            streams = [products.weights(b, line, k, guard) for line in lines]
+            found: list[Value] = []
             for row in cm.unroll(self.rows):
                 places = [k // products.per_word + number * self.lanes for number in cm.unroll(products.words)]
                 places += [part + k // products.grain for part in parts[:3]]

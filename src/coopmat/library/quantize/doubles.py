@@ -22,7 +22,7 @@ _EXPONENT_OF_ZERO = -4096
 _QUOTIENT_BITS = 56
 
 
-def _bit(condition: Any) -> Value:
+def _bit(condition: Any) -> Any:
     return cm.cast(condition, uint32)
 
 

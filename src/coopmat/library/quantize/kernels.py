@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from coopmat import lang as cm
-from coopmat.dtypes import float32, uint8, uint32
+from coopmat.dtypes import DType, float32, uint8, uint32
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang import Value, View
 from coopmat.lang.values import Index
@@ -41,6 +41,8 @@ class Share:
     run: int
     team: int
     threads: int
+    # The type in which pieces are counted.
+    counter: DType
     # How many pieces each team takes, one after another.
     turns: int = 1
 
@@ -49,13 +51,13 @@ class Share:
 
     def visit(self, rows: Sequence[Index], pieces: Index, work: Callable[[list[Index], Index, Any], None]) -> None:
         """Calls `work(row, piece, is_real)`. A team past the end takes the last piece again, to keep in step."""
-        total = math.prod(rows) * pieces
+        total = math.prod([cm.cast(size, self.counter) for size in (*rows, pieces)])
 
         def take(turn: Index) -> None:
-            number = (cm.cast(cm.workgroup_id(0), total.dtype) * self.turns + turn) * (self.threads // self.team)
+            number = (cm.cast(cm.workgroup_id(0), self.counter) * self.turns + turn) * (self.threads // self.team)
             number += cm.local_id() // self.team
             rest, piece = divmod(cm.minimum(number, total - 1), pieces)
-            row = []
+            row: list[Index] = []
             for size in rows[:0:-1]:
                 rest, index = divmod(rest, size)
                 row = [index, *row]
@@ -63,10 +65,10 @@ class Share:
 
         if self.turns == 1:
             return take(0)
-        for turn in range(min(self.turns, total - cm.cast(cm.workgroup_id(0), total.dtype) * self.turns)):
+        for turn in range(min(self.turns, total - cm.cast(cm.workgroup_id(0), self.counter) * self.turns)):
             take(turn)
 
-    def greatest(self, bits: Value) -> Value:
+    def greatest(self, bits: Value) -> Any:
         """Within the team, which is the whole workgroup if it is more than a subgroup."""
         lanes = cm.subgroup_size()
         if self.team < lanes:

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from coopmat.cache import Recent
-from coopmat.dtypes import uint32
+from coopmat.dtypes import int32, int64, uint32
+from coopmat.errors import OperandValueError
 from coopmat.ir import Geometry, ViewType
 from coopmat.launch.specialization import open_up
 from coopmat.library.gemm.formulas import Size, divide_up
@@ -62,14 +63,17 @@ class Quantizer:
     @property
     def _scratch_type(self) -> ViewType:
         result = self.result
+        if 0 < self.blocks[-1] < 4 * SLOTS and self.target.holds(int64):  # it may have more elements than any plane
+            return ViewType(uint32, result.rank, result.rank - 1, SLOTS, int64, result.size_dtype)
         return ViewType(uint32, result.rank, result.rank - 1, SLOTS, result.index_dtype, result.size_dtype)
 
     def _share(self, run: int, team: int = 1, piece: int = 0) -> Share:
-        target = self.target
+        target, types = self.target, (self.source.index_dtype, self.result.index_dtype)
+        counter = int64 if int64 in types else int32
         if target.serial:
-            return Share(run, 1, 1, max(1, _SERIAL_WEIGHTS // (piece or run)))
+            return Share(run, 1, 1, counter, max(1, _SERIAL_WEIGHTS // (piece or run)))
         usual = max(min(64 if target.software else 128, target.max_workgroup_size), target.subgroup_size)
-        return Share(run, team, team if team > target.subgroup_size else usual)
+        return Share(run, team, team if team > target.subgroup_size else usual, counter)
 
     def _in_one_pass(self) -> Share | None:
         *rows, block = self.blocks
@@ -92,7 +96,7 @@ class Quantizer:
     def specializations(self) -> tuple[Specialization, ...]:
         """In the order of their launches."""
         planes, scratch = [self.result.plane_type(each) for each in self._encoding.planes], self._scratch_type
-        flags = [ViewType(uint32, 1, 0, 1, scratch.index_dtype, scratch.size_dtype)] * self.reports
+        flags = [ViewType(uint32, 1, 0, 1, self.result.index_dtype, self.result.size_dtype)] * self.reports
         if share := self._in_one_pass():
             return (self._kernel(kernels.quantize_blocks, share, self.source, *planes, *flags),)
         format, lanes, block = self._encoding.quantized, self.target.subgroup_size, self.blocks[-1]
@@ -160,6 +164,9 @@ def _routine(source: Tensor, result: Encoded, flags: Sequence[Tensor], device: D
         return routine.open_scratch(count * type.dtype.itemsize)
 
     for specialization, arguments, grid in quantizer.launches(opened[0], opened[1], allocate, *opened[2:]):
+        for type, argument in zip(specialization.types, arguments, strict=True):
+            if isinstance(type, ViewType) and isinstance(argument, Tensor) and (reason := argument.mismatch(type)):
+                raise OperandValueError(f"these weights cannot be quantized on {device}: its scratch {reason}")
         specialization.add_to(routine, arguments, grid)
     return routine
 

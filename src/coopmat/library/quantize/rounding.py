@@ -67,7 +67,7 @@ def is_symmetric(format: Format) -> bool:
     return sum(format.values.bounds) == 0 and not format.having("zero_point")
 
 
-def _code(number: Double, format: DType, *, up: bool = False) -> Value:
+def _code(number: Double, format: DType, *, up: bool = False) -> Any:
     """A magnitude's bits in a format of scales or zero points. Too great a one has bits above the greatest's."""
     if format is ue8m0:  # which has no zero
         return cm.maximum(number.code(0, -ue8m0.bias, up=up), 1) - 1

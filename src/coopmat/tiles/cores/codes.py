@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -347,7 +348,7 @@ class RowScaledKernel(MicroKernel):
 
     def multiply(self, a: View, b: View, packed: View, panels: View, destination: Destination) -> None:
         left, right = [each.scales(varying=False) if isinstance(each, QuantizedView) else None for each in (a, b)]
-        columns = None if right is None else cm.shared(panels.shape[0] * self.tile_columns, float32)
+        columns = None if right is None else cm.shared(operator.index(panels.shape[0]) * self.tile_columns, float32)
         if right is not None and columns is not None:
             for column in range(cm.cdiv(b.shape[0], self.tile_columns) * self.tile_columns):
                 columns[column] = right.load((column, 0))

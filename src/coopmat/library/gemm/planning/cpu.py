@@ -38,7 +38,7 @@ def _integer_kernel(request: Request) -> MicroKernel | None:
     if by_rows and any(each.quantized for each in sources) and request.precision.sum is float32:
         return codes.row_scaled_kernel(request.target)
     products = _code_products(request)
-    return products and codes.block_scaled_kernel(request.target, products)
+    return codes.block_scaled_kernel(request.target, products) if products else None
 
 
 def design(request: Request) -> Design:
