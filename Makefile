@@ -30,7 +30,7 @@ floors:
 	PYTHON=$(PYTHON) .ci/floors
 
 # The same on Windows (Wine) and AArch64 (qemu). This and `spills` need Debian 12.
-TOUR := -m pytest --quiet -rfEs -p no:cacheprovider tests/platforms/test_anywhere.py
+TOUR := -m pytest --quiet -rfEs -p no:cacheprovider -m slow tests/platforms/test_anywhere.py
 foreign: foreign-windows foreign-arm
 foreign-windows:
 	PYTHON=$(PYTHON) .ci/foreign/python windows $(TOUR)

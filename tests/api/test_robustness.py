@@ -101,8 +101,11 @@ def test_ctrl_c_during_tuning_writes_nothing_and_leaves_the_device_usable(device
     assert device._time(lambda _: planned(a, a, out=out)) > 0 and (out.numpy() == 13).all()
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(1000, marks=pytest.mark.slow)])
-def test_a_device_is_usable_after_each_of_many_interrupts(device, count):
+@pytest.mark.parametrize(
+    ("name", "count"), [("vulkan", 100), *(pytest.param(name, 1000, marks=pytest.mark.slow) for name in REAL_DEVICES)]
+)
+def test_a_device_is_usable_after_each_of_many_interrupts(name, count):
+    device = open_device(name)
     script = Path(__file__).parents[1] / "interrupts.py"
     result = subprocess.run([sys.executable, script, device.name, str(count)], capture_output=True, timeout=600)
     assert (result.returncode, result.stdout.split()) == (0, [b"usable"]), result.stderr.decode()

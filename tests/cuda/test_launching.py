@@ -1,8 +1,11 @@
 """What the CUDA runtime asks of the driver, where there is none."""
 
+import contextlib
 import gc
 import struct
 
+import interrupts
+import numpy as np
 import pytest
 from cuda_fake import OK, Driver, api
 from launch.test_options import count_visits
@@ -61,6 +64,24 @@ def test_a_launch_finds_its_context_and_leaves_the_callers(driver, gpu):
     for _ in range(3):
         cm.matmul(a, b, out=out)
     assert (len(driver.launches), driver.context) == (3, 0)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_at_any_step_leaves_the_callers_context(driver, gpu):
+    """On a machine with several GPUs, that context is PyTorch's current device."""
+
+    def work():
+        cm.matmul(a, b, strategy=cm.Strategy("multistage", splits=2))
+        cm.asarray(np.ones(4, np.float32), device=gpu)
+
+    driver.needs_context, driver.context, (a, b) = True, 77, matrices(gpu, 2)
+    work()
+    steps = interrupts.at_step(work, 0)
+    for number in range(1, steps):
+        with contextlib.suppress(KeyboardInterrupt):
+            interrupts.at_step(work, number)
+        assert driver.context == 77
+    assert steps > 50
 
 
 def test_a_repeated_call_waits_for_the_stream_that_last_used_an_array(driver, gpu):

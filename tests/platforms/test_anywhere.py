@@ -14,6 +14,8 @@ from products import assert_product, random
 import coopmat as cm
 from coopmat.runtime.cpu import CpuDevice
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cpu():

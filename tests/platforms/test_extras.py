@@ -9,6 +9,8 @@ from support import open_device
 
 import coopmat as cm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("target", "dtype"), [("sm_75", "f16"), ("sm_89", "e4m3"), ("sm_90a", "bf16")])
 def test_nvrtc_compiles_a_plan(tmp_path, target, dtype):

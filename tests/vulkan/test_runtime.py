@@ -11,6 +11,8 @@ import pytest
 from conformance.harness import check, random
 
 import coopmat as cm
+from coopmat.runtime.origin import Interface
+from coopmat.runtime.program import Program
 from coopmat.runtime.vulkan import adapter, estimates, loader, pool, queue, statistics
 from coopmat.runtime.vulkan import structures as vk
 from coopmat.runtime.vulkan.device import INLINE_BYTES, PIECE_BYTES, VulkanDevice
@@ -209,26 +211,28 @@ def test_a_long_launch_goes_in_pieces_and_each_workgroup_runs_once(device, submi
     assert len(submissions) > 15 and max(np.prod(grid) for each in submissions for grid in each) < 700
 
 
-def test_an_estimate_follows_the_sizes_and_does_not_err_low():
-    a = cm.Spec((8192, 8192), "f16")
-    mma = cm.target("vulkan").find_mma(cm.float16)
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+def test_a_products_estimate_follows_its_sizes_and_is_of_the_right_order(monkeypatch, dtype):
+    """The library's own loops for a desktop GPU, which are only traced here."""
+    desktop, estimated = cm.target("vulkan"), []
 
-    @cm.kernel
-    def gemm(a, b, out):
-        row, column, acc = cm.workgroup_id(0) * 16, cm.workgroup_id(1) * 16, mma.acc.fill(0)
-        for k in range(0, a.shape[1], 16):
-            acc = cm.mul_add(mma.a.load(a, row, k, checked=False), mma.b.load(b, k, column, checked=False), acc)
-        acc.store(out, row, column, checked=False)
+    class Estimator(Program):
+        def dispatch(self, arguments, scalars, grid, stream):
+            estimated.append(estimates.estimate(self.formula, scalars, grid, self.interface.threads, 32, 10**9))
 
-    kernel = gemm.compile(a, a, cm.Spec(a.shape, "f32"), target="vulkan")._code.kernel
-    formula = estimates.count_operations(kernel)
+    def load(origin):
+        program = Estimator(Interface.of(origin.kernel))
+        program.formula = estimates.count_operations(origin.kernel)
+        return program
 
-    def seconds(depth):
-        scalars = [depth if each.source == "size" else 0 for each in kernel.parameters]
-        return estimates.estimate(formula, scalars, (512, 512, 1), 32, 32, 0).least
-
-    assert seconds(8192) > 512**3 * 1024 / 1e12  # the time to read its fragments at 1 TB/s
-    assert seconds(8192) == pytest.approx(4 * seconds(2048), rel=0.05)
+    pretender = cm.simulator(desktop.replace(name="estimated"))
+    monkeypatch.setattr(pretender, "_load", load)
+    for depth in (2048, 8192):
+        a = cm.empty((4096, depth), dtype, device=pretender)
+        cm.matmul(a, a.mT)
+    short, long = estimated
+    assert long.least == long.most == pytest.approx(4 * short.least, rel=0.1)
+    assert 1e12 / 4 < 2 * 4096**2 * 8192 / long.least < 20e12  # operations a second
 
 
 def test_a_lost_device_says_what_to_do_and_reopens(device, monkeypatch):

@@ -5,8 +5,10 @@ A kernel's operations are counted once, as a formula in its launch parameters. T
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ _PROCESSOR_RATE = 32e9
 _BYTE_COST, _MULTIPLY_ADD_COST = 3, 1 / 4
 # The fewest turns that a loop is taken to make if its count depends on data.
 _FEW_TURNS = 4
+# A loop's bound that takes a longer chain of operations than this is treated as data.
+_DEEPEST = 64
 
 # A step is a name and its operands, which are the numbers of earlier steps. The last step is the result.
 Formula = list[tuple[Any, ...]]
@@ -49,30 +53,40 @@ def count_operations(kernel: ir.Kernel) -> Formula:
     """The operations of one thread of a workgroup in the middle of the grid."""
     steps: Formula = []
     known: dict[ops.Value, int] = {}
+    assigned = defaultdict(list)
+    for operation in kernel.operations:
+        if isinstance(operation, ops.Assign):
+            assigned[operation.variable].append(operation.value)
 
     def step(*parts: Any) -> int:
         steps.append(parts)
         return len(steps) - 1
 
-    def value(each: ops.Value) -> int:
+    def value(each: ops.Value, depth: int = 0) -> int:
         if each not in known:
-            known[each] = describe(each)
+            known[each] = step("unknown")  # which is what a value that depends on itself finds
+            if depth < _DEEPEST:
+                known[each] = describe(each, functools.partial(value, depth=depth + 1))
         return known[each]
 
-    def describe(each: ops.Value) -> int:
+    def describe(each: ops.Value, operand: Callable[[ops.Value], int]) -> int:
         match each:
-            case ops.Constant() if each.type.dtype.is_integer:
-                return step("constant", each.value)
+            case ops.Constant() if not each.type.dtype.is_float:
+                return step("constant", int(each.value))
             case ops.Parameter() if each.type.dtype.is_integer:
                 return step("parameter", kernel.parameters.index(each))
             case ops.Builtin(name=name):
                 return step("middle", "xyz".index(name[-1])) if name.startswith("workgroup") else step("constant", 0)
-            case ops.Cast():
-                return value(each.operand)
+            case ops.Cast() | ops.Bitcast():
+                return operand(each.operand)
+            case ops.Unary(operator="negate"):
+                return step("subtract", step("constant", 0), operand(each.operand))
             case ops.Binary() if each.operator in _ARITHMETIC:
-                return step(each.operator, value(each.left), value(each.right))
+                return step(each.operator, operand(each.left), operand(each.right))
             case ops.Select():
-                return step("maximum", value(each.if_true), value(each.if_false))
+                return step("maximum", operand(each.if_true), operand(each.if_false))
+            case ops.Read():
+                return functools.reduce(functools.partial(step, "maximum"), map(operand, assigned[each.variable]))
         return step("unknown")
 
     def count(block: ops.Block) -> int:
