@@ -30,6 +30,10 @@ _OTHERS = ("q8s,block=128,scale=bf16", "q4_0", "q4_k", "mxfp4")
 def random_weights(scheme: str, rows: int, columns: int) -> QuantArray:
     generator = np.random.default_rng(0)
     weights = generator.standard_normal((rows, columns), np.float32)
+    if scheme == "q6_k":
+        inner = generator.integers(64, 128, (rows, columns // 16), np.int8)
+        outer = generator.uniform(0.0005, 0.001, (rows, columns // 256)).astype(np.float16)
+        return QuantArray.from_parts(np.clip(np.rint(weights * 10), -32, 31).astype(np.int8), (inner, outer), scheme)
     if scheme != "q4_k":
         return quantize(weights, scheme)
     # Which `quantize` cannot make: normal codes, with inner factors of any size.

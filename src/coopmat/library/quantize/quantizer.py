@@ -171,12 +171,12 @@ def _routine(source: Tensor, result: Encoded, flags: Sequence[Tensor], device: D
     return routine
 
 
-def quantize(source: Tensor, encoding: Encoding, device: Device, stream: int) -> Encoded | None:
-    """None if the host would refuse the weights. A graph cannot wait to learn that, and gets scales of NaN."""
+def quantize(source: Tensor, encoding: Encoding, device: Device, stream: int, *, waits: bool = True) -> Encoded | None:
+    """None if the host would refuse the weights. Without waiting, as in a graph, such blocks get scales of NaN."""
     result = Encoded.allocate(encoding, source.shape, lambda nbytes: device._reserve(nbytes, stream))
     flag = np.zeros(1, np.uint32)
-    flags = [] if device._is_capturing(stream) else [transfer.host_tensor(flag)]
-    if device._home is not None:
+    flags = [transfer.host_tensor(flag)] if waits and not device._is_capturing(stream) else []
+    if flags and device._home is not None:
         flags = list(transfer.upload(flags, device, stream))
     key = (device, encoding, source.view_type(device.target), source._replace(memory=None), len(flags))  # type: ignore[arg-type]
     routine = _routines.get(key, lambda: _routine(source, result, flags, device))
