@@ -39,6 +39,29 @@ def test_a_portable_example_runs_clean_on_other_targets(name, target, monkeypatc
     assert f"right on sim:{target}" in capsys.readouterr().out
 
 
+def lessons():
+    """Each runs on Hopper's simulator and any GPU. The slow tests add one other device for each."""
+    others = "cpu", "sim:gfx942", "sim:vulkan", "sim:webgpu", "sim:sm_80"
+    for number, lesson in enumerate(sorted((ROOT / "examples" / "tiles").glob("*.py"))):
+        for name in ("sim:sm_90a", "cuda", other := others[number % len(others)]):
+            marks = [pytest.mark.slow] if name == other else []
+            yield pytest.param(lesson, name, id=f"{lesson.stem}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("lesson", "name"), list(lessons()))
+def test_a_lesson_on_tiles_checks_its_own_result(lesson, name, monkeypatch, capsys):
+    device = open_device(name)
+    monkeypatch.setenv("COOPMAT_DEVICE", name)
+    runpy.run_path(str(lesson), run_name="__main__")
+    assert f"right on {device}" in capsys.readouterr().out
+
+
+def test_the_tutorial_lists_every_lesson():
+    listed = set(re.findall(r"\]\(([\w/]+\.py)\)", (ROOT / "examples" / "README.md").read_text("utf-8")))
+    found = (*(ROOT / "examples").glob("*.py"), *(ROOT / "examples" / "tiles").glob("*.py"))
+    assert listed == {each.relative_to(ROOT / "examples").as_posix() for each in found}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda each: each.name)
 def test_a_pages_code_runs(page, tmp_path):
     """Its blocks are one script, each on the lines that it has in the page. Kernels need that to be a file."""

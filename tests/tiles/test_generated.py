@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from tile_programs import check, generate
+from tiles.tile_programs import check, generate
 
 import coopmat as cm
 

@@ -24,7 +24,7 @@ from coopmat.tiles.dot.warpgroups import Warpgroups
 from coopmat.tiles.loops import Loop, Plain, Prefetching, Ring, Simple
 from coopmat.tiles.nodes import Form, Node
 from coopmat.tiles.routes import Source
-from coopmat.tiles.slabs import NARROWEST_SWIZZLE, Slab
+from coopmat.tiles.slabs import NARROWEST_SWIZZLE
 from coopmat.tiles.specialized import Specialized, register_split
 from coopmat.tiles.steps import Steps
 from coopmat.tiles.stores import PIECE_BYTES, PIECE_ROWS, Writer
@@ -61,7 +61,6 @@ class Inferred(Choices):
         self._in_memory = target.serial and self._threads == 1 and not survey.takes_elements
         self._units = {key: self._unit_of(each, self._threads) for key, each in survey.products.items()}
         self._lockstep = self._why_lockstep()
-        self.operands: set[Slab] = set()
         self.spend(self._first_budget())
 
     def spend(self, budget: Budget) -> None:
@@ -251,9 +250,10 @@ class Inferred(Choices):
     def uses_grid_axis(self, axis: int) -> bool:
         return axis in self._survey.grid_axes
 
-    def observe(self, event: str, *details: Any) -> None:
-        if event == "operand":
-            self.operands.add(*details)
+    @property
+    def unit_bytes(self) -> int:
+        """What the matrix units need besides their operands."""
+        return sum(unit.shared_bytes for unit in {unit for _, unit in self._units.values()})
 
     @property
     def stage_bytes(self) -> int:
@@ -270,8 +270,7 @@ class Inferred(Choices):
         """By an estimate of what else needs room, which spares most kernels a second trace."""
         target, survey = self._target, self._survey
         limit, subgroups = target.max_shared_bytes, self._threads // target.subgroup_size
-        others = sum(each.loose_bytes for each in survey.products.values())
-        others += sum(unit.shared_bytes for unit in {unit for _, unit in self._units.values()})
+        others = sum(each.loose_bytes for each in survey.products.values()) + self.unit_bytes
         pieces = subgroups * PIECE_ROWS * PIECE_BYTES if target.has(Feature.STMATRIX) and survey.products else 0
         for budget in self._budgets(Budget(_MOST_IN_LOCKSTEP if self._lockstep else _MOST_SPECIALIZED)):
             self.spend(budget)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from coopmat import ir
-from coopmat.errors import CompileError, TargetLimitError
+from coopmat.errors import CompileError
 from coopmat.lang.blocks import Block, NeedsTeam
 from coopmat.lang.context import current
 from coopmat.lang.pipelines import await_previous_launch, reallocate_registers, release_next_launch
@@ -158,18 +158,4 @@ def trace_kernel(tracer: Tracer, target: Target, geometry: ir.Geometry, *, picks
             if (needed := kernel.shared_bytes) <= target.max_shared_bytes:
                 return kernel
         if not choices.economize(needed - target.max_shared_bytes):
-            raise _too_large(survey, choices, target, needed)
-
-
-def _too_large(survey: Survey, choices: Inferred, target: Target, needed: int) -> TargetLimitError:
-    blocks = [(slab.shape, slab.nbytes) for slab in choices.operands]
-    for key, piped in survey.pipelines.items():
-        blocks += [
-            (each.source.shape, route.slab.nbytes)
-            for each, route in zip(piped.blocks, choices.loops[key].routes, strict=False)
-        ]
-    results = [(each.product.m, each.product.n) for each in survey.products.values()]
-    where = next((piped.location for piped in survey.pipelines.values()), None)
-    return fitting.too_large(
-        target, needed, blocks, [each.stride for each in survey.pipelines.values()], results, where
-    )
+            raise fitting.too_large(survey, choices, target, needed)

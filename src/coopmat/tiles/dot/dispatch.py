@@ -173,7 +173,6 @@ def _route(unit: Unit, side: int, operand: Block | Node, *, by_tma: bool = False
         )
         if unit.accepts(side, route.slab.view(SharedMemory.new("operand", route.slab.dtype, route.slab.size))[0]):
             break
-    own.choices.observe("operand", route.slab)
     return route
 
 
@@ -216,6 +215,8 @@ def _hoisted(unit: Unit, side: int, block: Block) -> View:
                     own.meet()
                 _copy(route, block, own.kept[key])
                 own.hand_over()
-            own.note(f"{describe(block)} is the same on every turn, and is loaded once, by {route.copy.name}")
+        own.kept[key, "copy"] = route.copy.name
+    # A note is dropped if its loop is traced again, so it is made on every pass.
+    own.note(f"{describe(block)} is the same on every turn, and is loaded once, by {own.kept[key, 'copy']}")
     found: View = own.kept[key]
     return found
