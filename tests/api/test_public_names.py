@@ -11,6 +11,8 @@ import typer
 
 import coopmat as cm
 from coopmat import cli
+from coopmat.lang.blocks import Block
+from coopmat.tiles.stages import Stage
 
 ROOT = Path(__file__).parents[2]
 SECTIONS = Path(__file__).with_name("public_names.txt").read_text("utf-8").split("\n\n")
@@ -54,22 +56,6 @@ def nothing():
     pass
 
 
-def in_a_kernel():
-    """The names of what only a kernel can make."""
-    found = set()
-
-    @cm.kernel
-    def look(x: cm.View):
-        for _, stage in cm.pipeline(range(1), lambda _: x.block((0, 0), (4, 4))):
-            describe(x.block((0, 0), (4, 4)), stage)
-
-    def describe(block, stage):
-        found.update(members("<block>", block), members("<stage>", stage, public(stage) - public(cm.View)))
-
-    look.compile(cm.Spec((4, 4), "f32"), target="webgpu")
-    return found
-
-
 def test_the_library(tmp_path):
     matrix, target = np.ones((4, 32), np.float32), cm.target("vulkan")
     weights, plan = cm.quantize(matrix, "q8_0"), cm.plan(matrix, matrix.T, target=target)
@@ -79,7 +65,8 @@ def test_the_library(tmp_path):
     found = [
         *exports(cm, {type(each): each for each in made} | {cm.Device: cm.device("cpu")}),
         f"<plan>{signature(plan)}",
-        *in_a_kernel(),
+        *members("<block>", Block),
+        *members("<stage>", Stage, public(Stage) - public(cm.View)),
         *members("<blocks>", cm.prepare(matrix, device="cpu", layout="block4x4")),
         *members("<compiled>", nothing.compile(target=target)),
         *members("<file>", cm.load(tmp_path / "empty.safetensors")),

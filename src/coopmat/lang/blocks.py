@@ -65,7 +65,7 @@ class Block(Traced):
     _anchor: Anchor | None = field(default=None, compare=False)
 
     @staticmethod
-    def of(view: View, corner: tuple[Index, ...], shape: int | Sequence[int]) -> Block:
+    def _of(view: View, corner: tuple[Index, ...], shape: int | Sequence[int]) -> Block:
         if len(sizes := as_shape(shape)) != view.ndim:
             raise CompileError(f"a block of {view!r} has {view.ndim} sizes, not {sizes}")
         return Block(view, corner, sizes, Anchor())

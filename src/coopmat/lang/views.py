@@ -140,7 +140,7 @@ class View(Traced):
         """A region of constant shape, for the whole workgroup to read, write or multiply. It may overhang the view."""
         if self.ndim not in (1, 2):
             raise CompileError(f"a block is cut from a view with one or two axes, not {self!r}; index the others first")
-        return Block.of(self, self._position(corner), shape)
+        return Block._of(self, self._position(corner), shape)
 
     def take(self, rows: View | Callable[[Value], Position], count: Index | None = None) -> View:
         """A view whose row `i` is `self[rows[i]]`. An index that is out of range lies past the edge.

@@ -45,7 +45,7 @@ class Turn:
     def staging(self, slabs: Sequence[Slab], views: Sequence[View]) -> Iterator[tuple[Any, ...]]:
         """The loop's targets."""
         team().turns.append(self)
-        stages = [Stage.of(self, number, *each) for number, each in enumerate(zip(slabs, views, strict=True))]
+        stages = [Stage._in_turn(self, number, *each) for number, each in enumerate(zip(slabs, views, strict=True))]
         yield self.steps.value(self.step), *stages
         team().turns.pop()
         for task in self.tasks:
@@ -78,7 +78,7 @@ class Stage(View):
     _dtype: DType = field(metadata=STATIC)
 
     @staticmethod
-    def of(turn: Turn, number: int, slab: Slab, view: View) -> Stage:
+    def _in_turn(turn: Turn, number: int, slab: Slab, view: View) -> Stage:
         block = turn.blocks[number]
         if slab.coded:
             view = View._of(Codes(view, block))
@@ -95,7 +95,7 @@ class Stage(View):
     def read(self) -> Any:
         """Its elements as a tile."""
         sizes: Any = self.shape
-        return Block.of(self, (0,) * self.ndim, sizes).read()
+        return Block._of(self, (0,) * self.ndim, sizes).read()
 
     def block(self, corner: Position, shape: int | Sequence[int]) -> Block:
         team().choices.observe("cut", self)
