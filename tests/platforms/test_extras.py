@@ -8,6 +8,7 @@ from products import assert_product, random
 from support import open_device
 
 import coopmat as cm
+from coopmat.codegen.cuda import nvrtc
 
 pytestmark = pytest.mark.slow
 
@@ -18,6 +19,11 @@ def test_nvrtc_compiles_a_plan(tmp_path, target, dtype):
     a = cm.Spec((4096, 4096), dtype)
     (launch,) = json.loads(cm.plan(a, a.mT, target=target).export(tmp_path).read_bytes())["launches"]
     assert (tmp_path / launch["binary"]).read_bytes().startswith(b"\x7fELF")
+
+
+def test_the_compiler_is_of_the_bindings_version():
+    bindings = pytest.importorskip("cuda.bindings", reason="the CUDA extra is not installed")
+    assert nvrtc.major_version() == int(bindings.__version__.partition(".")[0])
 
 
 def test_wgpu_multiplies():

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 from coopmat import cache as caches
@@ -16,18 +18,38 @@ _SEARCH_PATHS = "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH"
 _FIRST_WITH_CACHE = 12, 9
 
 
+def _load_cuda_12() -> None:
+    """The bindings take whichever compiler is loaded, or else the newest, whose code a driver for 12 cannot run."""
+    from importlib import metadata
+
+    for distribution in metadata.distributions(name="nvidia-cuda-nvrtc-cu12"):
+        for file in distribution.files or ():
+            if file.name in ("libnvrtc.so.12", "nvrtc64_120_0.dll"):
+                path = Path(file.locate())
+                if sys.platform == "win32":  # where it would not find its own second library
+                    os.environ["PATH"] += f"{os.pathsep}{path.parent}"
+                ctypes.CDLL(str(path))
+                return
+
+
 @cache
 def _library() -> tuple[Any, str]:
     try:
         from cuda.bindings import nvrtc
 
+        if _bindings_version().startswith("12."):
+            _load_cuda_12()
         return nvrtc, ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         raise UnavailableError(f"NVRTC is not available ({error}); {INSTALL_HINT}") from error
 
 
 def version() -> str:
     return _library()[1]
+
+
+def major_version() -> int:
+    return int(caches.remembered(lambda: version().partition(".")[0].encode(), "major version", identity()))
 
 
 def architectures() -> list[int]:
@@ -68,7 +90,7 @@ def _compile(source: str, architecture: str, output: Literal["CUBIN", "PTX"]) ->
 
 
 def _bindings_version() -> str:
-    """They load the compiler of their own major version, and both may be installed."""
+    """It decides which compiler is loaded, if two are installed."""
     try:
         from cuda.bindings import __version__
     except ImportError:

@@ -290,7 +290,7 @@ def _dotted(version: int) -> str:
 
 def check_driver() -> None:
     """Code from any compiler of one major version of CUDA runs on any driver for that version or a later one."""
-    found, needed = check(api.cuDriverGetVersion()), api.CUDA_VERSION // 1000
+    found, needed = check(api.cuDriverGetVersion()), max(api.CUDA_VERSION // 1000, nvrtc.major_version())
     if found // 1000 < needed:
         cure = f"update it to version {nvidia.FIRST_DRIVERS[needed]} or later"
         if found // 1000 in nvidia.FIRST_DRIVERS:
