@@ -149,6 +149,12 @@ def data_parallel_layers(mesh, folder):
     assert_near(result.full_tensor(), layer(x), 4096)
 
 
+def distributed_data_parallel(mesh, folder):
+    layer, weights = quantized_layer()
+    nn.parallel.DistributedDataParallel(layer)(torch.ones(3, 256) * mesh.get_rank()).sum().backward()
+    assert torch.equal(layer.weight.dequantize(), weights.float()) and (layer.bias.grad == 3).all()
+
+
 def checkpoints(mesh, folder):
     """A sharded state is the plain one, cut up, so it loads under any other sharding."""
     model, other = (block(AFFINE, 96 * mesh.size()) for _ in range(2))

@@ -17,6 +17,7 @@ CHECKS = [
     "uneven_and_impossible_shards",
     "the_first_ranks_weights_count",
     "data_parallel_layers",
+    "distributed_data_parallel",
     "checkpoints",
     "compiled_layers",
 ]

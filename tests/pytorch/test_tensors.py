@@ -69,6 +69,12 @@ def test_a_change_is_rounded_in_or_refused(where):
     assert torch.equal(layer.weight.dequantize(), wanted)
 
 
+def test_writing_its_own_values_back_changes_nothing():
+    layer, weights = quantized_layer("q4f,block=64,scale=f16,zero_point")
+    layer.weight.copy_(layer.weight.flatten().clone().view(24, 256))
+    assert torch.equal(layer.weight, weights.float())
+
+
 def test_its_size_is_that_of_its_planes():
     weight = quantized_layer(shape=(24, 1024))[0].weight
     assert weight.numel() * weight.element_size() == weight.nbytes == 24 * (512 + 16)
@@ -169,10 +175,12 @@ def test_once_it_is_warm_no_length_compiles(where, monkeypatch):
             assert_near(model[2](hidden), hidden.double() @ model[2].weight.double().T)
 
 
+@pytest.mark.usefixtures("in_hoppers_order")
 def test_a_stack_is_one_array_in_place(where):
     array = cm.quantize(torch.randn(3, 24, 256), "nvfp4")
     stack = cmt.tensors.QuantizedTensor._of(array, torch.float32).to(where)
     np.testing.assert_array_equal(stack.mT._array().numpy(), array.numpy().mT)
+    np.testing.assert_array_equal(stack._stored()[0].cpu(), array.parts(packed=True).codes)
 
 
 def test_calibration_keeps_outputs_nearer_and_a_failure_changes_nothing(where):

@@ -78,6 +78,15 @@ def test_tied_embeddings_are_quantized_and_stored_once(tmp_path):
     assert torch.equal(other.generate(TOKENS, max_new_tokens=2), model.generate(TOKENS, max_new_tokens=2))
 
 
+def test_a_model_with_no_quantized_weights_is_an_ordinary_one(tmp_path):
+    (dense := tiny("llama")).save_pretrained(tmp_path / "dense")
+    quantized = cmt.from_pretrained(tmp_path / "dense", Q)
+    for model, expected in ((cmt.from_pretrained(tmp_path / "dense"), dense), (quantized, logits(quantized))):
+        (model.dequantize() if model is quantized else model).float().save_pretrained(tmp_path / "saved")
+        assert "coopmat" not in (tmp_path / "saved" / "config.json").read_text() and not schemes(model)
+        assert_same_logits(model, expected)
+
+
 def test_experts_with_scales_of_their_own_are_joined_without_rounding(tmp_path):
     tiny("mixtral").save_pretrained(tmp_path / "dense")
     CliRunner().invoke(app, ["quantize", str(tmp_path / "dense"), str(tmp_path / "out"), "--scheme", "nvfp4"])

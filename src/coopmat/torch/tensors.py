@@ -301,9 +301,10 @@ class QuantizedTensor(Tensor):
         return self._rounded(dense, self.scheme, default_method(self.scheme), transposed=self._layout.transposed)
 
     def _assign(self, dense: Tensor) -> None:
-        """In place, from a tensor of its shape."""
-        if not self.is_meta:
-            self._overwrite(self._rounded_alike(dense.to(self.device)))
+        """In place, from a tensor of its shape, type and device."""
+        # `DistributedDataParallel` writes every weight back as it was, and rounding it again would change it.
+        if not self.is_meta and not torch.equal(dense, self.dequantize()):
+            self._overwrite(self._rounded_alike(dense))
 
     @property
     def data(self) -> QuantizedTensor:

@@ -64,7 +64,7 @@ class CoopmatConfig(QuantizationConfigMixin):
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         config = cls()
         # They only tell how it was made. The files say what each weight is.
-        vars(config).update(
+        config.__dict__.update(
             {key: config_dict[key] for key in config.to_dict() if key in config_dict}, _stored=config_dict
         )
         return (config, kwargs) if return_unused_kwargs else config
@@ -195,6 +195,10 @@ class _Loading:
             raise FileError(f"{source}: it lacks {absent[0]!r}, which a {type(self.model).__name__} needs")
 
 
+def _has_quantized(model: Any) -> bool:
+    return any(states.quantized_within(each) is not None for each in model.parameters())
+
+
 @register_quantizer(folders.METHOD)
 class CoopmatQuantizer(HfQuantizer):
     quantization_config: CoopmatConfig
@@ -246,6 +250,15 @@ class CoopmatQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         self._loading = None
         self.quantization_config._stored, self.quantization_config._gguf = {}, None
+        if not _has_quantized(model):  # it is an ordinary model, which anyone can train or load
+            self.remove_quantization_config(model)
+        return model
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        for weight in (each for each in survey(model) if isinstance(each.tensor, QuantizedTensor)):
+            dense = torch.nn.Parameter(weight.tensor._decoded(dtype or weight.tensor.dtype))
+            for use in weight.uses:
+                use.module._parameters[use.attribute] = dense
         return model
 
     def is_serializable(self, **kwargs: Any) -> bool:
@@ -319,8 +332,7 @@ def _state_to_save(model: Any, state: dict[str, Any], weights: list[Weight]) -> 
 
 @functools.wraps(_save)
 def _save_quantized(model: Any, *args: Any, **kwargs: Any) -> Any:
-    has_quantized = any(states.quantized_within(each) is not None for each in model.parameters())
-    if not has_quantized or getattr(model, "_hf_peft_config_loaded", False):
+    if not _has_quantized(model) or getattr(model, "_hf_peft_config_loaded", False):
         return _save(model, *args, **kwargs)
     call = inspect.signature(_save).bind(model, *args, **kwargs)
     weights = [each for each in survey(model) if states.quantized_within(each.tensor) is not None]
