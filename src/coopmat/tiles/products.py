@@ -76,11 +76,9 @@ class RunningProducts:
         """If some group since the mark is issued only once an earlier one has finished: the places around that gap."""
         numbers = self.surely_after(mark)
         for earlier, later in itertools.pairwise(numbers):
-            after, before, waited = (
-                self._groups[earlier].after,
-                self._groups[later].before,
-                self.wait_for(numbers[0] + 1),
-            )
-            if after and before and waited and after.precedes(waited) and waited.precedes(before):
+            after, before = self._groups[earlier].after, self._groups[later].before
+            # A wait in a branch counts too: a wrong guess here costs only time.
+            waits = [each.after for each in self._waits if each.finished > earlier and not each.after.is_abandoned]
+            if after and before and any(after.precedes(each) and each.precedes(before) for each in waits):
                 return after, before
         return None

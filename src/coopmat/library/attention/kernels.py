@@ -12,7 +12,7 @@ from coopmat.dtypes import bool_, float32
 from coopmat.errors import CompileError
 from coopmat.lang import Value, View
 from coopmat.lang.values import describe
-from coopmat.library.attention.sequences import Arrays, Design, Sequence
+from coopmat.library.attention.sequences import Arrays, Design, Sequence, quotient
 from coopmat.tiles import Tile, blocks, dot, pipeline
 
 _LOG2_E = math.log2(math.e)
@@ -21,12 +21,13 @@ _LOG2_E = math.log2(math.e)
 def attend(design: Design, arrays: Arrays, out: View, log_sum_exp: View | None) -> None:
     """The outputs have a first axis for the splits of the keys, and `log_sum_exp` a last one of size 1."""
     batch, heads, queries, _ = arrays.q.shape
-    splits, teams, count = out.shape[0], heads // design.packs, cm.cdiv(queries * design.packs, design.rows)
+    splits = out.shape[0] if design.is_split else 1
+    teams, count = heads // design.packs, cm.cdiv(queries * design.packs, design.rows)
     shares = cm.cdiv(count, 2) if design.pairs else count
     for item in blocks(batch * teams * splits * shares, 1):
-        rest, share = divmod(item, shares)
-        rest, split = divmod(rest, splits)
-        sequence = Sequence.of(design, arrays, *divmod(rest, teams))
+        rest, share = quotient(item, shares)
+        rest, split = quotient(rest, splits)
+        sequence = Sequence.of(design, arrays, *quotient(rest, teams))
         # Later rows see more keys, so they go first, or together with as many rows that see few.
         for side in range(1 + (2 * share + 1 < count)) if design.pairs else [0]:
             top = cm.where(side == 0, count - 1 - share, share) * design.rows

@@ -109,6 +109,12 @@ def steps(
     parts, part_logits = (allocate((splits, *out.shape[:3], last), float32) for last in (design.value_width, 1))
     block = max(1 << (splits - 1).bit_length(), 4), design.value_width
     return [
-        Step(attend, (design, arrays, parts, part_logits), grid, KNOBS.get("threads"), fast_math=fast_math),
+        Step(
+            attend,
+            (replace(design, is_split=True), arrays, parts, part_logits),
+            grid,
+            KNOBS.get("threads"),
+            fast_math=fast_math,
+        ),
         Step(join_splits, (block, parts, part_logits, out, logits), (math.prod(out.shape[:3]), 1, 1)),
     ]

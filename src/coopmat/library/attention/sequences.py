@@ -10,6 +10,7 @@ from coopmat.dtypes import int32
 from coopmat.lang import Value, View
 from coopmat.lang.blocks import Block
 from coopmat.library.gemm.epilogue import Epilogue
+from coopmat.tiles.order import signed, unsigned
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Design:
     packs: int = 1
     # Whether a workgroup takes blocks of rows in pairs, from either end, which evens out causal work.
     pairs: bool = False
+    # Whether several workgroups share a row's keys.
+    is_split: bool = False
     page_size: int = 0
     stages: int | None = None
 
@@ -58,6 +61,12 @@ class Span(NamedTuple):
     clear_to: Any
 
 
+def quotient(count: Any, size: Any) -> tuple[Value, Value]:
+    """`divmod` of counts. Unsigned division is cheaper, and this runs between one block's products and the next's."""
+    whole, rest = divmod(unsigned(count), unsigned(size))
+    return signed(whole), signed(rest)
+
+
 def length_of(lengths: View | None, batch: Value, most: Any) -> Any:
     """Whatever `lengths` holds, it is from 0 to `most`."""
     if lengths is None:
@@ -83,7 +92,8 @@ class Sequence:
         q, k, head = arrays.q, arrays.k, team * design.packs
         room = k.shape[2] if arrays.pages is None else arrays.pages.shape[1] * design.page_size
         lengths = length_of(arrays.lengths, batch, room), length_of(arrays.query_lengths, batch, q.shape[2])
-        return Sequence(design, arrays, batch, head, head // (q.shape[1] // k.shape[1]), *lengths)
+        group = team if design.packs > 1 else quotient(head, quotient(q.shape[1], k.shape[1])[0])[0]
+        return Sequence(design, arrays, batch, head, group, *lengths)
 
     # ---- Rows
 
