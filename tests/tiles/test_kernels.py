@@ -205,6 +205,12 @@ def test_subgroups_and_stages_are_overrides(device, subgroups, stages):
     assert_equal(run(product, device, a, b, out=((70, 20), "f32"), **options), exact(a) @ exact(b).T)
 
 
+def test_a_specialized_kernel_that_shares_its_processor_does_not_wait_for_registers():
+    a, b = whole((128, 40)), whole((16, 40))
+    result = run(product, "sim:sm_90a", a, b, out=((128, 16), "f32"), block=(128, 16, 32), occupancy=2)
+    assert_equal(result, exact(a) @ exact(b).T)
+
+
 @everywhere
 def test_no_steps_and_one_step(device):
     for depth in (0, 1, 32, 33):

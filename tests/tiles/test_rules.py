@@ -151,6 +151,11 @@ def a_tile_meets_a_threads_number(a, out):
     first(a).read() + cm.global_id(0)  # here
 
 
+@refusal("so it has no blocks")
+def a_private_array_is_written_as_a_block(a, out):
+    first(cm.private((16, 16), "f32")).write(1)  # here
+
+
 @refusal("must not write")
 def a_mapped_function_writes(a, out):
     first(a).read().map(lambda x, row, column: cm.atomic_add(out, (row, column), x))  # here

@@ -50,8 +50,8 @@ class Budget(NamedTuple):
 
 
 class Inferred(Choices):
-    def __init__(self, survey: Survey, target: Target, threads: int | None) -> None:
-        self._survey, self._target = survey, target
+    def __init__(self, survey: Survey, target: Target, threads: int | None, occupancy: int = 0) -> None:
+        self._survey, self._target, self._occupancy = survey, target, occupancy
         shapes = {(each.product.m, each.product.n) for each in survey.products.values()}
         # Rows that stay in one subgroup are reduced by shuffles, and are the next product's A for free.
         self._by_rows = bool(shapes & survey.reduced_rows) or any(
@@ -72,7 +72,10 @@ class Inferred(Choices):
         if not self._lockstep:
             copies = [copy for loop in self.loops.values() for _, copy in loop.routes]
             alone = all(isinstance(copy, Tma) and not copy.is_sliced for copy in copies)
-            registers = register_split(self._target, threads, copies_by_threads=not alone)
+            # A split shares out a whole processor's registers. With fewer, the consumers would wait for ever.
+            registers = (
+                None if self._occupancy > 1 else register_split(self._target, threads, copies_by_threads=not alone)
+            )
             self.roles = replace(
                 self.roles, loaders=WARPGROUP_SIZE, producers=1 if alone else WARPGROUP_SIZE, registers=registers
             )

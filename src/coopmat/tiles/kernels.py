@@ -142,7 +142,7 @@ def trace_kernel(tracer: Tracer, target: Target, geometry: ir.Geometry, *, picks
 
     surveyed = tracer(replace(geometry, workgroup=(threads, 1, 1)) if picks_workgroup else geometry, look)
     uniformity.check(surveyed.body, survey.claims)
-    choices = Inferred(survey, target, None if picks_workgroup else geometry.threads)
+    choices = Inferred(survey, target, None if picks_workgroup else geometry.threads, geometry.occupancy)
 
     def build(body: Body) -> None:
         if not survey.lockstep:  # nothing comes before this, so the launch may overlap the end of the one before

@@ -149,6 +149,8 @@ class Survey(Choices):
             self.claims.add(builder().emit(ops.CheckUniform(value._node, role)))
 
     def _on_block(self, block: Block) -> None:
+        if block._view._storage.buffer.space == "private":
+            raise CompileError("each thread has a private array of its own, so it has no blocks; use `coopmat.shared`")
         self._on_numbers("a block's place", [*block._corner, *block._view._origin, *block._view.shape])
 
     def _on_reduction(self, shape: Shape, axis: int) -> None:
