@@ -98,7 +98,7 @@ def _problem(call: Operation, function: Callable[..., Any] | None, extras: list[
     precision = precisions.resolve(*types, result, None, "full", c.dtype if c else None, function is not None)
     if precision.result.is_integer and not (precision.epilogue.is_integer and precision.result.bits >= 32):
         raise OperandTypeError(f"{precision.result} would cut these sums short; ask for a float, or an int of 32 bits")
-    broadcasts = [(True, False)] * (c is not None)
+    broadcasts = [] if c is None else [(True, False)]
     for name in extras:
         extra = call.dense(name, "float, integer or bool")
         strides = extra.broadcast_to((rows, n), name).strides if extra else (0, 0)

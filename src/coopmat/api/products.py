@@ -28,7 +28,7 @@ from coopmat.runtime import Device
 from coopmat.targets import Target, as_target
 
 _pipelines: Recent[LaunchSequence] = Recent(1024)
-# The defaults of `alpha`, `beta` and `epilogue_args`, to test by identity. An equal object only makes a longer key.
+# The defaults of `alpha`, `beta` and `epilogue_args`. A call that leaves them alone is recognized by identity.
 _ONE, _NOTHING = 1, ()
 
 
@@ -82,7 +82,7 @@ def _with_extras(
 ) -> tuple[Any, ...]:
     """The items of a call that is more than `a @ b`. `given` are `a`, `b`, `c`, and any unusual factors."""
     if not isinstance(epilogue_args, tuple | list):
-        return (NotImplemented,)  # which has no sketch, so that the long way will say what is wrong
+        return (NotImplemented,)  # no repeated call matches this, so the full checks will raise
     key += len(given), out is None, None if epilogue is None else fingerprint(epilogue)
     return (*given, *epilogue_args) if out is None else (*given, *epilogue_args, out)
 
@@ -142,7 +142,7 @@ class Plan:
 
     def _start(self) -> None:
         self._device, self._epilogue = self._settings.device, self._settings.epilogue
-        # Stands for it among the repeated calls, which would otherwise keep its epilogue alive.
+        # Its key among the repeated calls. With the plan itself as the key, they would keep its epilogue alive.
         self._token = object()
         # The first call that was repeated, which is likely to come again.
         self._usual: tuple[Recognizer | None, repeats.Repeat | None] = None, None
@@ -244,12 +244,14 @@ class Plan:
         steps += [
             f"copy {name} to aligned rows of {scratch.type.dtype}" for name, (scratch, _) in pipeline.copies.items()
         ]
-        steps += [
-            "multiply" + " the transposes" * bool(self.strategy.swapped) + f" in {splits} splits of K" * (splits > 1)
-        ]
-        steps += ["add the splits in order"] * (pipeline.sums is not None)
+        product = "multiply the transposes" if self.strategy.swapped else "multiply"
+        steps.append(f"{product} in {splits} splits of K" if splits > 1 else product)
+        if pipeline.sums is not None:
+            steps.append("add the splits in order")
         function, precision = self._settings.epilogue, problem.precision
-        fused = ["beta * c"] * problem.epilogue.adds + [getattr(function, "__name__", "an epilogue")] * bool(function)
+        fused = ["beta * c"] if problem.epilogue.adds else []
+        if function is not None:
+            fused.append(getattr(function, "__name__", "an epilogue"))
         factors = f"{left} × {_describe(problem.b)}"
         lines = {
             "why": pipeline.reason,
@@ -282,7 +284,8 @@ def _describe(item: Any) -> str:
         return str(getattr(item, "dtype", "a number"))
     if isinstance(encoding.format, DType):
         return f"{encoding.format} in 4×4 blocks"
-    return str(scheme_of(encoding.format, encoding.blocks)) + " (prepared)" * bool(encoding.order)
+    scheme = scheme_of(encoding.format, encoding.blocks)
+    return f"{scheme} (prepared)" if encoding.order else str(scheme)
 
 
 def _check_types(planned: Problem, call: Call) -> None:

@@ -38,7 +38,8 @@ class Attention(Trial):
 
     def __str__(self) -> str:
         text = f"{self.batch}x{self.heads}/{self.groups} heads, {self.queries}x{self.keys}x{self.width}"
-        return text + " causal" * self.causal + f" in pages of {self.page_size}" * bool(self.page_size)
+        text += " causal" if self.causal else ""
+        return f"{text} in pages of {self.page_size}" if self.page_size else text
 
     @property
     def _group(self) -> str:

@@ -30,9 +30,9 @@ class Case:
 
     def __str__(self) -> str:
         notes = [
-            "fast" * (self.precision == "fast"),
-            "bias+gelu" * self.fused,
-            self.strategy * (self.strategy != "auto"),
+            "fast" if self.precision == "fast" else "",
+            "bias+gelu" if self.fused else "",
+            "" if self.strategy == "auto" else self.strategy,
         ]
-        shape = f"{self.batch}x" * (self.batch > 1) + f"{self.m}x{self.n}x{self.k}"
+        shape = (f"{self.batch}x" if self.batch > 1 else "") + f"{self.m}x{self.n}x{self.k}"
         return " ".join(filter(None, [str(self.dtype), shape, self.layout, *notes]))

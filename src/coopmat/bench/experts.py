@@ -36,9 +36,8 @@ class Experts(Trial):
     scheme: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.model} {'down' if self.is_down else 'up'}, {self.rows} rows" + f", {self.scheme}" * bool(
-            self.scheme
-        )
+        text = f"{self.model} {'down' if self.is_down else 'up'}, {self.rows} rows"
+        return f"{text}, {self.scheme}" if self.scheme else text
 
     def _ends(self, seed: int) -> Any:
         experts, visits, _, _ = MODELS[self.model]

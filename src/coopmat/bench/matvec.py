@@ -101,8 +101,9 @@ class Variant(Trial):
     vectors: int = 1
 
     def __str__(self) -> str:
-        notes = [f"{self.vectors} vectors"] * (self.vectors > 1) + ["polyfill"] * (self.strategy.packed_dot is False)
-        return " ".join([f"{self.storage} sum {self.sum}", self.strategy.name, self.layout, *notes])
+        vectors = f" {self.vectors} vectors" if self.vectors > 1 else ""
+        polyfill = " polyfill" if self.strategy.packed_dot is False else ""
+        return f"{self.storage} sum {self.sum} {self.strategy.name} {self.layout}{vectors}{polyfill}"
 
     def measure(self, device: Device) -> Result:
         operands = operands_of(self.storage, self.sum is float16, device)

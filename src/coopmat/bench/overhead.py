@@ -122,7 +122,7 @@ class Repeated(Trial):
         a, b = peer.exact(bench.their_lefts[0]), bench.exact_right
         exact = peer.gelu(a @ b + peer.exact(bench.bias)) if self.way is Bench.fused else a @ b
         norm, precision = ((a * a) @ (b * b)) ** 0.5, precisions.resolve(dtype, dtype, None, None, "full")
-        for _ in range(3):  # since only the later calls take the way that is timed
+        for _ in range(3):  # only a repeated call takes the fast path that is timed
             bench.out[...] = float("nan")
             result = peer.exact(bench.out if (made := ours(bench.lefts[0])) is None else made)
             error = worst_error(result, exact, norm, len(b), precision)

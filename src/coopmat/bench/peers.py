@@ -132,7 +132,7 @@ class Cublas(Peer):
         return device.target.language == "cuda"
 
     def _dtype(self, dtype: DType) -> Any:
-        return getattr(self._torch, dtype.name + "fn" * (dtype.short_name == "e4m3"))
+        return getattr(self._torch, "float8_e4m3fn" if dtype.short_name == "e4m3" else dtype.name)
 
     def random(self, shape: tuple[int, ...], dtype: DType) -> Any:
         values = self._torch.randn(shape, device="cuda")

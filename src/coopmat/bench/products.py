@@ -90,8 +90,9 @@ def turn_timer(calls: Sequence[Call], peer: Peer, device: Device | None = None) 
 
 
 def describe(strategy: Strategy) -> str:
-    sizes = "x".join(map(str, strategy.block or ())) + f"/{strategy.splits}" * ((strategy.splits or 1) > 1)
-    return f"{strategy.name} {sizes}{' joined' * bool(strategy.joined)}".rstrip()
+    block = "x".join(map(str, strategy.block or ()))
+    splits = f"/{strategy.splits}" if (strategy.splits or 1) > 1 else ""
+    return f"{strategy.name} {block}{splits}{' joined' if strategy.joined else ''}".rstrip()
 
 
 @dataclass(frozen=True)

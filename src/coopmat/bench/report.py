@@ -31,7 +31,7 @@ def _groups(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
 
 
 def summary(results: Sequence[Result], device: Device) -> str:
-    lines = [f"{device.description}:"] * bool(results[0].group)
+    lines = [f"{device.description}:"] if results[0].group else []
     for (group, peer), members in _groups(results).items():
         ratios = [result.ratio for result in members]
         lines.append(

@@ -55,7 +55,8 @@ def _grid(config: MmaConfig, role: Role) -> Grid:
     axes = {"a": "M × K", "b": "K × N", "acc": "M × N"}[role]
     title = f"{role} ({axes}): {lanes.shape[0]} × {lanes.shape[1]} of {config._dtype_of(role)}, {layout.length} a lane"
     copies = layout.lane_count * layout.length // lanes.size
-    return Grid(title + f"; {copies} lanes hold each, and the first is shown" * (copies > 1), lanes, elements)
+    title += f"; {copies} lanes hold each, and the first is shown" if copies > 1 else ""
+    return Grid(title, lanes, elements)
 
 
 def _colour(lane: int) -> tuple[float, float, float]:

@@ -26,7 +26,7 @@ class Tiling:
     columns: int
     # Whether the destination's contiguous axis is its last but one.
     flipped: bool
-    # Whether the source's is the other, so that the tile must turn in shared memory.
+    # Whether the source is contiguous along the other axis, so that the tile is transposed in shared memory.
     transposes: bool
 
     def grid(self, shape: Sequence[Size]) -> tuple[Size, Size, Size]:
@@ -63,7 +63,7 @@ def copy_tiles(tiling: Tiling, source: View, destination: View) -> None:
 
 
 def design(source: ViewType, destination: ViewType, target: Target, *, flat: bool = False) -> Specialization:
-    """`flat` says that there are very few rows."""
+    """With `flat`, the arrays have too few rows to be worth transposing in shared memory."""
     last = source.rank - 1
     flipped = destination.unit_axis == last - 1
     transposes = source.unit_axis == (last if flipped else last - 1) and not flat
@@ -75,7 +75,7 @@ def design(source: ViewType, destination: ViewType, target: Target, *, flat: boo
 
 
 def _merged(source: Tensor, destination: Tensor) -> list[Tensor]:
-    """With few axes, and with both contiguous ones among the last two."""
+    """The same tensors with as few axes as possible, and with their contiguous axes among the last two."""
     order = sorted(range(len(source.shape)), key=lambda axis: -abs(destination.strides[axis]))
     tensors = merge_axes([tensor.with_axes(order) for tensor in (source, destination)], len(order))
     if 1 in tensors[0].strides[:-1]:

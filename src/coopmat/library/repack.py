@@ -108,7 +108,7 @@ def blocked(source: Matrix, device: Device) -> Encoded:
 
 
 def moved(source: Encoded, device: Device) -> Encoded:
-    """The same planes in a device's memory; itself, if they are there already."""
+    """The array with its planes in a device's memory. They are not copied if they are there already."""
     if source.memory.device is device._home:
         return source
     # An upload takes all of a plane's memory, and most of that may not be a slice's own.

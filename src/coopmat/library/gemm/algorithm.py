@@ -13,13 +13,13 @@ from coopmat.library.gemm.formulas import Size
 
 
 def take_over() -> None:
-    """Waits for the previous launch, and then lets the next one get ready."""
+    """Programmatic dependent launch: waits for the previous kernel's writes, and lets the next kernel start."""
     cm.await_previous_launch()
     cm.release_next_launch()
 
 
 class Algorithm(ABC):
-    """A frozen choice of parts and sizes. Equal ones make equal code."""
+    """One GEMM or GEMV kernel with all its sizes chosen. It is frozen, and equal ones make equal code."""
 
     @property
     @abstractmethod
@@ -31,7 +31,7 @@ class Algorithm(ABC):
         return 1
 
     def enter(self) -> None:
-        """What the kernel begins with. One that puts off the wait must touch only settled weights until then."""
+        """Runs first. An algorithm may put off `take_over`, if until then it reads only weights that never change."""
         take_over()
 
     @abstractmethod

@@ -62,7 +62,7 @@ def merge_batches(stacks: Sequence[Matrix]) -> list[Matrix]:
 
 
 def _rebatched(stack: Matrix) -> Matrix:
-    """The stack with the batch that its planes have."""
+    """The encoded stack, given the leading axes that its planes now have."""
     if not isinstance(stack, Encoded):
         return stack
     shape, rank = (*stack.planes[0].shape[:-2], *stack.shape[-2:]), len(stack.shape)
@@ -74,7 +74,7 @@ def _rebatched(stack: Matrix) -> Matrix:
 
 
 def stacked(matrix: Matrix, original: Matrix) -> Matrix:
-    """A stack of one, in the encoding that more of `original`'s matrices would have, so that one plan takes both."""
+    """The matrix with a batch axis of 1. It is encoded as a longer batch would be, so that one plan takes both."""
     if isinstance(matrix, Encoded) and isinstance(original, Encoded):
         stack = matrix.with_axis(0)
         blocks = (int(any(original.encoding.blocks)), *matrix.encoding.blocks)

@@ -43,7 +43,7 @@ class Naive(Algorithm):
 
 @dataclass(frozen=True)
 class Summation:
-    """Adds up the splits of K in their own order, so that every run gives the same bits."""
+    """The second kernel of a split-K. It adds the splits in a fixed order, so every run gives the same bits."""
 
     epilogue: Epilogue
     threads: int

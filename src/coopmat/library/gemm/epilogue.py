@@ -63,7 +63,7 @@ class Output:
         self.view.store((row, column), self.finish(total, inputs), axis=axis)
 
     def read_ahead(self, corner: tuple[Index, Index], shape: tuple[int, int]) -> dict[int, Tile]:
-        """The extra arguments that are mere rows or columns, by their numbers. They can wait in registers."""
+        """Loads the extra arguments that are single rows or columns, such as a bias, before the main loop."""
         vectors = [number for number, axes in enumerate(self.epilogue.broadcasts) if any(axes)]
         return {
             each: self._block(each, corner, shape).read() for each in vectors if isinstance(self.extras[each], View)
@@ -110,7 +110,7 @@ class Output:
 
 
 def apply(epilogue: Epilogue, total: Value, inputs: Sequence[Value]) -> list[Value | int | float]:
-    """The function's result for each lane, since it may branch."""
+    """Calls the user's function once for each lane of the vector, since it takes scalars and may branch."""
     function, arguments = traced(epilogue.function), [_widened(each, total) for each in inputs]
     lanes = cm.unroll(len(total))
     results = [function(total[lane], *(each[lane % len(each)] for each in arguments)) for lane in lanes]

@@ -50,8 +50,8 @@ class Finisher:
         if output.epilogue.function is None:
             sweep(sums.shape[0], lanes_of(cm.current_target(), sums.dtype), write)
             return
-        # A function takes scalars and may branch, so vectorizing it is left to the compiler, which would not do that
-        # for a loop that might write what it reads.
+        # The user's function takes scalars and may branch, so LLVM has to vectorize it. LLVM will not vectorize a
+        # loop whose stores might alias its loads, so the results go to a buffer first.
         for column in range(sums.shape[0]):
             self._results[column] = result(column, 1)
         for column in range(sums.shape[0]):

@@ -24,7 +24,8 @@ from coopmat.tiles.cores.panels import at_most
 
 _MOST_ROWS = 1024
 _STRIP_BYTES = (512, 2048)
-# Less of the result than this is not worth a thread; more than this is worth leaving for whichever is free first.
+# In elements of the result. A workgroup gets at least the first. Work beyond the second is cut into further
+# workgroups, which whichever thread is free first can take.
 _LEAST_AREA, _AMPLE_AREA = 32 * 32, 1024 * 256
 _MOST_ROUNDS = 8
 
@@ -129,7 +130,7 @@ class Packed(Algorithm):
             position += count
 
     def _count_strips(self, batches: Index, m: Index, tiles_across: Index) -> Index:
-        """As few as fit the cache, or more if that makes each workgroup's share closer to a square."""
+        """The fewest strips that each fit the cache, or more if that makes each workgroup's share squarer."""
         rows = cm.cast(m, float32)
         strips_each = cm.cast(batches, float32) / cm.grid_size(0)
         squares = cm.sqrt(cm.cast(tiles_across, float32) * self.kernel.tile_columns / (rows * strips_each))
@@ -139,7 +140,7 @@ class Packed(Algorithm):
 
 
 def packed(target: Target, kernel: MicroKernel) -> Packed:
-    """Half of the cache holds B."""
+    """Sizes the blocks so that a packed strip of B takes half of a core's cache."""
     least, most = _STRIP_BYTES
     rows, columns = kernel.tile_rows, kernel.tile_columns
     strip = min(max(target.cache_bytes // 2 // kernel.steps, least), most) // kernel.dtype.itemsize // columns * columns

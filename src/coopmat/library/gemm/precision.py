@@ -56,7 +56,10 @@ def resolve(
 
 
 def _scaled_type(total: DType, result: DType, c: DType | None, fused: bool) -> DType:
-    """An integer sum stays one wherever wrapping is what its result would do anyway, or an epilogue may want it."""
+    """The type of `alpha * sum + beta * c`.
+
+    An integer sum stays an integer if the result is one, which would wrap anyway, or if an epilogue will see it.
+    """
     if total.is_float:
         return working_type(total)
     if c is not None and c.is_float and total.bits == 64 and result.is_integer:

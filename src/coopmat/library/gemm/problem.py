@@ -28,7 +28,8 @@ class Sizes(NamedTuple):
     k: int
 
     def __str__(self) -> str:
-        return f"{self.batch} of " * (self.batch != 1) + f"{self.m}×{self.n}×{self.k}"
+        matrix = f"{self.m}×{self.n}×{self.k}"
+        return matrix if self.batch == 1 else f"{self.batch} of {matrix}"
 
     @property
     def swapped(self) -> Sizes:
@@ -57,13 +58,13 @@ class Operands(NamedTuple):
 
     @property
     def memories(self) -> list[Memory]:
-        """The result's comes last."""
+        """The memory of each array and plane, with the result's last."""
         arrays = [each for each in (self.a, self.b, *self.extras, self.out) if isinstance(each, Matrix)]
         return [plane.memory for each in arrays for plane in planes_of(each)]
 
 
 def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
-    """NumPy's rule."""
+    """The shape of `a @ b`, by NumPy's rules."""
     if not a or not b:
         raise OperandValueError("matmul needs operands with at least one axis; multiply by a number with `alpha`")
     if a[-1] != b[-min(2, len(b))]:

@@ -47,11 +47,11 @@ def workgroup_number(view: View) -> Value:
 class Schedule:
     block: BlockShape
     order: Order = "grouped"
-    # Workgroups that lie one above another and share B.
+    # The size of a cluster whose workgroups take blocks one above another, so that TMA multicasts B to them.
     cluster: int = 1
-    # If not 0, only this many workgroups start, and each takes block after block.
+    # If not 0, the kernel is persistent: only this many workgroups start, and each takes block after block.
     resident: int = 0
-    # Workgroups that take the same block, and a share of K each, as one cluster. Then `cluster` must be 1.
+    # Split-K within a cluster: so many workgroups take one block, and a share of K each. Then `cluster` must be 1.
     joined: int = 1
 
     def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:

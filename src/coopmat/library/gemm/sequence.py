@@ -56,7 +56,7 @@ class Scratch(NamedTuple):
 class LaunchSequence:
     problem: Problem
     design: Design
-    # Those that it was designed for. It runs on others too.
+    # The sizes that it was designed for. It runs on others too.
     sizes: Sizes
     target: Target
     reason: str = ""
@@ -110,7 +110,7 @@ class LaunchSequence:
 
     @cached_property
     def sums(self) -> Scratch | None:
-        """Where partial sums go, if K is split and a second kernel adds them up."""
+        """The workspace of a split-K whose partial sums a second kernel adds up."""
         if (self.strategy.splits or 1) == 1 or self.strategy.joined:
             return None
         out, (batch, m, n, _) = self.problem.out, self.sizes
@@ -133,10 +133,10 @@ class LaunchSequence:
         if self.sums is None:
             recipe = Recipe(algorithm, swapped, epilogue)
             return *copies, Specialization(matmul, recipe, (*factors, *ending), algorithm.geometry)
-        # Small workgroups reach every processor; a large result would need so many that starting them is the limit.
+        # A small result needs small workgroups to fill the device. For a large one, starting them would dominate.
         many = math.prod(self.sizes[:3]) >= 1024 * self.target.processors
         sums, threads = self.sums.type, min(256 if many else 64, self.target.max_workgroup_size)
-        # A few threads have registers to spare, and each round of their loads would add a trip to the L2.
+        # Each round of loads waits for the L2, so a small launch, which has registers to spare, loads more at once.
         at_once = min(self.strategy.splits or 1, 12 if many or self.target.registers < 255 else 36)
         summation = Summation(epilogue, threads, sums.unit_axis != sums.rank - 1, sums.alignment, at_once)
         return (
@@ -159,7 +159,7 @@ class LaunchSequence:
         for name, (scratch, kernel) in self.copies.items():
             tensor = factors[name]
             assert isinstance(tensor, Tensor)
-            # What is broadcast stays so, unless the copy must be contiguous along it.
+            # A broadcast axis is copied once and broadcast again, unless it is the copy's contiguous axis.
             shape, unit = list(tensor.stored().shape), scratch.type.unit_axis or 0
             shape[unit] = tensor.shape[unit]
             source = tensor._replace(shape=tuple(shape))
@@ -177,7 +177,7 @@ class LaunchSequence:
         room = maximum(1, divide(SPLIT_BYTES // self.sums.type.dtype.itemsize, batch * rows * columns))
         splits = minimum(minimum(self.strategy.splits, room), divide_up(k, algorithm.step))
         sums = self.sums.place((splits, *operands.out.shape), allocate)
-        # With their padding, the rows end where a TMA store does.
+        # A TMA store ends a row only at a multiple of 16 bytes, so the kernels see the rows with their padding.
         unit = self.sums.type.unit_axis or 0
         padded = sums._replace(shape=(*sums.shape[:unit], sums.strides[-2 if by_rows else -1], *sums.shape[unit + 1 :]))
         yield Launch(next(kernels), [*factors.values(), padded], algorithm.grid(batch, *sides, splits))

@@ -27,7 +27,7 @@ from coopmat.tiles.cores.codes import CodeProducts
 from coopmat.tiles.cores.panels import at_most, fill_with_zeros, lanes_of, pack, sweep, vector_registers
 from coopmat.tiles.slabs import DEPTH
 
-# Of the sums, and of the packed rows: each stays in the first-level cache.
+# The size of the buffer of sums, and of that of A's packed rows, so that both stay in the L1 cache.
 _BUFFER_BYTES = 16384
 # Strips start at multiples of this many columns.
 _GRAIN = 32
@@ -39,7 +39,7 @@ _LINE_WORDS, _LINES_AHEAD = 16, 4
 class Streamed(Algorithm):
     dtype: DType
     lanes: int
-    # Of A, for each pass over B.
+    # How many rows of A are multiplied in each pass over B.
     rows: int
     # How many lines of B are read side by side.
     streams: int
@@ -180,7 +180,7 @@ class StreamedCodes(Streamed):
         for line in range(columns):
             totals = [cm.vector([0] * self.lanes, self.dtype)] * self.rows
             for k in range(0, whole, stride):
-                cm.prefetch(b, (line + _LINES_AHEAD, k))  # the hardware would start afresh on each row
+                cm.prefetch(b, (line + _LINES_AHEAD, k))  # the CPU's prefetcher loses track at each new row
                 for part in cm.unroll(0, stride, span):
                     totals = step(line, k + part, True, totals)
             for k in range(whole, depth, span):

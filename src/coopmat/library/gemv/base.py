@@ -41,7 +41,7 @@ class Dot:
         return {a, b} <= {int8, uint8} and total.is_integer and total.bits == 32
 
     def __str__(self) -> str:
-        return f"{self.dtype} sums" + " by packed dot products" * self.packed
+        return f"{self.dtype} sums by packed dot products" if self.packed else f"{self.dtype} sums"
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ class ByRows(Coalesced):
         self._add_up(partial, work)
 
     def _add_lines(self, work: Work, rows: list[Index], starts: list[Value], checked: bool, sums: Sums) -> Sums:
-        # All of the matrix is asked for first, so that the loads wait together.
+        # All of this step's loads from the matrix are issued first, so that their latencies overlap.
         loaded = [[work.a.load((row, k), self.line, checked=checked) for row in rows] for k in starts]
         for k, lines in zip(starts, loaded, strict=True):
             parts = [work.b.load((vector, k), self.line, checked=checked) for vector in self._vectors(work)]

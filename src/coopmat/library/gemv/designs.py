@@ -40,7 +40,7 @@ _BUSY_THREADS = 1024
 
 
 def _power_of_two(least: int, low: int, high: int) -> int:
-    """The first that is at least `least`, kept between two others."""
+    """The first power of two that is at least `least`, clamped between `low` and `high`."""
     return max(low, min(1 << max(least - 1, 0).bit_length(), high))
 
 
@@ -56,7 +56,7 @@ def designs(request: Request) -> Iterator[Design]:
 
 
 def _splits(request: Request, algorithm: Matvec) -> int:
-    """Only a matrix with few rows, and long ones, needs them."""
+    """How many ways to split K. Only a matrix with a few long rows needs a split-K to fill the device."""
     (batch, m, n, k), target = request.sizes, request.target
     workgroups = max(1, batch * cdiv(m, algorithm.block.m) * cdiv(n, algorithm.block.n))
     most = min(2 * target.processors // workgroups, k // max(8 * algorithm.step, 2048), splits_with_room(request))
@@ -88,7 +88,7 @@ def _coalesced(request: Request) -> tuple[Matvec, dict[str, object]]:
     line = SIDE if a.encoding and not a.quantized else BUFFER_ALIGNMENT // a.dtype.itemsize
     if a.quantized:
         line = 8 if a.axis != DEPTH else min(32, 8 * BUFFER_ALIGNMENT // a.quantized.values.widths[0])
-        held = _vectors(request, 8) + 2 * (request.sizes.n > 1)  # weights that serve several vectors wait decoded
+        held = _vectors(request, 8) + 2 * (request.sizes.n > 1)  # with several vectors, decoded weights are kept
         while line > 8 and not strategy.register_tile and line * held > _room(target):
             line //= 2
     block, share = (_column_sizes if by_columns else _row_sizes)(request, line)
@@ -114,7 +114,7 @@ def _room(target: Target) -> int:
 
 
 def _vectors(request: Request, line: int) -> int:
-    """How many to take in one pass over the matrix."""
+    """How many vectors to take in one pass over the matrix."""
     return _power_of_two(request.sizes.n, 1, min(MOST_VECTORS, 1 << (_room(request.target) // line).bit_length() - 1))
 
 
@@ -124,7 +124,7 @@ def _row_sizes(request: Request, line: int) -> tuple[BlockShape, tuple[int, ...]
     threads = min(max(16 if small else 128, target.subgroup_size), target.max_workgroup_size)
     if small:
         rows, lines, team = 1, 1, _power_of_two(k // line, 1, threads)
-    elif vectors == 1 and not request.a.encoding:  # the less each workgroup does, the more evenly the launch ends
+    elif vectors == 1 and not request.a.encoding:  # small workgroups shorten the launch's idle tail
         threads, lines = min(2 * threads, target.max_workgroup_size), 2
         rows, team = 1 if line <= 4 else 2, _power_of_two(k // (lines * line), 1, threads)
     else:  # a thread converts the vectors' elements once for all its rows
@@ -141,7 +141,7 @@ def _column_sizes(request: Request, line: int) -> tuple[BlockShape, tuple[int, .
     vectors, small = min(_vectors(request, line), 64 // line), target.software or target.serial
     room = min(target.max_shared_bytes, 32768) // (line * vectors * working_type(request.precision.sum).itemsize)
     threads = min(16 if small else 256, target.max_workgroup_size, 1 << max(room, 1).bit_length() - 1)
-    teams = _power_of_two(cdiv(m, line), 1, min(8, threads))  # which read a whole cache line between them
+    teams = _power_of_two(cdiv(m, line), 1, min(8, threads))  # eight teams read one whole cache line
     team = _power_of_two(k, 1, threads // teams)
     lines = 1 if small else _power_of_two(k // team, 1, 8 if _room(target) >= 64 else 4)
     return BlockShape(teams * line, vectors, team * lines), (line, lines)
@@ -170,7 +170,7 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
     occupancy = max(1, REGISTER_FILE // registers // max(threads, 128))
     products: Products = DenseProducts(mma, (rows, vectors), 8)
     if encoding:
-        # An order fixes which lane takes what. Without one, longer runs make wider loads.
+        # A prepared order fixes how many codes a lane takes in a row. Otherwise it takes many, for wide loads.
         run = orders.lane_run(encoding) if encoding.order else min(16, orders.grain(encoding) // orders.ROW_LANES)
         products = (SpreadProducts if vectors == SPREAD_VECTORS else QuantizedProducts)(mma, (rows, vectors), run)
     settled = bool(encoding and encoding.settled)
@@ -179,7 +179,7 @@ def _on_fragments(request: Request) -> tuple[Matvec, dict[str, object]]:
 
 
 def _spreads(a: Source) -> bool:
-    """Whether it has short blocks with several factors, none of which is needed before the product."""
+    """Whether it has short blocks with several factors, all of which can be applied after the product."""
     if a.encoding is None or a.quantized is None or a.quantized.having("zero_point"):
         return False
     return len(a.quantized.factors) > 1 and orders.grain(a.encoding) <= 32
@@ -194,7 +194,7 @@ def _fragment_sizes(request: Request, mma: MmaConfig) -> tuple[int, int, int, in
     (batch, m, n, k), target, format = request.sizes, request.target, request.a.quantized
     vectors, bits = _power_of_two(n, mma.n, 4 * mma.n), 8 * request.a.element_bytes
     tiles = cdiv(batch * cdiv(m, mma.m) * cdiv(n, vectors), target.processors)
-    # Weights that take few registers to decode.
+    # Whether the weights take few registers to decode.
     light = format and bits <= 4 and len(format.factors) == 1 and request.a.depth_extent % orders.STEP == 0
     if vectors == mma.n:
         rows, step = mma.m, orders.STEP * (2 if k >= 2048 and format else 1)

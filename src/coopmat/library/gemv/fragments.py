@@ -14,7 +14,7 @@ from coopmat.tiles.dot.runs import Products
 
 @dataclass(frozen=True)
 class OnFragments(Matvec):
-    """Each subgroup takes all the block's rows, and every so-manyth step of K."""
+    """Each subgroup takes all the block's rows, and the subgroups take the steps of K in turn."""
 
     products: Products
     occupancy: int

@@ -37,7 +37,7 @@ class Partials:
         return memory.as_strided((self.rows, self.vectors), (1, self._pitch), number * self.vectors * self._pitch)
 
     def whole(self, memory: View, vectors: int) -> View:
-        """[part, vector, row]. If the block has fewer `vectors`, the spare ones are further parts of those."""
+        """[part, vector, row]. If the block has fewer `vectors`, the spare slots hold further parts."""
         shape = (self.parts * self.vectors // vectors, vectors, self.rows)
         return memory.as_strided(shape, (vectors * self._pitch, self._pitch, 1))
 

@@ -12,17 +12,17 @@ from coopmat.library.gemv.base import Dot, Matvec
 from coopmat.quant.encoding import SIDE
 from coopmat.tiles.dot.runs import within
 
-Sums = tuple[Value, ...]
+RowSums = tuple[Value, ...]
 
 
 @dataclass(frozen=True)
 class ByPieces(Matvec):
     dot: Dot
 
-    def _zeros(self) -> Sums:
+    def _zeros(self) -> RowSums:
         return (cm.cast(0, self.dot.dtype),) * SIDE
 
-    def _add_piece(self, work: Work, top: Index, k: Index, vector: Value, checked: bool, sums: Sums) -> Sums:
+    def _add_piece(self, work: Work, top: Index, k: Index, vector: Value, checked: bool, sums: RowSums) -> RowSums:
         rows = within(work.a, [top + row for row in cm.unroll(SIDE)])
         lines = [work.a.load((row, k), SIDE, checked=checked) for row in rows]
         return tuple([self.dot(line, vector, total) for line, total in zip(lines, sums, strict=True)])
@@ -36,12 +36,12 @@ class Naive(ByPieces):
     def _multiply(self, work: Work) -> None:
         top = work.top + cm.local_id() * SIDE
 
-        def step(k: Index, checked: bool, sums: Sums) -> Sums:
+        def step(k: Index, checked: bool, sums: RowSums) -> RowSums:
             return self._add_step(work, top, k, checked, sums)
 
         work.output.store(cm.vector(self._along_k(work, self._zeros(), step)), top, work.left, axis=0)
 
-    def _add_step(self, work: Work, top: Index, k: Index, checked: bool, sums: Sums) -> Sums:
+    def _add_step(self, work: Work, top: Index, k: Index, checked: bool, sums: RowSums) -> RowSums:
         return self._add_piece(work, top, k, work.b.load((work.left, k), SIDE, checked=checked), checked, sums)
 
 
@@ -52,7 +52,7 @@ class Broadcasting(Naive):
     def describe(self) -> dict[str, str]:
         return {"tile": f"{SIDE} whole rows for each thread, with the vector broadcast across lanes; {self.dot}"}
 
-    def _add_step(self, work: Work, top: Index, k: Index, checked: bool, sums: Sums) -> Sums:
+    def _add_step(self, work: Work, top: Index, k: Index, checked: bool, sums: RowSums) -> RowSums:
         own = work.b.load((work.left, k + cm.lane_id() * SIDE), SIDE, checked=checked)
         for lane in range(cm.subgroup_size()):
             sums = self._add_piece(work, top, k + lane * SIDE, cm.subgroup_broadcast(own, lane), checked, sums)
@@ -68,7 +68,7 @@ class WorkgroupShared(ByPieces):
         thread, length = cm.local_id(), cm.cdiv(work.last - work.first, self.threads)
         first = cm.minimum(work.first + thread * length, work.last)
 
-        def step(k: Index, checked: bool, sums: Sums) -> Sums:
+        def step(k: Index, checked: bool, sums: RowSums) -> RowSums:
             return self._add_piece(work, work.top, k, work.b.load((work.left, k), SIDE, checked=checked), checked, sums)
 
         own = work._replace(first=first, last=cm.minimum(first + length, work.last))
