@@ -339,6 +339,12 @@ def test_the_blocks_that_an_error_suggests_do_fit(target, kernel, block):
     assert compile_with(tuple(smaller.get(size, size) for size in block)).report.shared_bytes > 0
 
 
+def test_an_occupancy_that_leaves_no_room_for_the_sums_is_refused():
+    arguments = MATRIX, MATRIX, cm.Spec(256, "f16"), MATRIX, (128, 256, 64)
+    with pytest.raises(cm.UnavailableError, match="occupancy=2 leaves each of 384 threads 80 registers"):
+        tile_kernels.linear.compile(*arguments, target="sm_90a", occupancy=2)
+
+
 def test_too_many_stages_are_named_as_the_cause():
     def deep(a, out):
         for _, stage in cm.pipeline(range(4), columns(a), stages=500):  # here

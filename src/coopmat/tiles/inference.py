@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from coopmat.errors import TargetLimitError
 from coopmat.ir import Buffer
 from coopmat.lang.blocks import Block
 from coopmat.lang.context import locate
 from coopmat.targets import Feature, LaneLayout, Target
-from coopmat.targets.nvidia import WARPGROUP_SIZE
+from coopmat.targets.nvidia import REGISTER_FILE, WARPGROUP_SIZE
 from coopmat.tiles import patterns, routes, stores
 from coopmat.tiles.arrays import InArray
 from coopmat.tiles.choices import Choices, Roles
@@ -62,6 +63,18 @@ class Inferred(Choices):
         self._units = {key: self._unit_of(each, self._threads) for key, each in survey.products.items()}
         self._lockstep = self._why_lockstep()
         self.spend(self._first_budget())
+        self._check_registers()
+
+    def _check_registers(self) -> None:
+        """ptxas cannot spill a wgmma's sums, so it fails if they do not fit."""
+        threads = self.roles.threads + self.roles.loaders
+        room = REGISTER_FILE // (threads * max(self._occupancy, 1)) // 8 * 8
+        for _, unit in self._units.values():
+            if isinstance(unit, Warpgroups) and (needed := selection.registers_for(unit.mma)) > room:
+                raise TargetLimitError(
+                    f"occupancy={self._occupancy} leaves each of {threads} threads {room} registers, and "
+                    f"{unit.mma} needs {needed}; lower it, or take a smaller block"
+                )
 
     def spend(self, budget: Budget) -> None:
         self.budget, threads = budget, self._threads

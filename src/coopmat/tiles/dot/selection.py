@@ -65,6 +65,11 @@ def _code_configs(product: Product, target: Target, kind: str) -> list[MmaConfig
     return [each for each in configs_for_codes(target, kind, factors) if product.k % each.k == 0]
 
 
+def registers_for(wgmma: MmaConfig) -> int:
+    """The least that each thread must start with."""
+    return wgmma.m * wgmma.n // WARPGROUP_SIZE + WGMMA_SPARE_REGISTERS
+
+
 def _wgmma_fit(configs: Sequence[MmaConfig], shape: Shape, threads: int, widest: int) -> tuple[MmaConfig, Shape] | None:
     started_with = REGISTER_FILE // (threads + WARPGROUP_SIZE) // 8 * 8
     for rows, columns in _splits(threads // WARPGROUP_SIZE) if threads % WARPGROUP_SIZE == 0 else ():
@@ -73,7 +78,7 @@ def _wgmma_fit(configs: Sequence[MmaConfig], shape: Shape, threads: int, widest:
             for each in configs
             if shape[0] % (each.m * rows) == shape[1] % (each.n * columns) == 0
             and each.n <= widest
-            and each.m * each.n // WARPGROUP_SIZE + WGMMA_SPARE_REGISTERS <= started_with
+            and registers_for(each) <= started_with
         ]
         if fitting:
             return max(fitting, key=lambda each: each.n), (shape[0] // rows, shape[1] // columns)
