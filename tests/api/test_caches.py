@@ -98,7 +98,7 @@ def test_every_library_kernel_has_a_key_of_its_own(target):
                     plan = cm.plan(cm.Spec((rows, 512), "f16"), b, strategy=strategy, target=target, epilogue=cm.gelu)
                 except cm.CoopmatError:
                     continue
-                keys |= {each.key: each.key.on_disk(cm.target(target)) for each in plan._pipeline.specializations}
+                keys |= {each.key: each.key.on_disk(cm.target(target)) for each in plan._sequence.specializations}
     smaller = (
         cm.target(target).replace(max_shared_bytes=1024),
         cm.target(target).replace(hardware_mma=cm.target("gfx942").mma[:1]),

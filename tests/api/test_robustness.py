@@ -97,7 +97,7 @@ def test_ctrl_c_during_tuning_writes_nothing_and_leaves_the_device_usable(device
         cm.matmul(a, a, out=out, strategy="tuned")
     signal.signal(signal.SIGINT, handler)
     planned = cm.plan(a, a, out=out)
-    assert not out.numpy().any() and tuner.recall(planned._pipeline.problem, planned._pipeline.sizes, device) is None
+    assert not out.numpy().any() and tuner.recall(planned._sequence.problem, planned._sequence.sizes, device) is None
     assert device._time(lambda _: planned(a, a, out=out)) > 0 and (out.numpy() == 13).all()
 
 
@@ -166,7 +166,7 @@ def test_a_long_run_from_four_threads_stays_right_and_flat(where, monkeypatch):
     for each in (cm.launch.repeats._repeats, cm.launch.repeats._launches):
         each.clear()
         monkeypatch.setattr(each, "_capacity", min(each._capacity, SOAK_CALLS // 120))
-    monkeypatch.setattr(cm.api.products, "_pipelines", cache.Recent(min(1024, SOAK_CALLS // 120)))
+    monkeypatch.setattr(cm.api.products, "_sequences", cache.Recent(min(1024, SOAK_CALLS // 120)))
     left, right = (
         generator.integers(-2, 3, shape).astype("f2" if where == "cuda" else "f4") for shape in ((160, 96), (64, 96))
     )

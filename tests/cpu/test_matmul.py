@@ -212,7 +212,7 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
 def test_the_tile_stays_in_whole_registers(name, dtype, product, count):
     stack = r"\s[qsd]\d+,.*\[sp" if "neon" in name else r"mm\d+.*\(%r[sb]p\)|\(%r[sb]p\).*mm\d"
     square = cm.Spec((512, 512), dtype)
-    (specialization,) = cm.plan(square, square, target=name)._pipeline.specializations
+    (specialization,) = cm.plan(square, square, target=name)._sequence.specializations
     source = Module(without_checks(specialization.trace(cm.target(name)))).source()
     blocks = re.split(r"^\.?LBB\w+:", toolchain.assembly(source, INSTRUCTION_SETS[name]), flags=re.MULTILINE)
     busiest = max(blocks, key=lambda block: len(re.findall(product, block)))

@@ -36,8 +36,8 @@ def disassemble(tmp_path):
 def build(target, dtype, shape=(4096, 4096, 4096), **options):
     """The cubin and the assembler's report for a product's main kernel."""
     m, n, k = shape
-    pipeline = cm.plan(cm.Spec((m, k), dtype), cm.Spec((n, k), dtype).mT, target=target, **options)._pipeline
-    kernel = pipeline.specializations[len(pipeline.copies)].trace(pipeline.target)
+    sequence = cm.plan(cm.Spec((m, k), dtype), cm.Spec((n, k), dtype).mT, target=target, **options)._sequence
+    kernel = sequence.specializations[len(sequence.copies)].trace(sequence.target)
     return compile_source(CudaWriter(without_checks(kernel)).source(), target)
 
 

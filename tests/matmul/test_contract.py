@@ -36,7 +36,7 @@ def test_result_types_of_numpys_own_types_are_numpys():
     types = ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
     for left, right in ((left, right) for left in types for right in types if left[1] + right[1] != "11"):
         plan = cm.plan(cm.Spec((2, 2), np.dtype(left)), cm.Spec((2, 2), np.dtype(right)), target="sm_80")
-        assert plan._pipeline.problem.out.dtype.numpy == np.result_type(left, right), (left, right)
+        assert plan._sequence.problem.out.dtype.numpy == np.result_type(left, right), (left, right)
 
 
 def test_the_sum_and_the_result_can_be_chosen(device):

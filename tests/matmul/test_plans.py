@@ -31,7 +31,7 @@ def test_a_plan_takes_new_sizes_and_scalars_without_compiling(device, monkeypatc
 
 
 def test_a_new_m_compiles_nothing_once_its_class_is_cached():
-    kernels = {hopper(m, 4096, 4096)._pipeline.specializations for m in range(1, 4097, 7)}
+    kernels = {hopper(m, 4096, 4096)._sequence.specializations for m in range(1, 4097, 7)}
     assert len(kernels) <= 16
 
 
@@ -206,9 +206,9 @@ def test_a_second_process_reuses_the_winner(cold_cache):
 @pytest.mark.parametrize("stored", [b"not JSON", json.dumps({"loop": "specialized"}).encode(), b'{"new": 1}'])
 def test_an_illegal_remembered_plan_is_ignored(cold_cache, stored):
     a, device = np.ones((8, 8), "f4"), cm.device("cpu")
-    pipeline = cm.plan(a, a)._pipeline
-    cache.write(stored, *tuner._key(pipeline.problem, pipeline.sizes, device))
-    assert tuner.recall(pipeline.problem, pipeline.sizes, device) is None
+    sequence = cm.plan(a, a)._sequence
+    cache.write(stored, *tuner._key(sequence.problem, sequence.sizes, device))
+    assert tuner.recall(sequence.problem, sequence.sizes, device) is None
 
 
 def test_a_wrong_winner_is_caught(cold_cache, monkeypatch):
@@ -227,7 +227,7 @@ def test_the_check_of_a_winner_that_fills_shared_memory_fits_too(cold_cache, mon
     winner = cm.plan(a, b, strategy=strategy, device=device)
     with pytest.raises(cm.UnavailableError, match="shared memory"):
         cm.plan(a, b, out_dtype="f32", strategy=winner.strategy, device=device)
-    monkeypatch.setattr(tuner, "_candidates", lambda *_: [winner._pipeline])
+    monkeypatch.setattr(tuner, "_candidates", lambda *_: [winner._sequence])
     monkeypatch.setattr(tuner, "_seconds", lambda *_: 1.0)
     assert_product(cm.matmul(a, b, strategy="tuned", device=device), a, b)
 

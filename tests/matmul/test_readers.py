@@ -94,7 +94,7 @@ def test_each_reader_moves_the_elements_that_it_says(name):
     source = (1 + np.arange(sum(ROWS) * DEPTH) % 2000).astype(np.float16).reshape(-1, DEPTH)
     a, b = np.split(source, ROWS[:1])
     strategy = cm.Strategy(f"{name}/cmma", block=(*ROWS, DEPTH), subgroup_tile=(16, 32))
-    loop = cm.plan(a, b.T, strategy=strategy, target="sm_90a")._pipeline.design.algorithm.main_loop
+    loop = cm.plan(a, b.T, strategy=strategy, target="sm_90a")._sequence.design.algorithm.main_loop
     out = np.empty((THREADS, *source.shape), np.float16)
     one_thread_reads.launch(loop, a, b, out, grid=THREADS, workgroup=THREADS, device="sim:sm_90a")
     assert ((out != 0).sum(0) == 1).all()
@@ -114,6 +114,6 @@ def test_no_two_strategies_trace_alike():
     for name in cm.strategies():
         if name.endswith("/cmma") or name.startswith("specialized"):
             strategy = cm.Strategy(name, block=(64, 32, 32), subgroup_tile=(64 if "wgmma" in name else 16, 32))
-            pipeline = cm.plan(spec, spec.mT, strategy=strategy, target="sm_90a")._pipeline
-            bodies[name] = cm.ir.format_kernel(pipeline.specializations[0].trace(pipeline.target))
+            sequence = cm.plan(spec, spec.mT, strategy=strategy, target="sm_90a")._sequence
+            bodies[name] = cm.ir.format_kernel(sequence.specializations[0].trace(sequence.target))
     assert len(set(bodies.values())) == len(bodies)

@@ -122,7 +122,7 @@ def test_a_cpu_multiplies_codes_as_integers(name, activations, scheme, strategy,
 def test_each_instruction_set_has_its_own_instruction(tmp_path, target, scheme, instruction):
     a, b = cm.Spec((64, 512), "f32"), cm.Spec((256, 512), cm.QuantScheme(scheme))
     plan = cm.plan(a, b.mT, activations=BY_ROWS, target=target)
-    code = plan._pipeline.specializations[-1].compile(cm.target(target))
+    code = plan._sequence.specializations[-1].compile(cm.target(target))
     assert instruction in cm.codegen.assembly(code)
 
 

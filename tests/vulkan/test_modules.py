@@ -96,7 +96,7 @@ def test_sixteen_bytes_move_in_one_access_and_are_not_unpacked(dtype):
 @pytest.mark.parametrize("dtype", [cm.float16, cm.bfloat16], ids=str)
 def test_the_librarys_kernel_keeps_its_stages_as_uvec4_and_its_loads_in_flight(dtype):
     plan = cm.plan(*[cm.Spec((4096, 4096), dtype)] * 2, target=DESKTOP)
-    kernel = without_checks(plan._pipeline.specializations[0].trace(DESKTOP))
+    kernel = without_checks(plan._sequence.specializations[0].trace(DESKTOP))
     text = listing(spirv.generate(kernel, overlapping=()).binary)
     pointers = dict(re.findall(r"(%\d+) = OpAccessChain %_ptr_(\w+)", text))
     loaded = {pointers[each] for each in re.findall(r"OpCooperativeMatrixLoadKHR \S+ (%\d+)", text)}

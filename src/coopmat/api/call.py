@@ -50,7 +50,7 @@ def _is_safe(tensors: Sequence[Any]) -> bool:
 
 
 class Call:
-    """One product, ready to be planned. Nothing of the caller's is written until its pipeline runs.
+    """One product, ready to be planned. Nothing of the caller's is written until its kernels run.
 
     With `planning` it has no result; with a `target` it has no device either. `planned` is the problem of the
     plan that is being called.

@@ -20,15 +20,15 @@ from coopmat.quant.tensor import EncodedType
 __all__ = ["CompiledKernel", "export_plan"]  # old pickles look for the first here
 
 
-def export_plan(pipeline: LaunchSequence, folder: str | os.PathLike[str]) -> Path:
-    return write(folder, _describe_plan(pipeline))
+def export_plan(sequence: LaunchSequence, folder: str | os.PathLike[str]) -> Path:
+    return write(folder, _describe_plan(sequence))
 
 
-def _describe_plan(pipeline: LaunchSequence) -> Manifest:
-    manifest = Manifest(pipeline.target, f"{pipeline.strategy.name} for {pipeline.sizes}")
-    operands = _declare_operands(manifest, pipeline)
-    launches = list(pipeline.launches(operands, manifest.scratch))
-    kernels = [launch.specialization.trace(pipeline.target) for launch in launches]
+def _describe_plan(sequence: LaunchSequence) -> Manifest:
+    manifest = Manifest(sequence.target, f"{sequence.strategy.name} for {sequence.sizes}")
+    operands = _declare_operands(manifest, sequence)
+    launches = list(sequence.launches(operands, manifest.scratch))
+    kernels = [launch.specialization.trace(sequence.target) for launch in launches]
     # Entry points differ, so that they can be linked into one library.
     names = numbered([each.name for each in kernels], "{}_{}")
     for launch, kernel, name in zip(launches, kernels, names, strict=True):
@@ -45,8 +45,8 @@ def _one_matrix(stack: ViewType) -> ViewType:
     return replace(type, encoding=type.encoding.with_axes([1, 2])) if isinstance(type, EncodedType) else type
 
 
-def _declare_operands(manifest: Manifest, pipeline: LaunchSequence) -> Operands:
-    problem, adds = pipeline.problem, pipeline.problem.epilogue.adds
+def _declare_operands(manifest: Manifest, sequence: LaunchSequence) -> Operands:
+    problem, adds = sequence.problem, sequence.problem.epilogue.adds
     names = ["c"] * adds + [f"epilogue_args[{number}]" for number in range(len(problem.extras) - adds)]
     extras = list(zip(names, problem.extras, problem.epilogue.broadcasts, strict=True))
     arrays = [each for each in (problem.given_a, problem.b, problem.out, *problem.extras) if isinstance(each, ViewType)]
@@ -57,7 +57,7 @@ def _declare_operands(manifest: Manifest, pipeline: LaunchSequence) -> Operands:
             if isinstance(type, ViewType) and broadcast[axis] and type.unit_axis == type.rank - 2 + axis:
                 longest[size] = 1
     # Kernels always have a batch axis. One that was planned for a single matrix does not show it.
-    batched = pipeline.sizes.batch != 1 or any(map(_is_encoded_across_batch, arrays))
+    batched = sequence.sizes.batch != 1 or any(map(_is_encoded_across_batch, arrays))
     batch = [manifest.size(f"batch.{axis}", 1, most) for axis in range(problem.out.rank - 2) if batched]
     m, n, k = (manifest.size(name, 1, maximum) for name, maximum in longest.items())
 

@@ -42,7 +42,7 @@ class Product(NamedTuple):
             weight._tensor = weight._tensor.allocate(encoding, weight.shape, lambda size: runtime.Memory(None, 0, size))
         rows, bias = Spec((self.rows, self.shape[1]), self.dtype), Spec(self.shape[0], self.dtype)
         chosen = plan(rows, weight.mT, bias if self.has_bias else None, precision=self.precision, target=device.target)
-        for each in chosen._pipeline.specializations:
+        for each in chosen._sequence.specializations:
             device._precompile(Origin(functools.partial(each.trace, device.target), each.key.on_disk(device.target)))
 
 

@@ -27,7 +27,7 @@ from coopmat.quant.tensor import encoding_of
 from coopmat.runtime import Device
 from coopmat.targets import Target, as_target
 
-_pipelines: Recent[LaunchSequence] = Recent(1024)
+_sequences: Recent[LaunchSequence] = Recent(1024)
 # The defaults of `alpha`, `beta` and `epilogue_args`. A call that leaves them alone is recognized by identity.
 _ONE, _NOTHING = 1, ()
 
@@ -56,20 +56,20 @@ def _choose(strategy: str | Strategy, call: Call) -> LaunchSequence:
     if tunes and device is not None and device._defers(call.stream):
         return tuner.recall(problem, sizes, device) or planner.automatic(problem, sizes, target)
     if problem.epilogue.function is None:
-        return _pipelines.get((strategy, problem, sizes, device or target), design)
+        return _sequences.get((strategy, problem, sizes, device or target), design)
     # The function may hold a whole model, so only its fingerprint is kept.
     bare = replace(problem, epilogue=replace(problem.epilogue, function=None))
-    pipeline = _pipelines.get((strategy, bare, sizes, device or target), lambda: replace(design(), problem=bare))
-    return replace(pipeline, problem=problem)
+    sequence = _sequences.get((strategy, bare, sizes, device or target), lambda: replace(design(), problem=bare))
+    return replace(sequence, problem=problem)
 
 
-def _run(pipeline: LaunchSequence, call: Call, key: list[Any], items: Sequence[Any], has_out: bool) -> Any:
+def _run(sequence: LaunchSequence, call: Call, key: list[Any], items: Sequence[Any], has_out: bool) -> Any:
     operands, device = call.operands, call.device
     assert device is not None
     if operands.out.size:
         if operands.sizes.k == 0:  # only the epilogue is left, and a staged loop needs something to stage
-            pipeline = _choose("naive", call)
-        routine = pipeline.routine(operands, device)
+            sequence = _choose("naive", call)
+        routine = sequence.routine(operands, device)
         routine.run(operands.memories, call.stream)
         # Under capture "tuned" falls back to "auto", which must not be remembered as its choice.
         if key and not device._defers(call.stream) and (repeat := call.repeat(routine, items, has_out)):
@@ -132,12 +132,12 @@ def matmul(
 class Plan:
     """A product's kernels, chosen once. Call it with operands of the same types and layouts, of any size."""
 
-    def __init__(self, pipeline: LaunchSequence, call: Call, given: Arguments, requested: str | Strategy) -> None:
-        self._pipeline, self._requested = pipeline, requested
+    def __init__(self, sequence: LaunchSequence, call: Call, given: Arguments, requested: str | Strategy) -> None:
+        self._sequence, self._requested = sequence, requested
         self._settings = given._replace(
             a=None, b=None, c=None, epilogue_args=(), out=None, out_dtype=call.precision.result, device=call.device
         )
-        self._scratch_bytes = pipeline.scratch_bytes(call.operands) if all(pipeline.sizes) else 0
+        self._scratch_bytes = sequence.scratch_bytes(call.operands) if all(sequence.sizes) else 0
         self._start()
 
     def _start(self) -> None:
@@ -149,13 +149,13 @@ class Plan:
 
     def __getstate__(self) -> dict[str, Any]:
         """What was asked for and what was chosen. The kernels' parts are left out, since releases change them."""
-        pipeline = self._pipeline
+        sequence = self._sequence
         return {
-            "problem": replace(pipeline.problem, epilogue=replace(pipeline.problem.epilogue, key=None)),
-            "sizes": pipeline.sizes,
-            "target": None if self._device else pipeline.target,
-            "strategy": pipeline.strategy,
-            "reason": pipeline.reason,
+            "problem": replace(sequence.problem, epilogue=replace(sequence.problem.epilogue, key=None)),
+            "sizes": sequence.sizes,
+            "target": None if self._device else sequence.target,
+            "strategy": sequence.strategy,
+            "reason": sequence.reason,
             "requested": self._requested,
             "settings": self._settings._asdict(),
             "scratch_bytes": self._scratch_bytes,
@@ -169,14 +169,14 @@ class Plan:
         problem, target = state["problem"], state["settings"]["device"].target if self._device else state["target"]
         key = None if self._epilogue is None else fingerprint(self._epilogue)
         problem = replace(problem, epilogue=replace(problem.epilogue, key=key))
-        self._pipeline = replace(
+        self._sequence = replace(
             planner.named(state["strategy"], problem, state["sizes"], target), reason=state["reason"]
         )
 
     @property
     def strategy(self) -> Strategy:
         """With every size filled in. Passing it to `matmul` runs the same kernels."""
-        return self._pipeline.strategy
+        return self._sequence.strategy
 
     @property
     def scratch_bytes(self) -> int:
@@ -213,40 +213,40 @@ class Plan:
         if self._device is None:
             raise InvalidConfigError("this plan was made for a target, so it can only be exported; pass `device=`")
         alpha, beta = self._settings.alpha if alpha is None else alpha, self._settings.beta if beta is None else beta
-        pipeline = self._pipeline
-        planned = pipeline.problem
+        sequence = self._sequence
+        planned = sequence.problem
         given = self._settings._replace(a=a, b=b, c=c, alpha=alpha, beta=beta, epilogue_args=epilogue_args, out=out)
         call = Call(given, planned=planned)
         _check_types(planned, call)
         if call.operands.out.size and (mismatch := planned.mismatch(call.operands)):
             # An axis of size 1 hides its stride, so a layout planned on one was only a guess.
-            guessed = min(pipeline.sizes[1:]) <= 1 or len(call.operands.out.shape) != planned.out.rank
+            guessed = min(sequence.sizes[1:]) <= 1 or len(call.operands.out.shape) != planned.out.rank
             if not guessed:
                 raise OperandValueError(f"this plan cannot run here: {mismatch}; make another plan")
-            pipeline = _choose(self._requested, call)
+            sequence = _choose(self._requested, call)
         elif call.epilogue.key != planned.epilogue.key:  # something that the function reads has changed
             epilogue = replace(planned.epilogue, key=call.epilogue.key)
-            pipeline = self._pipeline = replace(pipeline, problem=replace(planned, epilogue=epilogue))
-        return _run(pipeline, call, key, items, out is not None)
+            sequence = self._sequence = replace(sequence, problem=replace(planned, epilogue=epilogue))
+        return _run(sequence, call, key, items, out is not None)
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes its code to `folder`, with a JSON file that says how to launch it. Returns that file's path."""
-        return export.export_plan(self._pipeline, folder)
+        return export.export_plan(self._sequence, folder)
 
     def __repr__(self) -> str:
-        return f"<coopmat plan {self.strategy.name} for {self._pipeline.sizes}>"
+        return f"<coopmat plan {self.strategy.name} for {self._sequence.sizes}>"
 
     def __str__(self) -> str:
-        pipeline = self._pipeline
-        problem, splits = pipeline.problem, pipeline.strategy.splits or 1
+        sequence = self._sequence
+        problem, splits = sequence.problem, sequence.strategy.splits or 1
         left = str(problem.activations.scheme) if problem.activations else _describe(problem.a)
         steps = [f"quantize a from {problem.given_a.dtype}"] if problem.activations else []
         steps += [
-            f"copy {name} to aligned rows of {scratch.type.dtype}" for name, (scratch, _) in pipeline.copies.items()
+            f"copy {name} to aligned rows of {scratch.type.dtype}" for name, (scratch, _) in sequence.copies.items()
         ]
         product = "multiply the transposes" if self.strategy.swapped else "multiply"
         steps.append(f"{product} in {splits} splits of K" if splits > 1 else product)
-        if pipeline.sums is not None:
+        if sequence.sums is not None:
             steps.append("add the splits in order")
         function, precision = self._settings.epilogue, problem.precision
         fused = ["beta * c"] if problem.epilogue.adds else []
@@ -254,14 +254,14 @@ class Plan:
             fused.append(getattr(function, "__name__", "an epilogue"))
         factors = f"{left} × {_describe(problem.b)}"
         lines = {
-            "why": pipeline.reason,
+            "why": sequence.reason,
             "types": f"{factors}, summed in {precision.sum}, stored as {precision.result}",
             "steps": "; ".join(steps),
-            **pipeline.design.algorithm.describe(),
+            **sequence.design.algorithm.describe(),
             **({"fused": ", ".join(fused)} if fused else {}),
             "scratch": f"{self._scratch_bytes:,} bytes",
         }
-        head = f"{self.strategy.name} for {pipeline.sizes} on {self._device or pipeline.target.name}"
+        head = f"{self.strategy.name} for {sequence.sizes} on {self._device or sequence.target.name}"
         return "\n".join([head, *(f"  {name:8}{text}" for name, text in lines.items())])
 
 
@@ -330,7 +330,7 @@ def plan(
         a, b, c, alpha, beta, epilogue, epilogue_args, out, out_dtype, acc_dtype, precision, device, activations
     )
     call = Call(given, planning=True, target=None if target is None else as_target(target))
-    pipeline = _choose(strategy, call)
+    sequence = _choose(strategy, call)
     if call.device is not None:
-        pipeline.load(call.device)
-    return Plan(pipeline, call, given, strategy)
+        sequence.load(call.device)
+    return Plan(sequence, call, given, strategy)

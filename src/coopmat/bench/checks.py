@@ -55,7 +55,7 @@ def _product(
     operands = cm.asarray(a, device=device), cm.asarray(right, device=device)
     plan = cm.plan(*operands, out_dtype=cm.float32 if dtype.is_float else None)
     found, x, y = (np.asarray(each, np.float64) for each in (plan(*operands).numpy(), a, b))
-    return worst_error(found, x @ y, np.sqrt((x * x) @ (y * y)), k, plan._pipeline.problem.precision), str(
+    return worst_error(found, x @ y, np.sqrt((x * x) @ (y * y)), k, plan._sequence.problem.precision), str(
         plan.strategy
     )
 

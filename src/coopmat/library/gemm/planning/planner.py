@@ -171,7 +171,7 @@ def automatic(problem: Problem, sizes: Sizes, target: Target) -> LaunchSequence:
     *better, (last, last_reason) = ladder(problem, sizes, target)
     for strategy, reason in better:
         with contextlib.suppress(UnavailableError, InvalidConfigError):
-            pipeline = LaunchSequence(problem, candidates(strategy, problem, sizes, target)[0], sizes, target, reason)
-            if may_repack or not pipeline.copies:
-                return pipeline
+            sequence = LaunchSequence(problem, candidates(strategy, problem, sizes, target)[0], sizes, target, reason)
+            if may_repack or not sequence.copies:
+                return sequence
     return replace(named(last, problem, sizes, target), reason=last_reason)

@@ -52,8 +52,8 @@ def recall(problem: Problem, sizes: Sizes, device: Device) -> LaunchSequence | N
     """The remembered winner, if there is one and it is still legal."""
     stored = cache.read(*_key(problem, sizes, device))
     with contextlib.suppress(CoopmatError, TypeError, ValueError):
-        pipeline = planner.named(Strategy(**json.loads(stored or b"")), problem, sizes, device.target)
-        return replace(pipeline, reason="it won an earlier race on this device")
+        sequence = planner.named(Strategy(**json.loads(stored or b"")), problem, sizes, device.target)
+        return replace(sequence, reason="it won an earlier race on this device")
     return None
 
 
@@ -68,12 +68,12 @@ def _candidates(problem: Problem, sizes: Sizes, device: Device) -> Iterator[Laun
             yield from (LaunchSequence(problem, design, sizes, device.target) for design in designs[: next(limits, 0)])
 
 
-def _with_progress(pipelines: list[LaunchSequence], sizes: Sizes) -> Iterable[LaunchSequence]:
+def _with_progress(sequences: list[LaunchSequence], sizes: Sizes) -> Iterable[LaunchSequence]:
     from rich.console import Console
     from rich.progress import track
 
     console = Console(file=sys.stderr)
-    return track(pipelines, f"Tuning {sizes}", console=console, transient=True, disable=not console.is_terminal)
+    return track(sequences, f"Tuning {sizes}", console=console, transient=True, disable=not console.is_terminal)
 
 
 def _twin(tensor: Tensor, device: Device, stream: int) -> Tensor:
@@ -98,10 +98,10 @@ def _rotation(operands: Operands, device: Device, stream: int) -> list[Operands]
     return sets
 
 
-def _seconds(pipeline: LaunchSequence, sets: list[Operands], device: Device) -> float:
+def _seconds(sequence: LaunchSequence, sets: list[Operands], device: Device) -> float:
     def work(stream: int) -> None:
         for operands in sets * -(-_LEAST_CALLS // len(sets)):
-            pipeline.run(operands, device, stream)
+            sequence.run(operands, device, stream)
 
     return device._time(work)
 
@@ -149,16 +149,16 @@ def _check(winner: LaunchSequence, operands: Operands, device: Device, stream: i
 def tune(problem: Problem, operands: Operands, device: Device, stream: int) -> LaunchSequence:
     """Only scratch outputs are written."""
     sizes = operands.sizes
-    pipelines = list({each.strategy: each for each in _candidates(problem, sizes, device)}.values())
+    sequences = list({each.strategy: each for each in _candidates(problem, sizes, device)}.values())
     sets, times = _rotation(operands, device, stream), {}
-    for pipeline in _with_progress(pipelines, sizes):
-        pipeline.load(device)
-        times[pipeline] = _seconds(pipeline, sets, device)
+    for sequence in _with_progress(sequences, sizes):
+        sequence.load(device)
+        times[sequence] = _seconds(sequence, sets, device)
     finalists = sorted(times, key=times.__getitem__)[:4]
-    for pipeline in finalists * _ROUNDS:
-        times[pipeline] = min(times[pipeline], _seconds(pipeline, sets, device))
+    for sequence in finalists * _ROUNDS:
+        times[sequence] = min(times[sequence], _seconds(sequence, sets, device))
     winner = min(finalists, key=times.__getitem__)
     del sets
     _check(winner, operands, device, stream)
     cache.write(json.dumps(dataclasses.asdict(winner.strategy)).encode(), *_key(problem, sizes, device))
-    return replace(winner, reason=f"it was the fastest of {len(pipelines)} that were timed")
+    return replace(winner, reason=f"it was the fastest of {len(sequences)} that were timed")
