@@ -86,7 +86,8 @@ def test_old_names_are_the_same_objects():
 def test_other_old_objects_equal_new_ones():
     assert old("strategy") == cm.Strategy("multistage/async_strided/mma", block=(64, 64, 32), stages=3)
     for target in old("targets"):
-        assert target == cm.target(target.name).replace(_factor_lanes=0)  # which only refines an estimate
+        fresh = cm.target(target.name)  # whose private fields, which only refine estimates, may be newer
+        assert all(getattr(target, name) == getattr(fresh, name) for name in vars(target) if name[0] != "_")
     assert old("fragment type") == cm.target("sm_80").find_mma("f16").acc
     assert (old("spec").shape, old("spec").dtype) == ((4, 3), cm.bfloat16)
     np.testing.assert_array_equal(old("array").numpy(), A[:3])
