@@ -86,6 +86,7 @@ READERS = {
     "nested": lambda layer: lambda y: (lambda: y * layer.scale)(),
     "comprehension": lambda layer: (lambda layers: lambda y: y * sum(each.scale for each in layers))([layer]),
     "shape": lambda layer: lambda y: y * layer.scale * (layer.weights.shape[0] // 1024),
+    "length": lambda layer: lambda y: y * layer.scale * len(layer.weights) * len(layer.config),
     "alias": by_alias,
     "loop": by_loop,
     "no source": without_source,
@@ -145,6 +146,19 @@ def test_a_module_compiles_once_and_is_not_kept_alive(call, traces):
     del layer
     gc.collect()
     assert [each() for each in alive] == [None, None]
+
+
+class Seeded:
+    def __init__(self):
+        self.scale, self.noise = 2, np.random.rand()
+
+
+def test_a_constructor_counts_only_where_it_may_be_called():
+    held = [Seeded()]
+    readers = lambda: held[:][0].scale, lambda: type(held[:][0])().noise, lambda: Seeded().noise
+    keys = list(map(fingerprint, readers))
+    Seeded()
+    assert list(map(operator.eq, keys, map(fingerprint, readers))) == [True, False, False]
 
 
 def test_a_key_holds_no_copy_of_an_array():

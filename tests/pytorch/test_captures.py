@@ -69,6 +69,14 @@ def test_a_module_is_keyed_on_what_is_read_and_not_kept_alive():
     assert alive() is None
 
 
+def test_a_module_that_is_read_whole_has_only_its_named_weights_read():
+    layers = [torch.nn.Linear(64, 64)]
+    readers = lambda: layers[:][0].in_features, lambda: layers[:][0].weight.sum(), lambda: [*layers[0].parameters()]
+    keys = list(map(fingerprint, readers))
+    layers[0].weight.data.add_(1)
+    assert [fingerprint(each) == key for each, key in zip(readers, keys, strict=True)] == [True, False, False]
+
+
 def test_a_transformers_config_can_be_read():
     def eps_of(configs):
         return max(configs, key=id).rms_norm_eps

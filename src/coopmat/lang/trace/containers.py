@@ -14,7 +14,16 @@ import functools
 import operator
 from collections import deque
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -167,23 +176,31 @@ def _summary(item: Any, only: Only) -> tuple[object, ...]:
 
 
 def reachable(
-    roots: Iterable[object], only: Mapping[int, Only] | None = None, unread: Container[int] = ()
+    roots: Iterable[object], known: Mapping[int, Contents] = MappingProxyType({}), unread: Container[int] = ()
 ) -> dict[int, Contents]:
-    """The contents of every mutable object that these lead to, by its id. It does not look into the `unread`."""
+    """The contents of every mutable object that these lead to, by its id. It does not look into the `unread`.
+
+    `known` has earlier contents of some. What those refer to must be among the roots, if it matters.
+    """
     found: dict[int, Contents] = {}
     seen: set[int] = set()
     kinds: dict[type, Kind] = {}
-    pending, only = list(roots), only or {}
+    pending = list(roots)
     while pending:
         item = pending.pop()
         kind = kinds.get(type(item)) or kinds.setdefault(type(item), kind_of(type(item)))
         if kind == "atom" or (number := id(item)) in seen or number in unread:
             continue
         seen.add(number)
-        if kind != "immutable" and (contents := contents_of(item, only.get(number))) is not None:
+        before = known.get(number)
+        if before is not None and before.is_current():
+            found[number] = before
+            continue
+        only = before.only if before else None
+        if kind != "immutable" and (contents := contents_of(item, only)) is not None:
             found[number] = contents
             pending += contents.values
-        if number not in only or only[number] is None:
+        if only is None:
             pending += members(item, kind)
     return found
 

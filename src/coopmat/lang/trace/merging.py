@@ -12,7 +12,7 @@ from coopmat.errors import CompileError
 from coopmat.ir import Type, Variable, ops
 from coopmat.ir.facts import Facts
 from coopmat.lang.context import builder, current, locate
-from coopmat.lang.trace.containers import cannot_change
+from coopmat.lang.trace.containers import Contents, cannot_change
 from coopmat.lang.trace.jumps import Exit
 from coopmat.lang.trace.slots import Slot, Slotted
 from coopmat.lang.trace.state import (
@@ -95,6 +95,8 @@ def join(exits: Sequence[Exit], outer: Container[int] = ()) -> State:
 def _merge(place: Place, items: list[Any], exits: Sequence[Exit], state: State) -> object:
     """One item that stands for each path's. It adds to `state` the mutable objects that it meets."""
     first = items[0]
+    if type(first) is Contents and all(item is current().outer.before.get(id(first.container)) for item in items):
+        return first  # it has not changed since tracing began, and may be a large table
     if id(first) in exits[0].state and all(item is first for item in items):
         if id(first) not in state:
             state[id(first)] = None  # in case it contains itself
@@ -224,7 +226,12 @@ class Carried:
         for place, item in self._entry.items():
             self._write((place,), item, item, self._entry)
 
+    def _has_variables(self, place: Place) -> bool:
+        return any(path[0] == place for path in (*self._variables, *self._replaced, *self._slots))
+
     def _write(self, path: Path, entry: object, item: object, state: State) -> None:
+        if item is entry and isinstance(entry, Contents) and not self._has_variables(path[0]):
+            return
         variable = self._variables.get(path)
         if path in self._slots or isinstance(entry, Slotted) or isinstance(item, Slotted):
             self._write_slot(path, entry, item)

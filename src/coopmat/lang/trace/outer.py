@@ -28,34 +28,35 @@ _LARGE = 1 << 14
 
 class Outer:
     def __init__(self, reads: Reads) -> None:
-        self.only: dict[int, Only] = {number: read.only for number, read in reads.found.items()}
+        self._only: dict[int, Only] = {number: read.only for number, read in reads.found.items()}
         items = {number: read.item for number, read in reads.found.items()}
         # A hook such as `__getattr__` may find its answer anywhere in its object. PyTorch's finds tensors and layers.
         for item in reads.consulted:
             if not is_array(item) and not any(base.__module__.startswith("torch.") for base in type(item).__mro__):
                 deep = reachable([item], unread={id(type(item))})
                 items |= {number: each.container for number, each in deep.items()}
-                self.only |= dict.fromkeys(deep)
+                self._only |= dict.fromkeys(deep)
         # A function, or a subclass of list, has attributes beside whatever else it holds.
         for number, item in list(items.items()):
             if type(item) is FunctionType or (isinstance(item, list | dict | deque) and hasattr(item, "__dict__")):
                 items[id(vars(item))] = vars(item)
-                self.only.setdefault(id(vars(item)), self.only[number])
+                self._only.setdefault(id(vars(item)), self._only[number])
             elif is_frozen(item) and not is_ours(type(item).__module__) and hasattr(item, "__dict__"):
                 # `object.__setattr__` changes even a frozen one.
                 items[id(vars(item))] = vars(item)
-                self.only[id(vars(item))] = [each.name for each in dataclasses.fields(item)]
-        found = (contents_of(item, self.only[number]) for number, item in items.items() if self._matters(item))
-        self._before = {id(each.container): each for each in found if each is not None}
-        self._large = [each for each in self._before.values() if _is_large(each)]
-        self.roots = [each.container for each in self._before.values() if not _is_large(each)]
-        near = [*reads.tape.values, *(value for each in self._before.values() for value in each.values)]
+                self._only[id(vars(item))] = [each.name for each in dataclasses.fields(item)]
+        found = (contents_of(item, self._only[number]) for number, item in items.items() if self._matters(item))
+        # Their contents when tracing began, by id.
+        self.before = {id(each.container): each for each in found if each is not None}
+        self._large = [each for each in self.before.values() if _is_large(each)]
+        self.roots = [each.container for each in self.before.values() if not _is_large(each)]
+        near = [*reads.tape.values, *(value for each in self.before.values() for value in each.values)]
         near += (each for item in self.roots for each in members(item, kind_of(type(item))) if self._is_whole(item))
         # Holding them keeps their ids from being reused.
         self.unread = {id(each): each for each in near}
         for item in self.roots:
             self.unread.pop(id(item), None)
-        self._readers = {number: read.readers for number, read in reads.found.items() if number in self._before}
+        self._readers = {number: read.readers for number, read in reads.found.items() if number in self.before}
         # What functions added to their memos under run-time control, and were made to forget.
         self.memos: list[tuple[Contents, Location]] = []
         self._is_called = False
@@ -64,12 +65,12 @@ class Outer:
 
     def is_unwatched(self, item: object) -> bool:
         """Whether it existed before, and yet a change to it would go unnoticed. One to our arrays always would."""
-        if id(item) in self._before:
+        if id(item) in self.before:
             return is_ours(type(item).__module__)
         return id(item) in self.unread
 
     def _is_whole(self, item: object) -> bool:
-        return self.only[id(item)] is None
+        return self._only[id(item)] is None
 
     def _matters(self, item: Any) -> bool:
         if type(item) is dict and "__spec__" in item and is_stable(item.get("__name__")):
@@ -97,7 +98,7 @@ class Outer:
 
     def rewind(self) -> None:
         """Puts back all that can be, for another tracing."""
-        for contents in self._before.values():
+        for contents in self.before.values():
             if kind_of(type(contents.container)) in ("sequence", "mapping", "record"):
                 contents.restore()
 
@@ -105,7 +106,7 @@ class Outer:
         """A kernel's function is called again for each group of threads that has a part of its own in it."""
         if self._is_called:
             self.rewind()
-            for contents in self._before.values():
+            for contents in self.before.values():
                 if not contents.is_current():
                     kind = type(contents.container).__name__
                     raise CompileError(f"this kernel is traced twice, so it cannot change a {kind} from outside it")
@@ -126,7 +127,7 @@ class Outer:
 
     def release(self) -> None:
         """A run-time value means nothing outside its kernel, so whatever was left holding one is put back."""
-        for before in self._before.values():
+        for before in self.before.values():
             if before.values and not before.is_current():
                 now = contents_of(before.container, before.only)
                 if now is not None and _holds_run_time(now.values):

@@ -134,7 +134,7 @@ class Watch:
         self.outer = self._reachable([*frame.f_locals.values(), *self._outer.roots])
 
     def _reachable(self, roots: Iterable[object]) -> dict[int, Contents]:
-        return reachable(roots, self._outer.only, self._outer.unread)
+        return reachable(roots, self._outer.before, self._outer.unread)
 
     def capture(self, frame: FrameType, extra: Mapping[str, object] | None = None) -> State:
         check_sealed()

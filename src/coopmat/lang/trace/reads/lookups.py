@@ -67,6 +67,10 @@ def _static(item: Any, name: str) -> Any:
     return inspect.getattr_static(item, name, MISSING)
 
 
+def _lists_layers(kind: type) -> bool:
+    return kind.__module__ == "torch.nn.modules.container" and kind.__name__ in ("ModuleList", "Sequential")
+
+
 class Lookups(Observer):
     def __init__(self, values: list[Any], importing: bool, is_thorough: bool) -> None:
         super().__init__(values)
@@ -175,8 +179,7 @@ class Lookups(Observer):
         if owner.slot is None:
             return []
         kind = self._type(owner)
-        lists_layers = kind.__module__ == "torch.nn.modules.container" and kind.__name__ in ("ModuleList", "Sequential")
-        if not lists_layers and (kind not in (list, tuple) or all(map(is_leaf, owner.value))):
+        if not _lists_layers(kind) and (kind not in (list, tuple) or all(map(is_leaf, owner.value))):
             return self._opaque(owner)
         self._note(owner.value)
         return inexact(self._items(self._read(owner, "members", tuple)))
@@ -226,6 +229,10 @@ class Lookups(Observer):
         if type(function) is not BuiltinFunctionType:
             return None
         name = function.__qualname__ if callee.slot is None else self._guard(callee, "name", attrgetter("__qualname__"))
+        if function is len and len(arguments) == 1:
+            for owner in arguments[0]:
+                self._length(owner)
+            return []
         if function is isinstance and len(arguments) == 2:
             self.compare(arguments[0])
             self.use(arguments[1])
@@ -241,6 +248,17 @@ class Lookups(Observer):
         self.compare(found)
         defaults = arguments[1 if name == "dict.get" else 2 :]
         return [] if function is hasattr else inexact([*found, *(each for default in defaults for each in default)])
+
+    def _length(self, owner: Known) -> None:
+        if owner.slot is None:
+            return
+        kind = self._type(owner)
+        if kind in CONTAINERS or _lists_layers(kind) or (is_array(owner.value) and is_stable_type(kind)):
+            self.use([self._attempt(owner, "size", len, TypeError) or owner])
+            if kind in CONTAINERS:
+                self._note(owner.value)
+        else:
+            self.use([owner])
 
     def _call_cached(self, callee: Known, arguments: list[Candidates]) -> Candidates | None:
         """Its author has promised that it is pure, so it can be asked for its result."""

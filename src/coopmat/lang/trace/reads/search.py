@@ -22,6 +22,7 @@ from coopmat.lang.trace.objects import (
     is_ours,
     is_stable,
     is_stable_type,
+    is_tensor,
     is_value,
 )
 from coopmat.lang.trace.reads import tape as tapes
@@ -31,6 +32,12 @@ from coopmat.lang.values import Traced
 
 # Code that has one of these names may look up names that it does not spell.
 _REFLECTIVE = {"__dict__", "attrgetter", "dir", "eval", "getattr", "getmembers", "methodcaller", "vars"}
+# Code that has one of these may make an instance of a class that it does not name.
+_CONSTRUCTING = {"__class__", "__init__", "_replace", "copy", "deepcopy", "replace", "type"}
+_CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__init_subclass__", "__setstate__"}
+# Code that has one of these may reach a module's tensors without naming them.
+_LISTING = {"_buffers", "_parameters", "buffers", "named_buffers", "named_parameters", "parameters", "state_dict"}
+_SMALL_TENSOR = 1 << 10
 # What a `deque` and a `defaultdict` hold beside their members.
 _EXTRA = ((deque, "maxlen"), (defaultdict, "default_factory"))
 
@@ -69,6 +76,10 @@ class Reads(Lookups):
         super().__init__([function, *(arguments or ()), *keywords.values()], importing, is_thorough)
         # The classes and modules that are read whole.
         self._namespaces: list[Known] = []
+        # By id, the classes that code gets hold of, and their bases.
+        self._called: set[int] = set()
+        # The large tensors of PyTorch's modules, with their names.
+        self._weights: list[tuple[str, Known]] = []
         callee, *given = ([self._meet(slot)] for slot in range(len(self.tape.values)))
         count = len(given) - len(keywords)
         named = dict(zip(keywords, given[count:], strict=True))
@@ -81,18 +92,30 @@ class Reads(Lookups):
             while self._pending:
                 self._read_whole(self._pending.pop())
             self.use(each for each in self._indexed if each.slot in self._written_to)
+            is_listed = not (_REFLECTIVE | _LISTING).isdisjoint(self.names)
+            self.use(known for name, known in self._weights if is_listed or name in self.names)
             for space in list(self._namespaces):
                 done = searched.setdefault(space.slot, set())
-                for name in _relevant(space.value, self.names):
+                for name in _relevant(space.value, self.names, self._may_construct(space)):
                     if name not in done:
                         done.add(name)
                         self._note(space.value if isinstance(space.value, type) else vars(space.value), name)
-                        self.use([self._read(space, ("own", name), functools.partial(_own_member, name))])
+                        member = self._read(space, ("own", name), functools.partial(_own_member, name))
+                        # A class method is handed its class.
+                        self.use([member, space] if isinstance(member.value, classmethod) else [member])
             if not self._pending:
                 break
         names = dict(self.names)
         for space in self._namespaces:
-            self._guard(space, "names", lambda each: tuple(_relevant(each, names)))
+            self._guard(space, "names", functools.partial(_relevant, names=names, builds=self._may_construct(space)))
+        # No code names these, and reading a whole model at every call would take seconds.
+        for _, known in self._weights:
+            if known.slot is not None and known.slot not in self._whole:
+                self.tape.keep(known.slot, _version)
+
+    def _may_construct(self, space: Known) -> bool:
+        """A class that is met only through its instances is not called, so what its constructor reads is left out."""
+        return id(space.value) in self._called or not _CONSTRUCTING.isdisjoint(self.names)
 
     def _read_whole(self, known: Known) -> None:
         item = known.value
@@ -102,6 +125,7 @@ class Reads(Lookups):
             return
         kind = self._type(known)
         if isinstance(item, ModuleType | type | Globals):
+            self._called.update(map(id, item.__mro__ if isinstance(item, type) else ()))
             self._read_namespace(known)
         elif kind is FunctionType:
             self._read_function(known)
@@ -130,10 +154,11 @@ class Reads(Lookups):
         if not self._is_thorough and is_installed(_file_of(item)):
             return
         is_fixed = is_stable_type(item) if isinstance(item, type) else is_stable(vars(item).get("__name__"))
-        if not is_fixed:
+        if not is_fixed and all(known.slot != each.slot for each in self._namespaces):
             self._namespaces.append(known)
             if isinstance(item, type):
-                self.use([self._field(known, "__bases__"), self._read(known, "class", type)])
+                for each in (*self._items(self._field(known, "__bases__")), self._read(known, "class", type)):
+                    self._read_namespace(each)
 
     def _read_function(self, known: Known) -> None:
         function = known.value
@@ -153,7 +178,7 @@ class Reads(Lookups):
         if not isinstance(item, CONTAINERS):  # which `use` has put down to its reader
             self._note(item)
         if not is_stable_type(kind):
-            self.use([self._read(known, "class", type)])
+            self._read_namespace(self._read(known, "class", type))
         if isinstance(item, CONTAINERS):
             members = self._read(known, "members", _members)
             self.use([members] if tapes.is_flat(members.value) else self._items(members))
@@ -168,7 +193,26 @@ class Reads(Lookups):
             if is_array(item) and is_ours(kind.__module__):
                 return
         attributes = self._read(known, "attributes", _own_attributes)
-        self.use(self._read(attributes, name, itemgetter(name)) for name in self._guard(attributes, "keys", tuple))
+        for name, held in self._entries(attributes):
+            if name in ("_parameters", "_buffers") and isinstance(held.value, dict):
+                for key, tensor in self._entries(held):
+                    if str(key).isidentifier() and self._guard(tensor, "large", _is_large_tensor):
+                        self._weights.append((key, tensor))
+                    else:
+                        self.use([tensor])
+            else:
+                self.use([held])
+
+    def _entries(self, table: Known) -> list[tuple[Any, Known]]:
+        return [(key, self._read(table, ("at", key), itemgetter(key))) for key in self._guard(table, "keys", tuple)]
+
+
+def _is_large_tensor(item: Any) -> bool:
+    return is_tensor(item) and bool(item.numel() > _SMALL_TENSOR)
+
+
+def _version(tensor: Any) -> Hashable:
+    return tapes.identity(tensor), tuple(tensor.shape), None if tensor.is_inference() else tensor._version
 
 
 def _file_of(space: Any) -> object:
@@ -217,24 +261,19 @@ def _has_state(item: object) -> bool:
     return not is_native(kind) and kind is not object and not is_ours(kind.__module__)
 
 
-def _relevant(space: Any, names: Mapping[str, None]) -> list[str]:
+def _relevant(space: Any, names: Mapping[str, None], builds: bool) -> tuple[str, ...]:
     """The names in a class or a module that the code could reach, directly or through Python's own look-ups."""
-    own = vars(space)
-    is_class = isinstance(space, type)
-    # A base that is not analysed may call any method, as `nn.Module` does `forward`.
-    is_open = not _REFLECTIVE.isdisjoint(names) or (
-        is_class and any(is_stable_type(base) and not _only_marks(base) for base in space.__mro__)
-    )
+    own, is_class = vars(space), isinstance(space, type)
+    is_open = not _REFLECTIVE.isdisjoint(names)
+    # A base that is not analysed may call any method that it declares, as `nn.Module` does `forward`.
+    bases = [base for base in space.__mro__ if is_stable_type(base)] if is_class else []
 
     def is_relevant(name: str) -> bool:
         if _is_dunder(name):
-            return is_class and isinstance(own[name], FunctionType | classmethod | staticmethod)
+            is_method = is_class and isinstance(own[name], FunctionType | classmethod | staticmethod)
+            return is_method and (builds or name not in _CONSTRUCTORS)
         if name.startswith("_abc") or (isinstance(space, enum.EnumType) and name[0] == name[-1] == "_"):
-            return False
-        return is_open or name in names or isinstance(own[name], enum.Enum)
+            return name == "_missing_"
+        return is_open or name in names or isinstance(own[name], enum.Enum) or any(name in vars(each) for each in bases)
 
-    return list(filter(is_relevant, list(own)))
-
-
-def _only_marks(base: type) -> bool:
-    return base.__module__ in ("abc", "builtins", "typing")
+    return tuple(filter(is_relevant, list(own)))
