@@ -43,6 +43,19 @@ def test_a_write_that_no_version_counts_is_seen(change, where):
         change(parameter)
 
 
+def test_a_graph_is_captured_with_the_value_that_was_last_read(cuda):
+    def multiply():
+        cm.matmul(x, x, out=out, epilogue=lambda y: y * scale.item(), strategy="naive")
+
+    x, out, scale = torch.ones(2, 2, device=cuda), torch.zeros(2, 2, device=cuda), torch.tensor(3.0, device=cuda)
+    multiply()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        multiply()
+    out.zero_()
+    graph.replay()
+    assert (out == 6).all()
+
+
 def test_an_inference_tensor_may_change():
     with torch.inference_mode():
         scale = torch.tensor([3.0], dtype=torch.bfloat16)

@@ -86,7 +86,7 @@ class Call:
         if self.precision.sum.is_integer and planned is None:
             scalars = iter(self._scalar_types)
             types = [tensors[name].dtype if name in tensors else next(scalars) for name in list(inputs)[2:]]
-            numbers = [alpha, beta, *filter(is_number, [inputs.get("c")])]
+            numbers: list[Any] = [alpha, beta, *filter(is_number, [inputs.get("c")])]
             is_typed = arguments.out is not None or arguments.out_dtype is not None
             integers.check(self.precision, self.epilogue, types, numbers, self.target, is_typed=is_typed)
 

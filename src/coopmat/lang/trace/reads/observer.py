@@ -74,7 +74,7 @@ def is_fixed(item: Any) -> bool:
     return is_stable_type(item) if isinstance(item, type) else type(item) is FunctionType and is_library(item)
 
 
-def _signature(function: Any) -> Hashable:
+def _signature(function: Any) -> tuple[object, ...]:
     """All of a function that decides how it is followed. Equal code objects may come from different files."""
     code = function.__code__
     return type(function), code, code.co_filename, len(function.__defaults__ or ())
