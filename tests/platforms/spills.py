@@ -111,7 +111,7 @@ def cases():
         (product, (dtype, rows, 4096, 4096, "NT", "q4_0"), {}) for dtype in ("bf16", "f32") for rows in (1, 2048)
     )
     yield from ((product, ("f16", rows, 3001, 1056, "NT", "q4_0"), {}) for rows in (1, 777))
-    for width in (64, 128) if hasattr(cm, "attention") else ():
+    for width in (64, 128):
         yield attention, ("f16", 2048, 2048, width), {"causal": True}
         yield attention, ("bf16", 1000, 1001, width), {}
         yield attention, ("f16", 1, 4096, width), {}

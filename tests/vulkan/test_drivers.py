@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from products import assert_product, random
 from support import require_program
 
 import coopmat as cm
@@ -33,9 +34,9 @@ MOLTENVK = DESKTOP | {
 }  # fmt: skip
 
 
-def matrices(*types):
+def matrices(*types, rows=16):
     return [
-        vk.CooperativeMatrixProperties(MSize=16, NSize=16, KSize=16, AType=a, BType=b, CType=c, ResultType=c, scope=3)
+        vk.CooperativeMatrixProperties(MSize=rows, NSize=16, KSize=16, AType=a, BType=b, CType=c, ResultType=c, scope=3)
         for a, b, c in types
     ]
 
@@ -71,6 +72,37 @@ def test_amds_own_driver_is_believed_only_about_gpus_with_a_matrix_unit():
 def test_subgroups_registers_and_processors(properties, expected):
     target = adapter.describe("vulkan:0", properties, FEATURES, [])
     assert (target.subgroup_size, target.registers, target.processors) == expected
+
+
+@pytest.fixture(params=["arc", "gfx1100"])
+def short_of_registers(request):
+    """Simulators of GPUs for which the planner shrinks its blocks."""
+    features = FEATURES | {"storageBuffer16BitAccess"}
+    arc = adapter.describe("arc", ARC, features, matrices((F16, F16, F32), rows=8))
+    return cm.simulator(arc.replace(processors=1) if request.param == "arc" else request.param)
+
+
+@pytest.mark.slow
+def test_plans_for_few_registers_are_right(short_of_registers):
+    device, weights = short_of_registers, cm.quantize(random((150, 192), "f32"), "q4_0", device="cpu")
+    for rows in (2, 8, 70):
+        x, dense = random((rows, 192), "f16"), random((191, 149), "f16")
+        for b in (weights, cm.prepare(weights, device=device)):
+            result = cm.matmul(x, b.mT, out_dtype="f32", device=device)
+            assert_product(result, x, weights.numpy().T, factor_epsilon=cm.float16.epsilon)
+        assert_product(cm.matmul(x[:, 1:], dense, device=device), x[:, 1:], dense)
+    for queries, width in [(1, 128), (70, 128), (70, 64)]:
+        q, k, v = (random((1, 1, count, width), "f16", seed) for seed, count in enumerate((queries, 75, 75)))
+        scores = np.exp(q.astype("f8") @ k.astype("f8").swapaxes(2, 3) / np.sqrt(width))
+        expected = scores / scores.sum(3, keepdims=True) @ v.astype("f8")
+        np.testing.assert_allclose(cm.attention(q, k, v, device=device), expected, atol=4 * cm.float16.epsilon)
+
+
+def test_auto_passes_over_a_block_that_would_spill_and_a_named_one_is_kept():
+    arc, a = adapter.describe("arc", ARC, FEATURES, matrices((F16, F16, F32), rows=8)), cm.Spec((4096, 4096), "f16")
+    assert np.prod(cm.plan(a, a.mT, target=arc).strategy.subgroup_tile) <= 512
+    named = cm.Strategy("prefetching/strided/cmma", subgroup_tile=(32, 32))
+    assert cm.plan(a, a.mT, target=arc, strategy=named).strategy.subgroup_tile == (32, 32)
 
 
 def test_moltenvk_converts_f16_natively_though_it_has_no_f64():

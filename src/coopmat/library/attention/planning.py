@@ -46,6 +46,9 @@ def _largest_block(problem: Problem, target: Target) -> tuple[int, int]:
     kinds = {each.kind for each in target.hardware_mma if each.a_dtype is problem.dtype}
     if target.serial:
         return 192, 256
+    if (budget := target._budget) and budget.hoists_loads:  # a whole block of keys and values is then in registers
+        room = target.registers * (budget.factor_lanes or target.subgroup_size) // (4 * width)
+        return 64 if width <= 128 else 32, 64 if room >= 64 else 32 if room >= 32 else 16
     if "wgmma" in kinds:
         if not problem.is_plain or width > 128:
             return 128, 64
@@ -92,6 +95,15 @@ def splits_for(problem: Problem, design: Design, target: Target) -> int:
     return max(min(wanted // _shares(problem, design), most), 1)
 
 
+def _threads(design: Design, target: Target) -> int | None:
+    """Where registers are short, enough that each holds few of the sums and of the values. Otherwise any will do."""
+    if target._budget is None:
+        return None
+    each = 1 << ((target.registers - target._budget.spare) // 5).bit_length() - 1
+    wanted = max(design.rows * design.value_width // each, 2 * design.value_width, target.subgroup_size)
+    return min(1 << (wanted - 1).bit_length(), target._budget.file // target.registers, target.max_workgroup_size)
+
+
 def steps(
     problem: Problem, design: Design, target: Target, arrays: Arrays, outputs: tuple[Tensor, Any], allocate: Allocate
 ) -> list[Step]:
@@ -103,9 +115,10 @@ def steps(
     grid = {"resident": "resident", "full": (count, 1, 1), None: grid}[KNOBS.get("grid")]
     # The hardware's estimates are as good as an f32 for what the kernel itself does, but not for every function.
     fast_math = design.score.function is None
+    threads = KNOBS.get("threads") or _threads(design, target)
     if splits == 1:
         arguments = design, arrays, out.with_axis(0), logits and logits.with_axis(0)
-        return [Step(attend, arguments, grid, KNOBS.get("threads"), fast_math=fast_math)]
+        return [Step(attend, arguments, grid, threads, fast_math=fast_math)]
     parts, part_logits = (allocate((splits, *out.shape[:3], last), float32) for last in (design.value_width, 1))
     block = max(1 << (splits - 1).bit_length(), 4), design.value_width
     return [
@@ -113,7 +126,7 @@ def steps(
             attend,
             (replace(design, is_split=True), arrays, parts, part_logits),
             grid,
-            KNOBS.get("threads"),
+            threads,
             fast_math=fast_math,
         ),
         Step(join_splits, (block, parts, part_logits, out, logits), (math.prod(out.shape[:3]), 1, 1)),

@@ -177,6 +177,9 @@ def sums_that_fit(unit: Unit, target: Target, threads: int) -> int:
     """How many 32-bit sums each thread can hold."""
     if target.software:  # whose driver takes minutes to compile a long kernel
         return 32
+    if budget := target._budget:  # factors and lines on their way take twice as many
+        most = (min(target.registers, budget.file // threads) - budget.spare) // 3
+        return min(most, 16 if threads < 256 else 64) if isinstance(unit, OuterProducts) else most
     if isinstance(unit, OuterProducts):
         return 16 if threads < 256 else 64
     registers = min(target.registers, REGISTER_FILE // threads) if target.has(Feature.LDMATRIX) else target.registers
