@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 from coopmat.api.filling import check_writable
 from coopmat.dtypes import DType, Number, as_dtype, float32
-from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueError
+from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.launch.frameworks import as_array, framework_of
 from coopmat.launch.numbers import as_number, is_number
 from coopmat.launch.spec import Spec, as_array_dtype
 from coopmat.library.gemm import precision as precisions
-from coopmat.library.gemm.activations import Activations
 from coopmat.library.gemm.precision import Precision
 from coopmat.library.gemm.problem import result_shape
-from coopmat.quant.scheme import QuantScheme, as_scheme, format_of
+from coopmat.quant.scheme import QuantScheme
 from coopmat.quant.tensor import Encoded, Matrix, is_quantized
 from coopmat.runtime import Device, Tensor
 from coopmat.tiles.dot.types import operand_types
@@ -65,14 +64,6 @@ class Arguments(NamedTuple):
             addend = float32
         a, b = operand_types(*(None if is_quantized(tensors[name]) else tensors[name].dtype for name in "ab"))
         return precisions.resolve(a, b, result, total, self.precision, addend, self.epilogue is not None)
-
-    def resolve_activations(self, a: Matrix) -> Activations | None:
-        if self.activations is None:
-            return None
-        scheme = as_scheme(self.activations)
-        if (format := format_of(scheme)).block or format.having("index"):
-            raise InvalidConfigError(f'activations are rounded plainly, which cannot make {scheme}; try "q8_0"')
-        return Activations.of(scheme, a)
 
     def factors(self, precision: Precision, c: Any) -> tuple[Number, Number]:
         """`alpha` and `beta`, as numbers of the kind in which they are applied."""

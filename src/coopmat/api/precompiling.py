@@ -34,6 +34,7 @@ class Product(NamedTuple):
     order: Sequence[int]
     has_bias: bool
     precision: str
+    activations: str | None = None
 
     def compile(self) -> None:
         weight, device = Spec(self.shape, self.scheme or self.dtype), runtime.device(self.device)
@@ -41,7 +42,14 @@ class Product(NamedTuple):
             encoding = replace(weight._tensor.encoding, order=tuple(self.order), settled=True)
             weight._tensor = weight._tensor.allocate(encoding, weight.shape, lambda size: runtime.Memory(None, 0, size))
         rows, bias = Spec((self.rows, self.shape[1]), self.dtype), Spec(self.shape[0], self.dtype)
-        chosen = plan(rows, weight.mT, bias if self.has_bias else None, precision=self.precision, target=device.target)
+        chosen = plan(
+            rows,
+            weight.mT,
+            bias if self.has_bias else None,
+            precision=self.precision,
+            activations=self.activations,
+            target=device.target,
+        )
         for each in chosen._sequence.specializations:
             device._precompile(Origin(functools.partial(each.trace, device.target), each.key.on_disk(device.target)))
 

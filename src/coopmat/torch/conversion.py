@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from coopmat.api.quantizing import check_method
 from coopmat.errors import CoopmatError, InvalidConfigError, OperandTypeError
+from coopmat.library.gemm.activations import checked
 from coopmat.quant.scheme import QuantScheme, as_scheme
 from coopmat.torch import experts, gptq, states
 from coopmat.torch.embedding import Embedding
@@ -65,6 +66,7 @@ def convert(
     *,
     keep_dense: Iterable[str] = (),
     embeddings: QuantScheme | str | None = None,
+    activations: QuantScheme | str | None = None,
     method: str | None = None,
     calibration: Iterable[Tensor | Mapping[str, Any]] | None = None,
 ) -> Model:
@@ -72,6 +74,7 @@ def convert(
 
     `scheme` quantizes the weights of linear layers and experts, and `embeddings` those of embeddings and the heads tied
     to them, except in the layers that `keep_dense` names ("lm_head", "*.gate"). `method` is as for `coopmat.quantize`.
+    `activations` is the scheme to which each layer with quantized weights rounds its input, for the int8 or fp8 units.
     `calibration` gives inputs of the model, for which GPTQ then keeps each layer's outputs as near as it can.
     """
     if not isinstance(model, nn.Module):
@@ -79,6 +82,9 @@ def convert(
     if calibration is not None and scheme is None:
         raise InvalidConfigError("calibration is for quantizing; give a scheme too")
     weights = survey(model, keep_dense)
+    inputs = None if activations is None else _of_inputs(activations)
+    if inputs and scheme is None and all(states.quantized_within(each.tensor) is None for each in weights):
+        raise InvalidConfigError("activations are quantized for layers whose weights are; give a scheme too")
     recipe = Recipe.of(scheme, embeddings, method or (None if calibration is None else "search"))
     chosen = [each for each in weights if recipe.scheme_for(each) is not None]
     with contextlib.ExitStack() as undoing:
@@ -102,7 +108,17 @@ def convert(
         undoing.pop_all()
     if scheme is not None or embeddings is not None:
         finish(model, weights, recipe)
+    for weight in survey(model, keep_dense) if inputs else ():
+        if weight.obstacle != "named in keep_dense" and (own := states.quantized_within(weight.tensor)) is not None:
+            own._layout = own._layout._replace(activations=inputs)
     return model
+
+
+def _of_inputs(activations: QuantScheme | str) -> str:
+    scheme = checked(activations)
+    if isinstance(scheme.block, tuple) and len(scheme.block) > 1:
+        raise InvalidConfigError(f"a layer's input is quantized within each row, or as a whole, unlike {scheme}")
+    return str(scheme)
 
 
 def adopt_layers(model: nn.Module, quantized: Sequence[Weight]) -> None:

@@ -32,9 +32,11 @@ def linear(input: Tensor, weight: QuantizedTensor, bias: Tensor | None = None, m
     layout = weight._layout
     if operators.is_unobserved(input, bias) and weight._settled is not None and (arrays := weight._settled.arrays()):
         array = arrays[matrix or 0]
-        return operators.multiply(input, array if layout.transposed else array.mT, bias, weight._plane0)
+        return operators.multiply(
+            input, array if layout.transposed else array.mT, bias, weight._plane0, layout.activations
+        )
     planes = weight._planes() if matrix is None else [each[matrix : matrix + 1] for each in weight._planes()]
-    return QUANTIZED(input, planes, bias, layout.columns, layout.packing, layout.transposed)
+    return QUANTIZED(input, planes, bias, layout.columns, layout.packing, layout.transposed, layout.activations)
 
 
 def _instead_of(table: dict[Any, Handler], *functions: Any) -> Callable[[Handler], Handler]:
@@ -83,8 +85,12 @@ def _times(input: Tensor, weight: QuantizedTensor, bias: Tensor | None) -> Tenso
     """`input @ weight + bias`."""
     layout = weight._layout
     if operators.is_unobserved(input, bias) and weight._settled is not None and (arrays := weight._settled.arrays()):
-        return operators.multiply(input, arrays[0].mT if layout.transposed else arrays[0], bias, weight._plane0)
-    return QUANTIZED(input, weight._planes(), bias, layout.columns, layout.packing, not layout.transposed)
+        return operators.multiply(
+            input, arrays[0].mT if layout.transposed else arrays[0], bias, weight._plane0, layout.activations
+        )
+    return QUANTIZED(
+        input, weight._planes(), bias, layout.columns, layout.packing, not layout.transposed, layout.activations
+    )
 
 
 @_instead_of(_FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__)

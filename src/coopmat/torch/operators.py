@@ -37,7 +37,10 @@ MATMUL = _define("matmul", "Tensor a, Tensor b, Tensor? c")
 # a.T @ b, summed over every axis but the last: a weight's gradient. Flattening those first would undo their sharding.
 OUTER_SUM = _define("outer_sum", "Tensor a, Tensor b")
 # a @ W.T + c, or a @ W + c if `backward`. DTensor keys its cache only on arguments from the first integer on.
-QUANTIZED = _define("quantized_linear", "Tensor a, Tensor[] planes, Tensor? c, int columns, str packing, bool backward")
+QUANTIZED = _define(
+    "quantized_linear",
+    "Tensor a, Tensor[] planes, Tensor? c, int columns, str packing, bool backward, str? activations=None",
+)
 # The rows of a matrix that `indices` names, or with none, all of [pieces, rows, columns].
 DECODE = _define("decode", "Tensor[] planes, Tensor? indices, int columns, str packing, ScalarType dtype")
 
@@ -102,12 +105,12 @@ def is_unobserved(a: Tensor, other: Tensor | None) -> bool:
     )
 
 
-def multiply(a: Tensor, b: Any, c: Tensor | None, stored: Tensor) -> Tensor:
+def multiply(a: Tensor, b: Any, c: Tensor | None, stored: Tensor, activations: str | None = None) -> Tensor:
     """`a @ b + c`, where `b` is `stored` or is quantized in planes of which that is one."""
     _check(a, c, stored if type(b) is Tensor else None)
     if a.get_device() != stored.get_device():
         raise OperandValueError(f"the input is on {a.device} and the weights are on {stored.device}; move one")
-    return plans.multiply(a, b, c, precision_of(a))
+    return plans.multiply(a, b, c, precision_of(a), activations)
 
 
 def _matmul(a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
@@ -178,11 +181,19 @@ def _check_quantized(a: Tensor, planes: Planes, c: Tensor | None) -> None:
         raise OperandValueError(f"the input is on {a.device} and the weights are on {planes[0].device}; move one")
 
 
-def _quantized(a: Tensor, planes: Planes, c: Tensor | None, columns: int, packing: str, backward: bool) -> Tensor:
+def _quantized(
+    a: Tensor,
+    planes: Planes,
+    c: Tensor | None,
+    columns: int,
+    packing: str,
+    backward: bool,
+    activations: str | None = None,
+) -> Tensor:
     _check_quantized(a, planes, c)
     pieces, precision = arrays_of(planes, columns, packing), precision_of(a)
     if len(pieces) == 1:
-        return plans.multiply(a, pieces[0] if backward else pieces[0].mT, c, precision)
+        return plans.multiply(a, pieces[0] if backward else pieces[0].mT, c, precision, activations)
     # Only a weight that was sharded along K, and then gathered, gets here.
     result = _fake_quantized(a, planes, c, columns, packing, backward)
     total = torch.zeros_like(result, dtype=torch.promote_types(a.dtype, torch.float32))
@@ -191,11 +202,19 @@ def _quantized(a: Tensor, planes: Planes, c: Tensor | None, columns: int, packin
     for number, piece in enumerate(pieces):
         own = (..., slice(number * columns, (number + 1) * columns))
         left, right, out = (a, piece, total[own]) if backward else (a[own], piece.mT, total)
-        products.matmul(left, right, out, out=out, precision=precision)
+        products.matmul(left, right, out, out=out, precision=precision, activations=activations)
     return result.copy_(total)
 
 
-def _fake_quantized(a: Tensor, planes: Planes, c: Tensor | None, columns: int, packing: str, backward: bool) -> Tensor:
+def _fake_quantized(
+    a: Tensor,
+    planes: Planes,
+    c: Tensor | None,
+    columns: int,
+    packing: str,
+    backward: bool,
+    activations: str | None = None,
+) -> Tensor:
     _check_quantized(a, planes, c)
     shape = Packing.parse(columns, packing).check(planes)
     return _fake_result(a, result_shape(a.shape, shape if backward else shape[::-1]), c)
@@ -208,10 +227,11 @@ def _save_quantized(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _quantized_gradients(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    planes, (columns, packing, backward) = ctx.saved_tensors, ctx.settings
+    """The rounding of activations passes a gradient straight through."""
+    planes, (columns, packing, backward, _) = ctx.saved_tensors, ctx.settings
     of_a = QUANTIZED(gradient, planes, None, columns, packing, not backward) if ctx.needs_input_grad[0] else None
     of_c = gradient.sum_to_size(ctx.c_shape) if ctx.c_shape is not None and ctx.needs_input_grad[2] else None
-    return of_a, [None] * len(planes), of_c, None, None, None
+    return of_a, [None] * len(planes), of_c, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
 @kernel

@@ -27,7 +27,9 @@ def _sharded(weight: QuantizedTensor, mesh: Any, cut: int, source: int | None) -
         )
     shards = Shards(mesh, (cut,))
     stored = [shards.split(plane, step, source) for plane, step in zip(weight._stored(), steps, strict=True)]
-    return as_parameter(QuantizedTensor._of_stored(stored, weight._label, weight.dtype))
+    return as_parameter(
+        QuantizedTensor._of_stored(stored, weight._label, weight.dtype)._taking(weight._layout.activations)
+    )
 
 
 class _QuantizedToo(parallel.ParallelStyle):

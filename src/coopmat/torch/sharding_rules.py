@@ -71,7 +71,9 @@ def _splits_evenly(size: int, step: int, mesh: Any) -> bool:
 
 
 @register_sharding(QUANTIZED)
-def _quantized(a: Any, planes: Any, c: Any, columns: int, packing: str, backward: bool) -> list[Rule]:
+def _quantized(
+    a: Any, planes: Any, c: Any, columns: int, packing: str, backward: bool, activations: str | None = None
+) -> list[Rule]:
     steps, (pieces, rows) = Packing.parse(columns, packing).steps(), planes[0].shape[:2]
     whole_blocks = {
         None: True,

@@ -177,7 +177,7 @@ def _warn_of_waiting(module: nn.Module, inputs: object) -> None:
 
 def install(own: QuantizedTensor, weight: QuantizedTensor, *, assign: bool) -> None:
     """Unless it is assigned, the weight stays where it is, since a CUDA graph may hold its planes' addresses."""
-    weight = weight if assign else weight._moved(own.device)
+    weight = (weight if assign else weight._moved(own.device))._taking(own._layout.activations)
     if not assign and own._layout == weight._layout:
         own._overwrite(weight)
     else:
@@ -246,7 +246,9 @@ def hold(module: nn.Module, name: str, weight: QuantizedTensor) -> None:
 
 def describe(weight: Tensor) -> str:
     """The end of a layer's `extra_repr`."""
-    return "" if (own := quantized_within(weight)) is None else f", scheme={own.scheme}"
+    if (own := quantized_within(weight)) is None:
+        return ""
+    return f", scheme={own.scheme}" + (f", activations={own._layout.activations}" if own._layout.activations else "")
 
 
 class Holder(nn.Module):

@@ -42,6 +42,8 @@ class Layout(NamedTuple):
     planes: int
     # Whether it is only a part of a weight, and so cannot be rounded again.
     read_only: bool = False
+    # The scheme to which its layer's inputs are quantized. It is the layer's setting, and no part of a state.
+    activations: str | None = None
 
 
 class _BytesEach(float):
@@ -139,7 +141,7 @@ class QuantizedTensor(Tensor):
 
     @staticmethod
     def _rounded(dense: Tensor, scheme: QuantScheme, method: Any, *, transposed: bool = False) -> QuantizedTensor:
-        """On the host. The blocks run along the last axis, or if `transposed`, the one before."""
+        """The blocks run along the last axis, or if `transposed`, the one before."""
         rows = dense.detach().mT if transposed else dense.detach()
         if dense.is_meta:
             own = scheme_of(format_of(scheme), blocks_of(scheme, rows.shape))
@@ -147,7 +149,7 @@ class QuantizedTensor(Tensor):
         if type(rows) is not Tensor:
             raise OperandTypeError(f"a {type(rows).__name__} cannot be quantized; convert a model before sharding it")
         forms.device_of(dense.device)  # which refuses one that the weight could not go back to
-        array = quantize(rows.cpu().contiguous(), scheme, device="cpu", method=method)
+        array = quantize(rows.contiguous() if method == "nearest" else rows.cpu().contiguous(), scheme, method=method)
         return QuantizedTensor._of(array.mT if transposed else array, dense.dtype)._moved(dense.device)
 
     @staticmethod
@@ -261,13 +263,17 @@ class QuantizedTensor(Tensor):
         if device == self.device and self._packing == self._packing.prepared(device):
             return self
         if device.type == "meta" and not hasattr(self._plane0, "device_mesh"):
-            return self._empty(self._label, self.dtype, device)
+            return self._empty(self._label, self.dtype, device)._taking(self._layout.activations)
         move = torch.zeros_like if self.is_meta else Tensor.to
-        return self._of_stored([move(each, device=device) for each in self._stored()], self._label, self.dtype)
+        moved = self._of_stored([move(each, device=device) for each in self._stored()], self._label, self.dtype)
+        return moved._taking(self._layout.activations)
+
+    def _taking(self, activations: str | None) -> QuantizedTensor:
+        return self if activations == self._layout.activations else self._alias(activations=activations)
 
     def _become(self, other: QuantizedTensor) -> None:
         """It stays the same object, so that layers which share it stay tied."""
-        planes, layout, settled = other._planes(), other._layout, other._settled
+        planes, layout, settled = other._planes(), other._taking(self._layout.activations)._layout, other._settled
         if (other.shape, other.dtype, other.device) != (self.shape, self.dtype, self.device):
             torch._C._swap_tensor_impl(self, other._alias())
         for name in _PLANE_NAMES:

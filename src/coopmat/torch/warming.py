@@ -25,13 +25,22 @@ class _Layer(NamedTuple):
     row: Tensor
     weight: Any
     bias: Tensor | None
+    activations: str | None
 
     def product(self, rows: int) -> precompiling.Product:
         is_dense, row = isinstance(self.weight, Tensor), self.row
         scheme, order = (None, ()) if is_dense else (f"{self.weight.mT.scheme},", self.weight._tensor.encoding.order)
         device, shape = device_of(row.device).name, tuple(self.weight.shape)[::-1]
         return precompiling.Product(
-            device, rows, str(row.dtype), shape, scheme, order, self.bias is not None, precision_of(row)
+            device,
+            rows,
+            str(row.dtype),
+            shape,
+            scheme,
+            order,
+            self.bias is not None,
+            precision_of(row),
+            self.activations,
         )
 
 
@@ -48,10 +57,11 @@ def _layers(use: Use) -> Iterator[_Layer]:
     weight = weight.to(dtype) if own is None else weight
     row = torch.zeros(1, weight.shape[0], dtype=dtype, device=tensor.device)
     has_bias = any(getattr(use.module, name, None) is not None for name in ("bias", f"{use.attribute}_bias"))
+    activations = None if own is None else own._layout.activations
     if has_bias:
-        yield _Layer(row, weight, row.new_zeros(weight.shape[1]))
+        yield _Layer(row, weight, row.new_zeros(weight.shape[1]), activations)
     if not has_bias or type(use.module) is not Linear or tensor is not use.tensor:
-        yield _Layer(row, weight, None)
+        yield _Layer(row, weight, None, activations)
 
 
 @torch.no_grad()
@@ -77,14 +87,16 @@ def warm_up(model: nn.Module) -> None:
                     torch.zeros(count, dtype=torch.int64, device=use.tensor.device), local(use.tensor)
                 )
         else:
-            layers |= {plans.kind_of(*each, precision_of(each.row)): each for each in _layers(use)}
+            layers |= {
+                plans.kind_of(*each[:3], precision_of(each.row), each.activations): each for each in _layers(use)
+            }
     jobs = [layer.product(rows) for rows in reversed(plans.ROW_COUNTS) for layer in layers.values()]
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)) as progress:
         task = progress.add_task("Compiling", total=len(jobs) + len(layers))
         precompiling.compile_all(jobs, lambda: progress.advance(task))
-        for number, (kind, (row, weight, bias)) in enumerate(layers.items()):
-            precision = precision_of(row)
+        for number, (kind, (row, weight, bias, activations)) in enumerate(layers.items()):
+            settings: dict[str, Any] = {"precision": precision_of(row), "activations": activations}
             operands = (row.new_empty(rows, row.shape[1]) for rows in plans.ROW_COUNTS)
-            plans.remember(kind, [products.plan(rows, weight, bias, precision=precision) for rows in operands])
+            plans.remember(kind, [products.plan(rows, weight, bias, **settings) for rows in operands])
             progress.update(task, completed=len(jobs) + number + 1)

@@ -7,10 +7,17 @@ from typing import NamedTuple
 from coopmat.errors import InvalidConfigError, OperandTypeError
 from coopmat.ir import ViewType
 from coopmat.quant.encoding import Encoding
-from coopmat.quant.scheme import QuantScheme, blocks_of, format_of
+from coopmat.quant.scheme import QuantScheme, as_scheme, blocks_of, format_of
 from coopmat.quant.tensor import Encoded, EncodedType, Matrix
 from coopmat.runtime import Memory, Tensor
 from coopmat.targets import Target
+
+
+def checked(scheme: QuantScheme | str) -> QuantScheme:
+    format = format_of(scheme := as_scheme(scheme))
+    if format.block or format.having("index"):
+        raise InvalidConfigError(f'activations are rounded plainly, which cannot make {scheme}; try "q8_0"')
+    return scheme
 
 
 class Activations(NamedTuple):
@@ -21,7 +28,8 @@ class Activations(NamedTuple):
     spans_batch: bool
 
     @staticmethod
-    def of(scheme: QuantScheme, a: Matrix) -> Activations:
+    def of(given: QuantScheme | str, a: Matrix) -> Activations:
+        scheme = checked(given)
         if isinstance(a, Encoded):
             raise OperandTypeError("`activations` quantizes a plain array, and `a` is quantized or in blocks already")
         if not a.dtype.is_float or a.dtype.bits not in (16, 32):
