@@ -368,7 +368,7 @@ def python_cast(a, n):
     float(n)  # here
 
 
-@mistake("coopmat's own casts and math functions")
+@mistake("`round` needs a constant.*Use `coopmat.rint`")
 def python_rounding(a, n):
     round(a[0, 0])  # here
 

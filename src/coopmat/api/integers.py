@@ -45,7 +45,7 @@ def _examine(epilogue: Epilogue, types: Sequence[DType], target: Target) -> _Beh
 
     def probe(out: lang.View, total: lang.Value, *arguments: lang.Value) -> None:
         (result,) = apply(epilogue, total, arguments)
-        floats.append(result.dtype.is_float if isinstance(result, lang.Value) else result != int(result))
+        floats.append(result.dtype.is_float if isinstance(result, lang.Value) else not float(result).is_integer())
         out[0] = result
 
     out = ir.ViewType(float32, 1, 0, 1)

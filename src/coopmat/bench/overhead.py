@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -130,6 +131,29 @@ class Repeated(Trial):
                 raise DeviceError(f"{self} gives a wrong result")
 
 
+@dataclass(frozen=True)
+class Captured(Trial):
+    """A repeated call whose epilogue reads one attribute of a large object, against one that reads a constant."""
+
+    def __str__(self) -> str:
+        return "an epilogue that reads self.scale"
+
+    def measure(self, device: Device) -> Result:
+        a, out = (asarray(np.ones((2, 2), np.float32), device=device) for _ in range(2))
+        layer = SimpleNamespace(scale=0.5, weights=np.zeros(1 << 22, np.float32))
+
+        def timer(text: str) -> Timer:
+            # Code in this package is taken on trust, so it is compiled as a user's would be.
+            make = eval(f"lambda self: lambda y: y * {text}", {})
+            for _ in range(3):
+                if not (matmul(a, a, epilogue=make(layer), out=out).numpy() == 1).all():
+                    raise DeviceError(f"{self} gives a wrong result")
+            return _host_timer(lambda a: matmul(a, a, epilogue=make(layer), out=out), [a], device.synchronize)
+
+        seconds, constant = race(timer("self.scale"), timer("0.5"), rounds=_ROUNDS)
+        return Result(str(self), seconds, "a constant", constant, group="what a function captures")
+
+
 def _host_timer(call: Way, operands: Sequence[Any], wait: Callable[[], None]) -> Timer:
     endless = itertools.cycle(operands)
 
@@ -214,6 +238,7 @@ def trials() -> list[Trial]:
         Repeated("matmul, bias and gelu", Bench.fused, cube),
         Repeated("matmul, at new addresses", Bench.product, cube, _UNSEEN),
         Repeated("a user's kernel", Bench.launched, (16, 16, 64)),
+        Captured(),
         Start("import", 0.1),
         Start("first call, cold cache", 2),
         Start("first call, warm cache", 0.3),

@@ -55,7 +55,7 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     **{id(each): on_host(each, each.__name__) for each in (float, int, round)},
 }
 # Their functions compute on the host, and most have a namesake in the language.
-_HOST_PACKAGES = frozenset({"cmath", "cupy", "jax", "math", "numpy", "scipy", "torch"})
+_HOST_PACKAGES = frozenset({"cmath", "cupy", "jax", "jaxlib", "math", "numpy", "scipy", "torch"})
 
 
 def _host_name(function: Any) -> str | None:

@@ -55,15 +55,12 @@ def on_host(function: Callable[..., Any], name: str) -> Callable[..., Any]:
             if called_back or not any(isinstance(each, Traced) for each in (*arguments, *keywords.values())):
                 raise
             ours = _equivalent(name.rpartition(".")[2].lower())
-            use = f"Use `{ours}`, one of" if ours and "." in ours else f"Write `{ours}`, or use" if ours else "Use"
-            message = f"`{name}` needs a constant, and this value is known only at run time. {use} {_OUR_MATH}"
+            use = f"Use `{ours}`" if ours else "Use coopmat's own casts and math functions"
             origin = _origin(getattr(error, "subject", None), forgotten_only=True)
-            raise CompileError(f"{message}. Or: {origin}" if origin else message) from None
+            message = f"`{name}` needs a constant, and this value is known only at run time. {use}"
+            raise CompileError(f"{message}. Here {origin}" if origin else message) from None
 
     return call
-
-
-_OUR_MATH = "coopmat's own casts and math functions"
 
 
 def _sources(node: ops.Value) -> list[ops.Value]:
