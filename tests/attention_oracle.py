@@ -13,15 +13,13 @@ def fenced(generator, shape, dtype, spread=1.0):
     return inside
 
 
-def exact(array, dtype):
-    """A quantized array is multiplied as `dtype`."""
-    values = array.numpy().astype(dtype) if isinstance(array, cm.QuantArray) else array
-    return np.asarray(values).astype(np.float64)
+def exact(array):
+    return (array.numpy() if isinstance(array, cm.QuantArray) else array).astype(np.float64)
 
 
 def reference(q, k, v, *, causal=False, window=None, scale=None, mask=None, score=None, sinks=None, **counts):
     """The result, the size that its rounding errors go by, and the log-sum-exps. `score` takes NumPy's arrays."""
-    k, v, q = exact(k, q.dtype), exact(v, q.dtype), exact(q, q.dtype)
+    q, k, v = map(exact, (q, k, v))
     batch, heads, queries, width = q.shape
     result, sizes = np.zeros((2, batch, heads, queries, v.shape[-1]))
     logits = np.full((batch, heads, queries), -np.inf)
@@ -45,11 +43,12 @@ def reference(q, k, v, *, causal=False, window=None, scale=None, mask=None, scor
     return result, sizes, logits
 
 
-def check(result, logits, expected, dtype):
+def check(result, logits, expected, dtype, *, quantized=False):
     """Weights and results are each rounded once. A logit's f32 error, of some tens of ulps, moves its weight."""
     exact_result, sizes, exact_logits = expected
     finite = abs(exact_logits[np.isfinite(exact_logits)])
     drift = 16 * cm.float32.epsilon * (4 + finite.max(initial=0))
+    drift += quantized * dtype.epsilon  # a decoded key or value may be rounded too
     assert result.dtype == dtype.numpy
     assert result.shape == exact_result.shape
     assert np.all(abs(result.astype(np.float64) - exact_result) <= (1.5 * dtype.epsilon + drift) * sizes)

@@ -24,7 +24,8 @@ def attend(device, q, k, v, *, ours=None, **settings):
     """`ours` are settings that we are given in another form than the oracle."""
     logits, (keys, values) = np.full(q.shape[:3], np.nan, np.float32), (ours or {}).pop("cache", (k, v))
     result = cm.attention(q, keys, values, log_sum_exp=logits, device=device, **settings | (ours or {}))
-    oracle.check(result, logits, oracle.reference(q, k, v, **settings), cm.dtypes.as_dtype(q.dtype))
+    expected, dtype = oracle.reference(q, k, v, **settings), cm.dtypes.as_dtype(q.dtype)
+    oracle.check(result, logits, expected, dtype, quantized=isinstance(k, cm.QuantArray))
     return result
 
 

@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from coopmat.api.filling import check_writable
-from coopmat.dtypes import DType, float32
+import numpy as np
+
+from coopmat.api.filling import check_writable, needs_the_cpu
+from coopmat.dtypes import DType, float32, int32
 from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.launch import repeats
 from coopmat.launch.arrays import DeviceArray
@@ -81,8 +83,16 @@ class Operation:
         ):
             sizes = ", ".join("any" if size is None else str(size) for size in shape)
             raise OperandValueError(f"{name} must have shape [{sizes}], not {list(tensor.shape)}")
-        dense: Tensor = tensor
+        if kinds == "integer" and needs_the_cpu(tensor, int32, self.device):
+            self._narrow(name)
+        dense: Tensor = self.tensors[name]
         return dense
+
+    def _narrow(self, name: str) -> None:
+        """NumPy's indices have 64 bits, which some GPUs lack. One that was out of range stays so."""
+        wide = np.asarray(self._inputs[name])
+        narrow = NUMPY.adopt(np.where(wide < 0, -1, np.minimum(wide, np.iinfo(np.int32).max).astype(np.int32)))
+        self.tensors[name] = self._placement.tensors[list(self._inputs).index(name)] = narrow
 
     def make_result(self, shape: tuple[int, ...], dtype: DType) -> None:
         """A new "out", of the kind of the first input that is not ours."""

@@ -64,7 +64,7 @@ def first_that_fits(ways: Iterable[Sequence[Step]], device: Device) -> int:
     for number, steps in enumerate(ways):
         if not (refusal := next(filter(None, (_refusal(step, device) for step in steps)), "")):
             return number
-    raise TargetLimitError(f"{device} has no room for even the smallest blocks: {refusal}")
+    raise TargetLimitError(refusal)
 
 
 def _refusal(step: Step, device: Device) -> str:

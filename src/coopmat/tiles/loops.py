@@ -25,7 +25,6 @@ from coopmat.tiles.stages import Task, Turn
 from coopmat.tiles.steps import Steps
 from coopmat.tiles.team import team
 
-MODE = "provided"
 Targets = Iterator[tuple[Any, ...]]
 
 
@@ -117,10 +116,13 @@ class Filler:
 
     def put(self, step: Index, slot: Index, fetched: Sequence[Lines], *, checked: bool = True) -> list[Task]:
         copies, crew = self._copies(self._steps.clamped(step) if checked else step, slot, waiting=True), self._crew
-        tasks = [
-            task for (copy, each), lines in zip(copies, fetched, strict=True) for task in copy.put(each, crew, lines)
-        ]
-        return tasks + [task for copy, each in copies for task in copy.mend(each, crew) if checked]
+        pairs = zip(copies, fetched, strict=True)
+        return [task for (copy, each), lines in pairs for task in copy.put(each, crew, lines)]
+
+    def mend(self, step: Index, slot: Index) -> list[Task]:
+        """What must follow a checked `put`."""
+        copies, crew = self._copies(self._steps.clamped(step), slot, waiting=True), self._crew
+        return [task for copy, each in copies for task in copy.mend(each, crew)]
 
     def send(self, step: Index, slot: Index, wanted: Any) -> None:
         """Starts the copies that do not wait in registers."""
@@ -138,7 +140,7 @@ class Filler:
     def start(self, step: Index, slot: Index, wanted: Any = None) -> list[Task]:
         """Begins to fill a stage, and gives what is left to do. For a step past the last, it is never read."""
         self.send(step, slot, self._steps.has(step) if wanted is None else wanted)
-        return self.put(step, slot, self.fetch(step))
+        return self.put(step, slot, self.fetch(step)) + self.mend(step, slot)
 
     def finish(self, position: Position | None, later: int = 0) -> None:
         """Waits for this thread's part of a stage, after which `later` more have been started."""
@@ -212,29 +214,16 @@ class Prefetching(Lockstep):
             middle = start + maximum(cdiv(edge, stride) // self.ahead - 1, 0) * (self.ahead * stride)
             for step in flow.repeat(Range(start, middle, self.ahead * stride)):
                 yield from self._round(flow, steps, filler, step, waiting, checked=False)
-        if MODE == "single":
-            for step in flow.repeat(Range(middle, steps.stop, stride)):
-                yield from self._round(flow, steps, filler, step, waiting, checked=True, count=1)
-            return
         for step in flow.repeat(Range(middle, steps.stop, self.ahead * stride)):
             yield from self._round(flow, steps, filler, step, waiting, checked=True)
 
     def _round(
-        self,
-        flow: ScriptedLoop,
-        steps: Steps,
-        filler: Filler,
-        first: Value,
-        cells: Cells[Any],
-        *,
-        checked: bool,
-        count: int = 0,
+        self, flow: ScriptedLoop, steps: Steps, filler: Filler, first: Value, cells: Cells[Any], *, checked: bool
     ) -> Targets:
         waiting = list(cells.get())
-        count = count or self.ahead
-        for number in range(count):
+        for number in range(self.ahead):
             step = first + number * steps.stride
-            for _ in flow.provided(steps.has(step) if checked and number and MODE == "provided" else True):
+            for _ in flow.provided(steps.has(step) if checked and number else True):
                 filler.finish(None)
                 barrier()
                 waiting.append(filler.fetch(step + self.ahead * steps.stride, checked=checked))
@@ -245,7 +234,9 @@ class Prefetching(Lockstep):
                 turn.is_urgent = True
                 with self._staging(turn, filler.rings, 0) as targets:
                     yield targets
-                if number == count - 1:
+                # These loop, so among the products they would keep all the fragments in registers.
+                run(filler.mend(step + steps.stride, 0) if checked else [])
+                if number == self.ahead - 1:
                     cells.set(tuple(waiting))
 
 

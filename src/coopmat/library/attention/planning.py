@@ -14,12 +14,14 @@ from coopmat.library.gemm.epilogue import Epilogue
 from coopmat.library.gemm.formulas import divide_up
 from coopmat.library.steps import Allocate, Step
 from coopmat.runtime import Tensor
-from coopmat.targets import Target
+from coopmat.targets import Feature, Target
 
 KNOBS: dict[str, Any] = {}
 # A matrix instruction's depth.
 _WIDTH_MULTIPLE = 16
 _MOST_SPLITS = 64
+# Up to so many rows, the time goes to reading the keys.
+_FEW_ROWS = 32
 # A split of fewer keys would spend more on its start and its result than it saves.
 _LEAST_KEYS = 128
 
@@ -52,10 +54,19 @@ def _largest_block(problem: Problem, target: Target) -> tuple[int, int]:
     if "wgmma" in kinds:
         if not problem.is_plain or width > 128:
             return 128, 64
+        # Narrow heads spend more on the softmax than on products, which a third warpgroup hides.
+        if width <= 64 and problem.queries >= 4096:
+            return 192, 192
         return 192 if width <= 64 and not problem.causal else 128, 128
     if "mma" in kinds:
         return 128 if width <= 64 else 64, 64 if width <= 128 else 32
     return (32, 32) if target.software or not kinds else (64, 64 if width <= 64 else 32)
+
+
+def _are_two(problem: Problem, keys: int, rows: int, target: Target) -> bool:
+    """Whether two workgroups are to share each processor, which takes shorter rings."""
+    stage_bytes = keys * (problem.width + problem.value_width) * problem.dtype.itemsize
+    return target.has(Feature.TMA) and rows <= _FEW_ROWS and 7 * stage_bytes <= target.max_shared_bytes
 
 
 def designs(problem: Problem, target: Target) -> Iterator[Design]:
@@ -65,10 +76,14 @@ def designs(problem: Problem, target: Target) -> Iterator[Design]:
     if (needed := problem.queries * packs) <= rows // 2:
         least = 1 if target.serial else 16 if target.hardware_mma else 4
         rows = max(1 << (needed - 1).bit_length(), least)
-        keys = keys if target.serial else min(keys, 64)
+        if target.has(Feature.TMA) and rows <= _FEW_ROWS:
+            is_wide = max(problem.width, problem.value_width) * problem.dtype.itemsize > 256
+            keys = 64 if is_wide or problem.page_size % 128 else 128
+        elif not target.serial:
+            keys = min(keys, 64)
     widths = (divide_up(each, _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE for each in (problem.width, problem.value_width))
     design = Design(rows, keys, *widths, problem.causal, problem.score, problem.is_plain, packs)
-    design = replace(design, page_size=problem.page_size)
+    design = replace(design, page_size=problem.page_size, stages=3 if _are_two(problem, keys, rows, target) else None)
     design = replace(design, pairs=problem.causal and not target.serial and needed > rows)
     design = replace(design, **{k: v for k, v in KNOBS.items() if hasattr(design, k)})
     while True:
@@ -90,7 +105,8 @@ def splits_for(problem: Problem, design: Design, target: Target) -> int:
     """Enough to occupy every processor. It depends on shapes alone, so every run gives the same bits."""
     if "splits" in KNOBS:
         return KNOBS["splits"]
-    wanted = target.processors * (KNOBS.get("each", 2) if design.rows <= 64 and not target.serial else 1)
+    fills_a_processor = target.serial or design.rows > 64 or (target.has(Feature.TMA) and not design.stages)
+    wanted = target.processors * KNOBS.get("each", 1 if fills_a_processor else 2)
     most = min(problem.keys // max(_LEAST_KEYS, design.keys, 2 * design.rows), _MOST_SPLITS)
     return max(min(wanted // _shares(problem, design), most), 1)
 
@@ -98,7 +114,8 @@ def splits_for(problem: Problem, design: Design, target: Target) -> int:
 def _threads(design: Design, target: Target) -> int | None:
     """Where registers are short, enough that each holds few of the sums and of the values. Otherwise any will do."""
     if target._budget is None:
-        return None
+        # One subgroup could hold so few rows, but could not keep up with memory.
+        return 4 * target.subgroup_size if target.hardware_mma and design.rows <= _FEW_ROWS else None
     each = 1 << ((target.registers - target._budget.spare) // 5).bit_length() - 1
     wanted = max(design.rows * design.value_width // each, 2 * design.value_width, target.subgroup_size)
     return min(1 << (wanted - 1).bit_length(), target._budget.file // target.registers, target.max_workgroup_size)

@@ -48,10 +48,12 @@ def _best_block(problem: Problem, target: Target) -> tuple[int, int, int, bool]:
         rows = min(max(rows, 16), 128)
         return rows, 64 if rows < 64 else 128, depth if rows < 64 else depth // 2, False
     if problem.is_quantized:
-        return min(max(rows, 16), 128), 128, 2 * depth, True
+        return min(max(rows, 16), 128), 128, (4 if rows <= 32 else 2) * depth, True
     if rows <= 64:
-        return max(rows, 16), 64, depth, True
-    return 128, 128 if problem.precision.promotes or rows <= 128 else 256, depth, False
+        return max(rows, 16), 64, 2 * depth, True
+    if problem.precision.promotes:  # which takes two sets of sums
+        return 128, 128, depth, False
+    return 128, 256, depth, False
 
 
 def designs(problem: Problem, target: Target) -> Iterator[Design]:
