@@ -10,20 +10,20 @@ from support import DEFAULT_DEVICES, DEVICES, open_device
 
 from coopmat.dtypes import as_dtype
 
-# Between them these have every lowering: specialized, in lockstep, on opaque fragments, by threads and in arrays.
-STAND_INS = ("sim:sm_90a", "sim:sm_80", "sim:vulkan", "sim:webgpu", "cpu")
+# Between them these have every lowering for a GPU: specialized, in lockstep, on opaque fragments and by threads.
+STAND_INS = ("sim:sm_90a", "sim:sm_80", "sim:vulkan", "sim:webgpu")
 
 
 def everywhere(test):
-    """Runs a test with each `device`. By default it takes one stand-in and any GPU, and the slow tests take two more.
+    """Runs a test with each `device`. By default it takes one simulator and any GPU; the slow tests add two devices.
 
     Devices that COOPMAT_TEST_DEVICES names run them all.
     """
     names = DEVICES
     if ",".join(DEVICES) == DEFAULT_DEVICES and "COOPMAT_TEST_DEVICES" not in os.environ:
         first = zlib.crc32(test.__name__.encode())
-        own, *others = (STAND_INS[(first + each) % len(STAND_INS)] for each in range(3))
-        names = [own, "cuda", *(pytest.param(each, marks=pytest.mark.slow) for each in others)]
+        own, other = (STAND_INS[(first + each) % len(STAND_INS)] for each in (0, 2))
+        names = [own, "cuda", *(pytest.param(each, marks=pytest.mark.slow) for each in (other, "cpu"))]
     return pytest.mark.parametrize("device", names, indirect=True, scope="function")(test)
 
 

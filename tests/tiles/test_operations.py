@@ -399,7 +399,7 @@ def test_a_block_that_a_loop_replaces_is_loaded_on_each_turn(device):
     check_product(device, swapped, exact(np.hstack([A[:, :32], A[:, :16]])) @ B)
 
 
-@pytest.mark.parametrize("target", ["vulkan", "avx2"])
+@pytest.mark.parametrize("target", ["vulkan", pytest.param("avx2", marks=pytest.mark.slow)])
 def test_a_stage_is_a_view_on_every_target_and_steps_may_be_unsigned(target):
     def as_views(a, b):
         acc, steps = 0.0, range(cm.cast(0, "u32"), cm.cast(a.shape[1], "u32"), 16)

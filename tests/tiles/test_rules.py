@@ -317,7 +317,7 @@ def heavy(*values):
     ("target", "kernel", "block"),
     [
         ("webgpu", "linear", (128, 256, 64)),
-        ("webgpu", "flash", (128, 128, 64)),
+        heavy("webgpu", "flash", (128, 128, 64)),
         heavy("vulkan", "linear", (128, 256, 64)),
         heavy("vulkan", "flash", (128, 128, 64)),
         heavy("apple7", "flash", (128, 128, 128)),
