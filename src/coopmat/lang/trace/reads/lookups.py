@@ -320,6 +320,9 @@ class Lookups(Observer):
             found = each.__globals__.get(name, MISSING)
             return _BUILTINS.get(name, MISSING) if found is MISSING else found
 
+        # An import hook, such as pytest's for `assert`, adds names that are not in the source which is traced.
+        if not name.isidentifier() or (not self._is_thorough and is_installed(function.value.__code__.co_filename)):
+            return Known(None, MISSING, is_exact=False)
         self._note(function.value.__globals__, name)
         found = self._name(function, ("global", name), look_up)
         if found.value is eval or found.value is exec:

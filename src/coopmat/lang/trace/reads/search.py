@@ -60,7 +60,7 @@ def find_reads(
 
 
 class Reads(Lookups):
-    """Unless it `is_thorough`, the methods of an installed package count as stable, though its objects do not.
+    """Unless it `is_thorough`, the classes and globals of installed packages count as stable; their objects do not.
 
     An object that is read whole brings in all the methods of its class, and those of a large framework lead everywhere.
     """
