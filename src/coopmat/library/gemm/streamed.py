@@ -5,6 +5,8 @@ Memory is the limit, so the matrix is read once, where it lies and in its own or
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from coopmat import lang as cm
@@ -23,7 +25,7 @@ from coopmat.library.gemm.planning.sizing import MOST_STREAMED_ROWS
 from coopmat.quant import orders
 from coopmat.quant.views import QuantizedView
 from coopmat.targets import Target
-from coopmat.tiles.cores.codes import CodeProducts
+from coopmat.tiles.cores.codes import CodeProducts, Weights
 from coopmat.tiles.cores.panels import at_most, fill_with_zeros, lanes_of, pack, sweep, vector_registers
 from coopmat.tiles.slabs import DEPTH
 
@@ -195,6 +197,10 @@ class StreamedIntegers(Streamed):
     products: CodeProducts
 
     @property
+    def step(self) -> int:
+        return 512
+
+    @property
     def _depth(self) -> int:
         per_step = self.rows * self.products.line(self.step).length * 4
         return self.step << (2 * _BUFFER_BYTES // per_step).bit_length() - 1
@@ -212,8 +218,7 @@ class StreamedIntegers(Streamed):
         for row in range(self.rows):
             products.pack_activations(a, min(row, a.shape[0] - 1), packed[row], parts)
 
-        def step(lines: list[Index], k: Index, guard: bool | None, totals: list[Value]) -> list[Value]:
-            streams = [products.weights(b, line, k, guard) for line in lines]
+        def step(streams: Sequence[Weights], k: Index, totals: list[Value]) -> list[Value]:
             found: list[Value] = []
             for row in cm.unroll(self.rows):
                 places = [k // products.per_word + number * self.lanes for number in cm.unroll(products.words)]
@@ -229,18 +234,24 @@ class StreamedIntegers(Streamed):
                     found.append(own)
             return found
 
-        stride = max(products.span, products.per_lane * _LINE_WORDS)
+        def steps(lines: list[Index], k: Index, length: int, guard: bool | None, totals: list[Value]) -> list[Value]:
+            spans = zip(*[products.weights(b, line, k, length, guard) for line in lines], strict=True)
+            for number, streams in enumerate(spans):
+                totals = step(streams, k + number * products.span, totals)
+            return totals
+
+        # With many rows, decoding factors is a small part of the work, and a longer step would only make more code.
+        stride = min(self.step, products.span * (4 if self.rows <= 2 else 1), self.lanes * orders.grain(b.encoding))
         whole = depth // stride * stride
         for left in range(0, columns, self.streams):
             lines = [min(left + number, columns - 1) for number in cm.unroll(self.streams)]
             totals = [cm.vector([0] * self.lanes, float32)] * (self.rows * self.streams)
             for k in range(0, whole, stride):
-                for line in lines:
-                    b.prefetch_planes((line + _LINES_AHEAD, k), with_factors=True)
-                for part in cm.unroll(0, stride, products.span):
-                    totals = step(lines, k + part, True, totals)
+                for line, part in itertools.product(lines, cm.unroll(0, stride, products.per_lane * _LINE_WORDS)):
+                    b.prefetch_planes((line + _LINES_AHEAD, k + part), with_factors=not part)
+                totals = steps(lines, k, stride, True, totals)
             for k in range(whole, depth, products.span):
-                totals = step(lines, k, None, totals)
+                totals = steps(lines, k, products.span, None, totals)
             self._add_scalars([_sum_of_lanes(total) for total in totals], sums, left, columns)
 
 

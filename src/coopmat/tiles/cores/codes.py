@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -121,8 +121,20 @@ class CodeProducts:
     def _in_each_slot(self, bits: int) -> int:
         return sum(bits << slot * self.factors[0].bits for slot in range(self.per_word))
 
-    def weights(self, matrix: View, row: Index, k: Index, guard: Any) -> Weights:
+    def weights(self, matrix: View, row: Index, k: Index, length: int, guard: Any) -> Iterator[Weights]:
+        """For each span of so much of K. Their factors are decoded together, a block in each lane."""
         assert isinstance(matrix, QuantizedView)
+        grain = min(orders.grain(matrix.encoding), length)
+        factors = replace(matrix.fetch_factors((row, k), length - 1, guard), lanes=tuple(range(0, length, grain)))
+        scale, zero_point, offset = (factors.product(role, 0) for role in ("scale", "zero_point", "offset"))
+        if zero_point is not None:
+            offset = (0 if offset is None else offset) - zero_point * scale
+        for start in range(0, length, self.span):
+            blocks = [each // grain for each in range(start, start + self.span, self.per_lane)]
+            own = [None if each is None else cm.vector([each[block] for block in blocks]) for each in (scale, offset)]
+            yield Weights(self._words(matrix, row, k + start, guard), *own)  # type: ignore[arg-type]
+
+    def _words(self, matrix: QuantizedView, row: Index, k: Index, guard: Any) -> list[Value]:
         fetched, (low, *high) = matrix.fetch_lanes((row, k), self.lanes, guard), self.format.values.widths
         stored, *rest = (plane.words[0] for plane in fetched.codes.planes)
         words = [stored >> number * low & self._in_each_slot((1 << low) - 1) for number in range(self.words)]
@@ -137,10 +149,7 @@ class CodeProducts:
                 word | upper << max(low - place, 0) >> max(place - low, 0) & mask
                 for word, place in zip(words, places, strict=True)
             ]
-        scale, zero_point, offset = (fetched.factors.product(role, 0) for role in ("scale", "zero_point", "offset"))
-        if zero_point is not None:
-            offset = (0 if offset is None else offset) - zero_point * scale
-        return Weights([word ^ self._in_each_slot(self.bias) for word in words], scale, offset)
+        return [word ^ self._in_each_slot(self.bias) for word in words]
 
     def _activations(self, matrix: View, row: Index, k: Index) -> tuple[list[Value], Value]:
         """The words that meet those of `weights`, and each lane's scale. They are zeros past the edge."""
@@ -193,11 +202,10 @@ class CodeProducts:
 
     def pack_weights(self, matrix: View, row: Index, line: View, parts: Line) -> None:
         def put(k: Index, guard: Any) -> None:
-            for start in cm.unroll(0, self.stretch, self.span):
-                weights = self.weights(matrix, row, k + start, guard)
-                self._put_words(line, k + start, weights.words)
+            for number, weights in enumerate(self.weights(matrix, row, k, self.stretch, guard)):
+                self._put_words(line, k + number * self.span, weights.words)
                 for part, entries in ((parts.scales, weights.scale), (parts.offsets, weights.offset)):
-                    if entries is not None and not start:
+                    if entries is not None and not number:
                         self._put_entries(line, part, k, self._of_blocks(entries))
 
         whole = matrix.shape[1] // self.stretch * self.stretch
