@@ -191,6 +191,34 @@ def test_tuning_takes_activations(activations):
     check(cm.device("cpu"), activations, "q8_0", 60, 50, 128, strategy="tuned")
 
 
+@pytest.mark.parametrize("where", [each if each in ("sim:sm_90a", "cuda") else slow(each) for each in DEVICES])
+@pytest.mark.parametrize(
+    ("activations", "scheme", "gathers"), [(BY_ROWS, "q8s,block=128", False), ("q8_0", "q4_0", True)]
+)
+def test_experts_take_activations(where, activations, scheme, gathers):
+    device, x, ends = open_device(where), random((30, 200), "f16"), np.array([7, 7, 30], np.int32)
+    (w, values), picks = random_quantized((3, 40, 200), scheme, device), np.arange(30, dtype=np.int32) * 7 % 30
+    rows = cm.quantize(x, activations).numpy()[picks if gathers else slice(None)]
+    got = cm.grouped_matmul(x, w.mT, ends, gather=picks if gathers else None, activations=activations, out_dtype="f32")
+    for group, own in ((0, slice(7)), (2, slice(7, 30))):
+        assert_product(got[own], rows[own], values[group].T, factor_epsilon=cm.float16.epsilon)
+    assert (
+        abs(got[:7] - x[picks[:7] if gathers else slice(7)] @ values[0].T).max()
+        > 4 * abs(got[:7] - rows[:7] @ values[0].T).max()
+    )
+
+
+@pytest.mark.slow
+def test_a_recording_quantizes_what_is_there_when_it_is_replayed():
+    device = open_device("vulkan")
+    x, fresh = cm.asarray(random((4, 64), "f32"), device=device), random((4, 64), "f32", seed=1)
+    with cm.record(device) as step:
+        quantized = cm.quantize(x, "q8_0")
+    x[...] = fresh
+    step.replay()
+    assert_array_equal(quantized.numpy(), cm.quantize(fresh, "q8_0").numpy())
+
+
 ONES = np.ones((2, 4, 32), np.float32)
 
 

@@ -13,11 +13,14 @@ from coopmat.lang.trace.fingerprint import fingerprint
 from coopmat.launch.numbers import is_number
 from coopmat.launch.spec import as_array_dtype
 from coopmat.library.gemm import precision as precisions
+from coopmat.library.gemm.activations import Activations
 from coopmat.library.gemm.epilogue import Epilogue
 from coopmat.library.grouped import planning
 from coopmat.library.grouped.kernels import Arrays, Design
 from coopmat.library.grouped.planning import Problem
+from coopmat.library.quantize import quantizer
 from coopmat.library.steps import Allocate, Step
+from coopmat.quant.scheme import QuantScheme
 from coopmat.quant.tensor import is_quantized
 from coopmat.runtime import Device
 from coopmat.tiles.dot.types import operand_types
@@ -36,6 +39,7 @@ def grouped_matmul(
     c: Any = None,
     epilogue: Callable[..., Any] | None = None,
     epilogue_args: Sequence[Any] = (),
+    activations: QuantScheme | str | None = None,
     out: Any = None,
     out_dtype: object = None,
     device: str | Device | None = None,
@@ -44,11 +48,13 @@ def grouped_matmul(
 
     `b` is [groups, K, N], dense or quantized. The row is stored at `out[scatter[i]]`, whose indices must be
     distinct. Rows that no group gives are zeros in a new result, and untouched in `out`. The host never waits.
+    With `activations`, a scheme, `a` is first quantized on the device as `quantize` would.
     """
     extras = numbered("epilogue_args", epilogue_args)
     optional = {"gather": gather, "scatter": scatter, "c": c}
     inputs = {"a": a, "b": b, "ends": ends, **optional, **extras}
     key: list[Any] = [grouped_matmul, out_dtype, device, fingerprint(epilogue) if callable(epilogue) else epilogue]
+    key.append(activations)
     if (result := again(key, [*inputs.values(), out])) is not None:
         return result if out is None else out
 
@@ -59,6 +65,7 @@ def grouped_matmul(
             raise OperandTypeError(f"{name} must be an array, not {type(each).__name__}")
     call = Operation(inputs, {"out": out}, device)
     problem = _problem(call, epilogue, list(extras), out_dtype)
+    rounding = None if activations is None else Activations.of(activations, call.tensors["a"])
     shape, wide = (problem.rows, problem.n), float64 if problem.precision.epilogue is float64 else float32
     numbers = {name: typed(name, each, wide) for name, each in extras.items() if is_number(each)}
     if out is None:
@@ -68,7 +75,12 @@ def grouped_matmul(
         given = {name: tensors[name] for name in ("a", "b", "out", *optional) if name in tensors}
         rest = tuple(numbers[name] if name in numbers else tensors[name].broadcast_to(shape) for name in extras)
         arrays, target = Arrays(**given, extras=rest), call.device.target
-        return planning.steps(problem, design, target, arrays, tensors["ends"], allocate, is_new=out is None)
+        first: list[Step] = []
+        if rounding is not None and arrays.a.size:
+            type = rounding.quantized_type(arrays.a, target)
+            quantized, first = quantizer.as_steps(arrays.a, type, rounding.blocks(2), target, allocate)
+            arrays = arrays._replace(a=quantized)
+        return first + planning.steps(problem, design, target, arrays, tensors["ends"], allocate, is_new=out is None)
 
     if not all(shape):
         return call.run([lambda *_: []], key, updates=out is not None)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from coopmat.errors import InvalidConfigError, OperandTypeError
-from coopmat.ir import ViewType
 from coopmat.quant.encoding import Encoding
 from coopmat.quant.scheme import QuantScheme, as_scheme, blocks_of, format_of
 from coopmat.quant.tensor import Encoded, EncodedType, Matrix
@@ -56,7 +55,7 @@ class Activations(NamedTuple):
     def blocks(self, rank: int) -> tuple[int, ...]:
         return (*[int(not self.spans_batch)] * (rank - 2), *self.block)
 
-    def quantized_type(self, a: Tensor, target: Target) -> ViewType:
+    def quantized_type(self, a: Tensor, target: Target) -> EncodedType:
         """Each row has its own copy of a scale that rows share, so that it can be NaN for that row alone."""
         rank = len(a.shape)
         encoding = Encoding(format_of(self.scheme), (*[1] * (rank - 1), self.block[1]), rank - 1)

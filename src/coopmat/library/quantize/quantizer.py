@@ -15,13 +15,14 @@ from coopmat.dtypes import int32, int64, uint32
 from coopmat.errors import OperandValueError
 from coopmat.ir import Geometry, ViewType
 from coopmat.launch.specialization import open_up
+from coopmat.library import steps
 from coopmat.library.gemm.formulas import Size, divide_up
 from coopmat.library.gemm.launches import Allocate, Launch, Specialization
 from coopmat.library.quantize import kernels
 from coopmat.library.quantize.kernels import SLOTS, Job, Share
 from coopmat.quant.encoding import Encoding
 from coopmat.quant.tensor import Encoded, EncodedType
-from coopmat.runtime import Device, Routine, Tensor, transfer
+from coopmat.runtime import Device, Memory, Routine, Tensor, transfer
 from coopmat.targets import Target
 
 # Choosing a scale costs about as much as rounding ten weights, so a thread takes many for each.
@@ -150,6 +151,22 @@ class Quantizer:
         yield Launch(encode, [source, *result.planes], job.share.grid(rows, pieces))
 
 
+def as_steps(
+    source: Tensor, result: EncodedType, blocks: tuple[int, ...], target: Target, allocate: steps.Allocate
+) -> tuple[Encoded, list[steps.Step]]:
+    """Scratch that will hold the quantized array, and the steps that fill it."""
+
+    def reserve(name: str, count: int, type: ViewType) -> Memory:
+        return allocate((count,), type.dtype).memory
+
+    quantizer = Quantizer(source.view_type(target), result, blocks, source.shape[-1], target)
+    quantized = quantizer.place("", source.shape, reserve)
+    return quantized, [
+        steps.Step(kernel.function, (kernel.constant, *arguments), grid, kernel.geometry.threads)
+        for kernel, arguments, grid in quantizer.launches(source, quantized, reserve)
+    ]
+
+
 def _routine(source: Tensor, result: Encoded, flags: Sequence[Tensor], device: Device) -> Routine:
     routine, target = Routine(device), device.target
     if len(source.shape) == 1:
@@ -160,7 +177,7 @@ def _routine(source: Tensor, result: Encoded, flags: Sequence[Tensor], device: D
     quantizer = Quantizer(*types, result.encoding.blocks, source.shape[-1], target, bool(flags))
     opened: Any = open_up(routine, (source, result, *flags))
 
-    def allocate(name: str, count: int, type: ViewType) -> Any:
+    def allocate(name: str, count: int, type: ViewType) -> Memory:
         return routine.open_scratch(count * type.dtype.itemsize)
 
     for specialization, arguments, grid in quantizer.launches(opened[0], opened[1], allocate, *opened[2:]):
@@ -175,7 +192,7 @@ def quantize(source: Tensor, encoding: Encoding, device: Device, stream: int, *,
     """None if the host would refuse the weights. Without waiting, as in a graph, such blocks get scales of NaN."""
     result = Encoded.allocate(encoding, source.shape, lambda nbytes: device._reserve(nbytes, stream))
     flag = np.zeros(1, np.uint32)
-    flags = [transfer.host_tensor(flag)] if waits and not device._is_capturing(stream) else []
+    flags = [transfer.host_tensor(flag)] if waits and not device._defers(stream) else []
     if flags and device._home is not None:
         flags = list(transfer.upload(flags, device, stream))
     key = (device, encoding, source.view_type(device.target), source._replace(memory=None), len(flags))  # type: ignore[arg-type]
