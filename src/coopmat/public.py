@@ -2,6 +2,7 @@
 
 from coopmat.api.array import Array
 from coopmat.api.attention import attention
+from coopmat.api.caches import append_to_cache
 from coopmat.api.creation import asarray, contiguous, empty, zeros
 from coopmat.api.grouped import grouped_matmul
 from coopmat.api.products import Plan, matmul, plan
@@ -71,6 +72,7 @@ __all__ = [
     "Target",
     "Tile",
     "UnavailableError",
+    "append_to_cache",
     "asarray",
     "attention",
     "bfloat16",

@@ -81,7 +81,8 @@ def test_vectors_and_empty_arrays_come_back_too(kind):
     for a, b in [((3,), (3,)), ((0, 3), (3, 2)), ((2, 0), (0, 3))]:
         a, b = np.ones(a, "f4"), np.ones(b, "f4")
         for _ in THRICE:
-            np.testing.assert_array_equal(kind.read(cm.matmul(kind.make(a), kind.make(b))), a @ b, strict=True)
+            result = cm.matmul(kind.make(a), kind.make(b))
+            np.testing.assert_array_equal(result if np.isscalar(result) else kind.read(result), a @ b, strict=True)
 
 
 def test_any_thread_may_call_with_quantized_weights(kind):

@@ -170,3 +170,39 @@ def test_mistakes_are_named_before_anything_is_written(change, error, words):
     with pytest.raises(error, match=words):
         cm.attention(**arguments | change, out=out)
     assert np.all(out == 7)
+
+
+@pytest.mark.parametrize("scheme", [None, "q8s,block=32", "e4m3,block=64"])
+def test_appending_to_a_paged_cache(device, scheme):
+    def stored(values):
+        return cm.quantize(values, scheme, device=device) if scheme else cm.asarray(values, device=device)
+
+    generator = np.random.default_rng(0)
+    whole, new = (generator.normal(0.3, 2, shape).astype("e") for shape in ((5, 2, 4, 64), (3, 2, 3, 64)))
+    cache, pages = stored(whole), np.array([[4, 1], [0, 5], [3, 2]])
+    new[1, :, 2] = np.nan
+    cm.append_to_cache(cache, new, np.array([2, 3, 7]), counts=np.array([3, 2, 9]), pages=pages)
+    # The second sequence runs into a page that does not exist, and the third past its table.
+    for (batch, token), (page, key) in {
+        (0, 0): (4, 2),
+        (0, 1): (4, 3),
+        (0, 2): (1, 0),
+        (1, 0): (0, 3),
+        (2, 0): (2, 3),
+    }.items():
+        whole[page, :, key] = new[batch, :, token]
+    np.testing.assert_array_equal(cache.numpy(), stored(whole).numpy())
+
+
+def test_appending_to_a_numpy_cache_keeps_the_rest(device):
+    cache, new = np.full((2, 1, 5, 8), 7, "e"), np.arange(32, dtype="f").reshape(2, 1, 2, 8)
+    expected = cache.copy()
+    expected[0, :, 1:3], expected[1, :, 4:] = new[0], new[1, :, :1]
+    cm.append_to_cache(cache, new, np.array([1, 4]), device=device)
+    np.testing.assert_array_equal(cache, expected)
+
+
+def test_a_cache_whose_keys_share_a_scale_is_refused():
+    cache, new = cm.quantize(np.ones((1, 1, 4, 32), "f"), "e4m3"), np.ones((1, 1, 1, 32), "f")
+    with pytest.raises(ValueError, match="scales that no two keys share"):
+        cm.append_to_cache(cache, new, np.array([0]))

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from coopmat.api.operation import Operation, again, numbered, typed
+from coopmat.api.operation import Operation, again, check_arrays, numbered, typed
 from coopmat.dtypes import bfloat16, float16, float32, int32
 from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.lang.trace.fingerprint import fingerprint
@@ -61,12 +61,10 @@ def attention(
 
     if not callable(score) and (score is not None or extras):
         raise OperandTypeError("score must be a function, and score_args need one")
-    for name, each in inputs.items():
-        if name in ("window", "scale"):
-            if each is not None and not is_number(each):
-                raise OperandTypeError(f"{name} must be a number, not {type(each).__name__}")
-        elif (is_number(each) and name not in extras) or (each is None and name not in optional):
-            raise OperandTypeError(f"{name} must be an array, not {type(each).__name__}")
+    for name, each in (settings := {"window": window, "scale": scale}).items():
+        if each is not None and not is_number(each):
+            raise OperandTypeError(f"{name} must be a number, not {type(each).__name__}")
+    check_arrays(inputs, [*optional, *settings], [*extras, *settings])
     call = Operation(inputs, {"log_sum_exp": log_sum_exp, "out": out}, device)
     problem = _problem(call, bool(causal), Epilogue(score))
     factor = problem.width**-0.5 if scale is None else float(as_number(scale))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,13 @@ from coopmat.launch.numbers import as_number, is_number, number_type
 from coopmat.launch.placement import Placement
 from coopmat.launch.specialization import open_up
 from coopmat.library.copy import copy
-from coopmat.library.steps import Allocate, Step, Typed, first_that_fits
+from coopmat.library.steps import Allocate, AnyStep, Typed, first_that_fits
 from coopmat.quant.tensor import Encoded, Matrix, planes_of
 from coopmat.runtime import Device, Memory, Routine, Tensor, transfer
 from coopmat.runtime.tensor import dense_strides
 
 # One way to do the work, given the call's arrays by name.
-Way = Callable[[dict[str, Any], Allocate], Sequence[Step]]
+Way = Callable[[dict[str, Any], Allocate], Sequence[AnyStep]]
 
 
 def numbered(name: str, items: Sequence[Any]) -> dict[str, Any]:
@@ -32,6 +32,13 @@ def numbered(name: str, items: Sequence[Any]) -> dict[str, Any]:
     if not isinstance(items, tuple | list):
         raise OperandTypeError(f"{name} must be a tuple; write `(x,)` for one argument")
     return {f"{name}[{number}]": each for number, each in enumerate(items)}
+
+
+def check_arrays(items: Mapping[str, Any], optional: Collection[str], numbers: Collection[str] = ()) -> None:
+    """Refuses a None or a number, except under these names."""
+    for name, each in items.items():
+        if (each is None and name not in optional) or (is_number(each) and name not in numbers):
+            raise OperandTypeError(f"{name} must be an array, not {type(each).__name__}")
 
 
 def typed(name: str, number: Any, default_float: DType = float32) -> Typed:
@@ -158,7 +165,7 @@ class Operation:
                 reserve(math.prod(shape) * dtype.itemsize), 0, shape, dense_strides(shape), dtype
             )
 
-        def rehearse(way: Way) -> Sequence[Step]:
+        def rehearse(way: Way) -> Sequence[AnyStep]:
             tried.append(way)
             return way(opened, allocator(lambda nbytes: Memory(None, 0, nbytes)))
 

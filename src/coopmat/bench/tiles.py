@@ -61,7 +61,7 @@ def _linear_block(target: Target, *, quantized: bool) -> tuple[int, int, int]:
     if target.has(Feature.WGMMA):
         return (256, 128, 128) if quantized else (128, 256, 64)
     if not target.hardware_mma:
-        return 128, 128, 8
+        return 128, 128, 16 if target.max_shared_bytes > 32768 else 8
     return (128, 128, 32) if target.has(Feature.ASYNC_COPY) else (128, 256, 32)
 
 

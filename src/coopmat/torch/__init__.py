@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from coopmat.torch import integrations, pretrained
+from coopmat.torch.attending import attention
 from coopmat.torch.conversion import convert
 from coopmat.torch.embedding import Embedding
 from coopmat.torch.experts import Experts
@@ -15,7 +16,7 @@ from coopmat.torch.pretrained import from_pretrained
 from coopmat.torch.summaries import summary
 from coopmat.torch.warming import warm_up
 
-__all__ = ["Embedding", "Experts", "Linear", "convert", "from_pretrained", "matmul", "summary", "warm_up"]
+__all__ = ["Embedding", "Experts", "Linear", "attention", "convert", "from_pretrained", "matmul", "summary", "warm_up"]
 
 if torch.distributed.is_available():
     from coopmat.torch import sharding_rules  # noqa: F401

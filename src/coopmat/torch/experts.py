@@ -11,16 +11,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from coopmat.torch import dispatch, operators, states
+from coopmat.api.grouped import grouped_matmul
+from coopmat.torch import dispatch, operators, planes, states
 from coopmat.torch.tensors import QuantizedTensor
 
 # What Transformers' `use_experts_implementation` gives a module, to say what it computes.
 _PROTOCOL = ("has_gate", "has_bias", "is_transposed", "_apply_gate", "down_proj")
 
 
-@torch.compiler.disable  # it reads the groups' sizes on the host
+@torch.compiler.disable
 def grouped_linear(input: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
     """Each run of rows, up to its end, times the transpose of its matrix of [groups, N, K]. Later rows give zeros."""
+    wants_gradient = torch.is_grad_enabled() and any(
+        each.requires_grad for each in (input, weight, bias) if each is not None
+    )
+    if wants_gradient or torch.is_autocast_enabled(input.device.type):
+        return _one_by_one(input, weight, bias, ends)
+    if not isinstance(weight, QuantizedTensor):
+        return grouped_matmul(input, weight.detach().mT, ends, c=bias)
+    layout, stored = weight._layout, weight._planes
+    stack = planes.as_stack(planes.arrays_of(stored, layout.columns, layout.packing), stored)
+    matrices = stack if layout.transposed else stack.mT
+    return grouped_matmul(input, matrices, ends, c=bias, activations=layout.activations)
+
+
+def _one_by_one(input: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
+    """By the operators, which have gradients and follow autocast. It reads the groups' sizes on the host."""
     bounds, products = [0, *ends.tolist()], []
     for group, (start, stop) in enumerate(itertools.pairwise(bounds)):
         if stop > start:

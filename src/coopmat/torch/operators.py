@@ -27,22 +27,22 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _library = torch.library.Library("coopmat", "DEF")
 
 
-def _define(name: str, arguments: str) -> Any:
+def define(name: str, arguments: str) -> Any:
     _library.define(f"{name}({arguments}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
     return getattr(torch.ops.coopmat, name).default
 
 
 # a @ b + c
-MATMUL = _define("matmul", "Tensor a, Tensor b, Tensor? c")
+MATMUL = define("matmul", "Tensor a, Tensor b, Tensor? c")
 # a.T @ b, summed over every axis but the last: a weight's gradient. Flattening those first would undo their sharding.
-OUTER_SUM = _define("outer_sum", "Tensor a, Tensor b")
+OUTER_SUM = define("outer_sum", "Tensor a, Tensor b")
 # a @ W.T + c, or a @ W + c if `backward`. DTensor keys its cache only on arguments from the first integer on.
-QUANTIZED = _define(
+QUANTIZED = define(
     "quantized_linear",
     "Tensor a, Tensor[] planes, Tensor? c, int columns, str packing, bool backward, str? activations=None",
 )
 # The rows of a matrix that `indices` names, or with none, all of [pieces, rows, columns].
-DECODE = _define("decode", "Tensor[] planes, Tensor? indices, int columns, str packing, ScalarType dtype")
+DECODE = define("decode", "Tensor[] planes, Tensor? indices, int columns, str packing, ScalarType dtype")
 
 
 def matmul(a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
@@ -305,7 +305,7 @@ def _register_shortcut(operator: Any, back_end: str, real: Callable[..., Tensor]
     _library.impl(operator, choose, key, with_keyset=True)
 
 
-def _register(operator: Any, *functions: Callable[..., Any]) -> None:
+def register(operator: Any, *functions: Callable[..., Any]) -> None:
     real, fake, save, gradients = functions
     _library.impl(operator, real, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=_library)
@@ -315,8 +315,8 @@ def _register(operator: Any, *functions: Callable[..., Any]) -> None:
         _register_shortcut(operator, back_end, real)
 
 
-_register(MATMUL, _matmul, _fake_matmul, _save_matmul, _matmul_gradients)
-_register(OUTER_SUM, _outer_sum, _fake_outer_sum, _save_outer_sum, _outer_sum_gradients)
-_register(QUANTIZED, _quantized, _fake_quantized, _save_quantized, _quantized_gradients)
+register(MATMUL, _matmul, _fake_matmul, _save_matmul, _matmul_gradients)
+register(OUTER_SUM, _outer_sum, _fake_outer_sum, _save_outer_sum, _outer_sum_gradients)
+register(QUANTIZED, _quantized, _fake_quantized, _save_quantized, _quantized_gradients)
 _library.impl(DECODE, _decode, "CompositeExplicitAutograd")
 torch.library.register_fake(DECODE, _fake_decode, lib=_library)

@@ -12,7 +12,8 @@ from coopmat.dtypes import bool_, float32
 from coopmat.errors import CompileError
 from coopmat.lang import Value, View
 from coopmat.lang.values import describe
-from coopmat.library.attention.sequences import Arrays, Design, Sequence, quotient
+from coopmat.library.attention.sequences import Arrays, Design, Sequence
+from coopmat.library.indices import quotient
 from coopmat.tiles import Tile, blocks, dot, pipeline
 
 _LOG2_E = math.log2(math.e)

@@ -10,7 +10,7 @@ from coopmat.dtypes import int32
 from coopmat.lang import Value, View
 from coopmat.lang.blocks import Block
 from coopmat.library.gemm.epilogue import Epilogue
-from coopmat.tiles.order import signed, unsigned
+from coopmat.library.indices import clamped, quotient
 
 
 @dataclass(frozen=True)
@@ -61,20 +61,6 @@ class Span(NamedTuple):
     clear_to: Any
 
 
-def quotient(count: Any, size: Any) -> tuple[Value, Value]:
-    """`divmod` of counts. Unsigned division is cheaper, and this runs between one block's products and the next's."""
-    whole, rest = divmod(unsigned(count), unsigned(size))
-    return signed(whole), signed(rest)
-
-
-def length_of(lengths: View | None, batch: Value, most: Any) -> Any:
-    """Whatever `lengths` holds, it is from 0 to `most`."""
-    if lengths is None:
-        return most
-    length = lengths[batch] if lengths.dtype.bits >= 32 else lengths[batch].astype(int32)
-    return cm.minimum(cm.maximum(length, 0), cm.cast(most, length.dtype)).astype(int32)
-
-
 @dataclass(frozen=True)
 class Sequence:
     """One batch entry, as the heads from `first_head` that share a block see it."""
@@ -91,7 +77,7 @@ class Sequence:
     def of(design: Design, arrays: Arrays, batch: Value, team: Value) -> Sequence:
         q, k, head = arrays.q, arrays.k, team * design.packs
         room = k.shape[2] if arrays.pages is None else arrays.pages.shape[1] * design.page_size
-        lengths = length_of(arrays.lengths, batch, room), length_of(arrays.query_lengths, batch, q.shape[2])
+        lengths = clamped(arrays.lengths, batch, room), clamped(arrays.query_lengths, batch, q.shape[2])
         group = team if design.packs > 1 else quotient(head, quotient(q.shape[1], k.shape[1])[0])[0]
         return Sequence(design, arrays, batch, head, group, *lengths)
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from coopmat import lang as cm
 from coopmat.dtypes import int32
 from coopmat.lang import Value, View
-from coopmat.library.attention.sequences import length_of
 from coopmat.library.gemm.epilogue import Epilogue, Output
 from coopmat.library.gemm.precision import Precision
+from coopmat.library.indices import clamped
 from coopmat.tiles import Tile, blocks, dot, pipeline
 
 
@@ -68,7 +68,7 @@ def tabulate(block: int, rows: Value, ends: View, table: View, count: View, stal
     board, last_end, listed = cm.shared(threads, int32), cm.cast(0, int32), cm.cast(0, int32)
     for first in range(0, ends.shape[0], threads):
         group = first + thread
-        own = length_of(ends, cm.minimum(group, ends.shape[0] - 1), rows)
+        own = clamped(ends, cm.minimum(group, ends.shape[0] - 1), rows)
         start, end, last_end = _scan(board, own, last_end, cm.maximum)
         number, _, listed = _scan(board, cm.cdiv(end - start, block), listed, lambda x, y: x + y)
         for row in range(start, cm.where(lists, end, start), block):

@@ -32,6 +32,8 @@ class Problem(NamedTuple):
     is_quantized: bool
     precision: Precision
     epilogue: Epilogue
+    # Whether the rows are quantized too, so that a unit may multiply codes.
+    has_codes: bool = False
 
 
 def _best_block(problem: Problem, target: Target) -> tuple[int, int, int, bool]:
@@ -47,13 +49,19 @@ def _best_block(problem: Problem, target: Target) -> tuple[int, int, int, bool]:
     if "wgmma" not in kinds:
         rows = min(max(rows, 16), 128)
         return rows, 64 if rows < 64 else 128, depth if rows < 64 else depth // 2, False
+    if problem.has_codes:
+        return min(max(rows, 64), 128), 128, _STEP_BYTES, False
     if problem.is_quantized:
-        return min(max(rows, 16), 128), 128, (4 if rows <= 32 else 2) * depth, True
+        # Wide blocks decode more for each load of the rows, if there are enough of them for every processor.
+        count = min(problem.groups, problem.rows) * divide_up(problem.n, 256)
+        columns = 256 if rows <= 64 and count >= 0.9 * target.processors else 128
+        return min(max(rows, 16), 128), columns, (4 if rows <= 64 else 2) * depth, True
     if rows <= 64:
         return max(rows, 16), 64, 2 * depth, True
     if problem.precision.promotes:  # which takes two sets of sums
         return 128, 128, depth, False
-    return 128, 256, depth, False
+    # A group of a few blocks wastes much of its last. As wgmma's right operand, rows come in finer steps.
+    return (96, 256, depth, True) if problem.rows <= 256 * problem.groups else (128, 256, depth, False)
 
 
 def designs(problem: Problem, target: Target) -> Iterator[Design]:

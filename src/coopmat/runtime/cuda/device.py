@@ -53,9 +53,10 @@ class Allocation:
         self.answers.extend(itertools.starmap(allocate, [arguments]))
         return int(check(self.answers[0]))
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """The default is bound early, since at exit this module's names may be gone."""
         for status, address in getattr(self, "answers", ()):
-            if not status and not sys.is_finalizing():
+            if not status and not is_finalizing():
                 self.device._free(int(address), self.stream, self.keeper, self.capture)
 
 

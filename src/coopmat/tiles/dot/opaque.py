@@ -25,7 +25,7 @@ from coopmat.tiles import holding
 from coopmat.tiles.dot.unit import Deferred, Sums
 from coopmat.tiles.flow import branch
 from coopmat.tiles.layouts import Part, by_subgroups, elements_of, is_first_copy
-from coopmat.tiles.nodes import Applied, Filled, Node
+from coopmat.tiles.nodes import Applied, Filled, Node, stretched
 from coopmat.tiles.team import team
 
 
@@ -83,27 +83,49 @@ class Opaque(Deferred):
     def gather(self, node: Node) -> Sequence[Value]:
         if isinstance(node, Filled):
             return tuple(self.mma.acc.fill(node.value)._registers) * self._count
-        registers, values = holding.held(node, self.layout).registers, []
-        each, rows = len(registers) // self._count, range(0, self._batch * self.mma.m, self.mma.m)
-        for first in range(0, self._count, self._batch):
-            tile = self._scratch()
-            for number, row in enumerate(rows, first):
-                transfers.write(
-                    self._one, registers[number * each : (number + 1) * each], tile, (row, 0), checked=False
-                )
+        return self._gathered(self._pieces(node))
+
+    def _pieces(self, node: Node) -> list[Registers]:
+        """The registers of each fragment."""
+        registers = holding.held(stretched(node, self.layout.shape), self.layout).registers
+        each = len(registers) // self._count
+        return [registers[first : first + each] for first in range(0, len(registers), each)]
+
+    def _gathered(self, pieces: Sequence[Registers]) -> list[Value]:
+        values = []
+        for first in range(0, len(pieces), self._batch):
+            tile, batch = self._scratch(), pieces[first : first + self._batch]
+            rows = range(0, len(batch) * self.mma.m, self.mma.m)
+            for piece, row in zip(batch, rows, strict=True):
+                transfers.write(self._one, piece, tile, (row, 0), checked=False)
             transfers.synchronize(subgroup_size())
             values += [self.mma.acc.load(tile, row, 0, checked=False)._registers[0] for row in rows]
         return values
 
+    def _repeated(self, column: Node) -> list[Value]:
+        """A column in each fragment's shape. Fragments of the same rows share one, so few pass through the scratch."""
+        rows = [row for row, _ in self.layout.offsets[:: self._one.length]]
+        pieces = dict(zip(rows, self._pieces(column), strict=True))
+        values = dict(zip(pieces, self._gathered(list(pieces.values())), strict=True))
+        return [values[row] for row in rows]
+
     def applied(self, node: Applied) -> Node | None:
         if not current().target.has(Feature.FRAGMENT_ELEMENTS) or not self.holds(node.dtype):
             return None
-        if not all(isinstance(each, Filled) or (isinstance(each, Sums) and each.form == self) for each in node.nodes):
+        own = [each for each in node.nodes if isinstance(each, Sums) and each.form == self]
+        columns = [each for each in node.nodes if each not in own and not isinstance(each, Filled)]
+        # Sums that have been spread already are cheaper to work on as they are.
+        is_spread = any(builder().recall((each, 0)) for each in own)
+        if columns and (is_spread or not all(each.shape[1] == 1 and self.holds(each.dtype) for each in columns)):
             return None
+        fragments: dict[Node, Sequence[Value]] = {
+            **{each: each.values for each in own},
+            **{each: self._repeated(each) for each in columns},
+        }
         values = []
         for number in range(self._count):
             operands = [
-                each.values[number] if isinstance(each, Sums) else each.value if isinstance(each, Filled) else each
+                each.value if isinstance(each, Filled) else fragments[each][number] if isinstance(each, Node) else each
                 for each in node.operands
             ]
             if (mapped := opaque.map_in_place(node.function, operands)) is None:

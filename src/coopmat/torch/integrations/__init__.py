@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# A module of theirs, and ours that extends it when imported.
-_EXTENSIONS = {"transformers.modeling_utils": "quantizer", "accelerate": "offloading"}
+# A module of theirs, and ours that extend it when imported.
+_EXTENSIONS = {"transformers.modeling_utils": ("quantizer", "attending"), "accelerate": ("offloading",)}
 
 
 def _extend(name: str) -> None:
     try:
-        importlib.import_module(f"{__name__}.{_EXTENSIONS[name]}")
+        for each in _EXTENSIONS[name]:
+            importlib.import_module(f"{__name__}.{each}")
     except (ImportError, AttributeError) as error:  # their import must not fail for our sake
         warnings.warn(
             f"coopmat cannot extend this version of {name.partition('.')[0]} ({error}), so do not save or load "
