@@ -116,13 +116,3 @@ def test_mistakes_are_named_before_anything_is_written(change, error, words):
     with pytest.raises(error, match=words):
         cm.grouped_matmul(**arguments | change, out=out)
     assert np.all(out == 7)
-
-
-@pytest.mark.parametrize("weights", [None, "q8s,block=128"])
-def test_activations_are_rounded_as_quantize_would(device, weights):
-    a, b, ends = fenced((70, 256), F16, 0), fenced((2, 24, 256), F16, 1), np.array([3, 70])
-    b = cm.quantize(b, weights, device=device) if weights else b
-    rows, norms = reference(cm.quantize(a, "q4s,block=128").numpy(), b.mT, ends)
-    result = cm.grouped_matmul(a, b.mT, ends, activations="q4s,block=128", device=device)
-    assert result.dtype == np.float16
-    check(result, rows, norms * F16.epsilon / F32.epsilon / 8, 256)

@@ -8,9 +8,10 @@ from coopmat.api.attention import MAX_COUNT
 from coopmat.api.operation import Operation, again, check_arrays
 from coopmat.errors import OperandTypeError, OperandValueError
 from coopmat.library.attention import caches
-from coopmat.library.steps import Allocate, AnyStep, Step, quantizing
+from coopmat.library.quantize import quantizer
+from coopmat.library.steps import Allocate, Step
 from coopmat.quant.tensor import Encoded, is_quantized, planes_of
-from coopmat.runtime import Device
+from coopmat.runtime import Device, Memory
 
 
 def append_to_cache(
@@ -30,12 +31,13 @@ def append_to_cache(
     batch, tokens = _check(call)
     target = call.device.target
 
-    def way(tensors: dict[str, Any], allocate: Allocate) -> list[AnyStep]:
-        rows, whole, steps = tensors["new"], tensors["cache"], list[AnyStep]()
+    def way(tensors: dict[str, Any], allocate: Allocate) -> list[Step]:
+        rows, whole, steps = tensors["new"], tensors["cache"], list[Step]()
         if not (rows.size and whole.size):
             return steps
         if isinstance(whole, Encoded):
-            rows, steps = quantizing(rows, whole.encoding, whole.encoding.blocks, target, allocate)
+            type = Encoded.allocate(whole.encoding, rows.shape, lambda size: Memory(None, 0, size)).view_type(target)
+            rows, steps = quantizer.as_steps(rows, type, whole.encoding.blocks, target, allocate)
         arguments = planes_of(whole), planes_of(rows), tensors["lengths"], tensors.get("counts"), tensors.get("pages")
         threads = 1 if target.serial else min(256, target.max_workgroup_size)
         return [*steps, Step(caches.append, arguments, (batch * tokens, 1, 1), threads)]

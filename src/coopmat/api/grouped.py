@@ -19,7 +19,7 @@ from coopmat.library.grouped import planning
 from coopmat.library.grouped.kernels import Arrays, Design
 from coopmat.library.grouped.planning import Problem
 from coopmat.library.quantize import quantizer
-from coopmat.library.steps import Allocate, AnyStep
+from coopmat.library.steps import Allocate, Step
 from coopmat.quant.scheme import QuantScheme
 from coopmat.quant.tensor import is_quantized
 from coopmat.runtime import Device
@@ -40,7 +40,6 @@ def grouped_matmul(
     epilogue: Callable[..., Any] | None = None,
     epilogue_args: Sequence[Any] = (),
     activations: QuantScheme | str | None = None,
-    activations: QuantScheme | str | None = None,
     out: Any = None,
     out_dtype: object = None,
     device: str | Device | None = None,
@@ -49,14 +48,12 @@ def grouped_matmul(
 
     `b` is [groups, K, N], dense or quantized. The row is stored at `out[scatter[i]]`, whose indices must be
     distinct. Rows that no group gives are zeros in a new result, and untouched in `out`. The host never waits.
-    `activations` is as in `matmul`.
     With `activations`, a scheme, `a` is first quantized on the device as `quantize` would.
     """
     extras = numbered("epilogue_args", epilogue_args)
     optional = {"gather": gather, "scatter": scatter, "c": c}
     inputs = {"a": a, "b": b, "ends": ends, **optional, **extras}
-    key: list[Any] = [grouped_matmul, activations, out_dtype, device]
-    key.append(fingerprint(epilogue) if callable(epilogue) else epilogue)
+    key: list[Any] = [grouped_matmul, out_dtype, device, fingerprint(epilogue) if callable(epilogue) else epilogue]
     key.append(activations)
     if (result := again(key, [*inputs.values(), out])) is not None:
         return result if out is None else out
@@ -67,14 +64,14 @@ def grouped_matmul(
     call = Operation(inputs, {"out": out}, device)
     problem = _problem(call, epilogue, list(extras), out_dtype)
     rounding = None if activations is None else Activations.of(activations, call.tensors["a"])
-    rounding = None if activations is None else Activations.of(activations, call.tensors["a"])
-    problem = problem._replace(has_codes=problem.is_quantized and (bool(rounding) or is_quantized(call.tensors["a"])))
+    rows_are_codes = rounding is not None or is_quantized(call.tensors["a"])
+    problem = problem._replace(has_codes=problem.is_quantized and rows_are_codes)
     shape, wide = (problem.rows, problem.n), float64 if problem.precision.epilogue is float64 else float32
     numbers = {name: typed(name, each, wide) for name, each in extras.items() if is_number(each)}
     if out is None:
         call.make_result(shape, problem.precision.result)
 
-    def way(design: Design, tensors: dict[str, Any], allocate: Allocate) -> list[AnyStep]:
+    def way(design: Design, tensors: dict[str, Any], allocate: Allocate) -> list[Step]:
         given = {name: tensors[name] for name in ("a", "b", "out", *optional) if name in tensors}
         rest = tuple(numbers[name] if name in numbers else tensors[name].broadcast_to(shape) for name in extras)
         arrays, target = Arrays(**given, extras=rest), call.device.target

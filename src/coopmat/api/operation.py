@@ -18,13 +18,13 @@ from coopmat.launch.numbers import as_number, is_number, number_type
 from coopmat.launch.placement import Placement
 from coopmat.launch.specialization import open_up
 from coopmat.library.copy import copy
-from coopmat.library.steps import Allocate, AnyStep, Typed, first_that_fits
+from coopmat.library.steps import Allocate, Step, Typed, first_that_fits
 from coopmat.quant.tensor import Encoded, Matrix, planes_of
 from coopmat.runtime import Device, Memory, Routine, Tensor, transfer
 from coopmat.runtime.tensor import dense_strides
 
 # One way to do the work, given the call's arrays by name.
-Way = Callable[[dict[str, Any], Allocate], Sequence[AnyStep]]
+Way = Callable[[dict[str, Any], Allocate], Sequence[Step]]
 
 
 def numbered(name: str, items: Sequence[Any]) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class Operation:
                 reserve(math.prod(shape) * dtype.itemsize), 0, shape, dense_strides(shape), dtype
             )
 
-        def rehearse(way: Way) -> Sequence[AnyStep]:
+        def rehearse(way: Way) -> Sequence[Step]:
             tried.append(way)
             return way(opened, allocator(lambda nbytes: Memory(None, 0, nbytes)))
 

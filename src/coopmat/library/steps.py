@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 from coopmat.cache import Bounded
 from coopmat.dtypes import DType
 from coopmat.errors import TargetLimitError
-from coopmat.ir import Geometry, ViewType
+from coopmat.ir import Geometry
 from coopmat.lang.trace.tracing import RunTime, rebuilt
 from coopmat.launch.geometry import GridRequest
 from coopmat.launch.specialization import Specialization
-from coopmat.library.quantize.quantizer import Quantizer
-from coopmat.quant.encoding import Encoding
 from coopmat.quant.tensor import Encoded
-from coopmat.runtime import Device, Memory, Tensor
+from coopmat.runtime import Device, Tensor
 from coopmat.targets import Target
 
 # Gives a row-major array that lasts for one call.
@@ -60,35 +58,7 @@ class Step(NamedTuple):
         return Specialization(self.function, arguments, geometry, (), self.fast_math, not self.threads), values
 
 
-class Ready(NamedTuple):
-    """A step whose kernel is specialized already."""
-
-    specialization: Specialization
-    values: list[Any]
-    grid: GridRequest
-
-    def specialize(self, target: Target) -> tuple[Specialization, list[Any]]:
-        return self.specialization, self.values
-
-
-AnyStep = Step | Ready
-
-
-def quantizing(
-    source: Tensor, encoding: Encoding, blocks: tuple[int, ...], target: Target, allocate: Allocate
-) -> tuple[Encoded, list[AnyStep]]:
-    """Scratch for the quantized array, and the steps that fill it. `blocks` share their scales."""
-    type = Encoded.allocate(encoding, source.shape, lambda nbytes: Memory(None, 0, nbytes)).view_type(target)
-    quantizer = Quantizer(source.view_type(target), type, blocks, source.shape[-1], target)
-
-    def reserve(name: str, count: Any, like: ViewType) -> Memory:
-        return allocate((count,), like.dtype).memory
-
-    result = quantizer.place("quantized", source.shape, reserve)
-    return result, [Ready(*each) for each in quantizer.launches(source, result, reserve)]
-
-
-def first_that_fits(ways: Iterable[Sequence[AnyStep]], device: Device) -> int:
+def first_that_fits(ways: Iterable[Sequence[Step]], device: Device) -> int:
     """The number of the first way whose kernels the device has room for."""
     refusal = ""
     for number, steps in enumerate(ways):
@@ -97,7 +67,7 @@ def first_that_fits(ways: Iterable[Sequence[AnyStep]], device: Device) -> int:
     raise TargetLimitError(refusal)
 
 
-def _refusal(step: AnyStep, device: Device) -> str:
+def _refusal(step: Step, device: Device) -> str:
     specialization, _ = step.specialize(device.target)
     if (key := (specialization.key, device)) not in _refusals:
         try:

@@ -29,7 +29,7 @@ def grouped_linear(input: Tensor, weight: Tensor, bias: Tensor | None, ends: Ten
         return _one_by_one(input, weight, bias, ends)
     if not isinstance(weight, QuantizedTensor):
         return grouped_matmul(input, weight.detach().mT, ends, c=bias)
-    layout, stored = weight._layout, weight._planes
+    layout, stored = weight._layout, weight._planes()
     stack = planes.as_stack(planes.arrays_of(stored, layout.columns, layout.packing), stored)
     matrices = stack if layout.transposed else stack.mT
     return grouped_matmul(input, matrices, ends, c=bias, activations=layout.activations)
