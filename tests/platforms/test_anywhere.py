@@ -69,6 +69,13 @@ def test_a_kernel_runs_on_workers_and_from_several_threads(cpu):
         assert set(pool.map(work, range(12))) == {512}
 
 
+def test_constants_may_lie_far_from_the_code_on_windows():
+    """Whether they do is up to chance, so the code is read: it must hold no address relative to itself."""
+    arguments = cm.Spec(8, "f32"), cm.Spec(8, "f32"), cm.Spec(1, "i32"), 1
+    assembly = mix.compile(*arguments, workgroup=8, target="cpu").assembly
+    assert "sin" in assembly and not (sys.platform == "win32" and ("(%rip)" in assembly or ".seh_" in assembly))
+
+
 def test_the_simulator_names_the_line_of_a_stray_access():
     with pytest.raises(cm.SimulationError, match=r"test_anywhere\.py:\d+"):
         mix.launch(*[np.zeros(7, "f4") for _ in range(2)], np.zeros(1, "i4"), 1, grid=1, workgroup=8, device="sim:cpu")

@@ -52,8 +52,10 @@ def _machine(instructions: InstructionSet) -> Any:
         target = llvm.Target.from_triple(_triple(instructions))
     except RuntimeError as error:
         raise UnavailableError(f"this build of llvmlite cannot compile for {instructions.machine}: {error}") from None
+    # The linker that llvmlite has on Windows may put code and constants more than 2 GiB apart.
+    reloc, model = ("static", "large") if "windows" in _triple(instructions) else ("pic", "small")
     features = _features(instructions)
-    return target.create_target_machine(instructions.model, features, opt=_SPEED_LEVEL, reloc="pic", codemodel="small")
+    return target.create_target_machine(instructions.model, features, opt=_SPEED_LEVEL, reloc=reloc, codemodel=model)
 
 
 @contextmanager

@@ -4,6 +4,8 @@
 ; may enter only while that count is above zero, so the caller never waits for one that is still waking up.
 ; Bit 31 says that the caller sleeps. Only then is `done` used: a caller that took it after spinning could get there
 ; ahead of the last worker's release, and would pay for a sleep and a wake-up on a job that is already over.
+;
+; With `nounwind` there are no unwind tables, which on Windows would have to lie near the code.
 
 %Pool = type { i64, [15 x i64], i64, [15 x i64], ptr, ptr, i64, i64, ptr, i64, ptr, ptr }
 ;              gate             claimed          entry, arguments, workgroups, threads, scratch, pitch, done, seats
@@ -19,7 +21,7 @@ declare i64 @llvm.umin.i64(i64, i64)
 declare i64 @llvm.umax.i64(i64, i64)
 
 ; Wakes this thread's share of the sleepers. They form a tree, so that no one thread makes all the system calls.
-define internal void @wake(ptr %pool, i64 %number, i64 %threads) {
+define internal void @wake(ptr %pool, i64 %number, i64 %threads) nounwind {
 entry:
   %seats.at = getelementptr %Pool, ptr %pool, i32 0, i32 11
   %seats = load ptr, ptr %seats.at
@@ -48,7 +50,7 @@ done:
 }
 
 ; Runs ever smaller shares of the job until none is left, and leaves it. Tells whether to wake the caller.
-define internal i1 @work(ptr %pool, i64 %number) {
+define internal i1 @work(ptr %pool, i64 %number) nounwind {
 entry:
   %claimed.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
   %kernel.at = getelementptr %Pool, ptr %pool, i32 0, i32 4
@@ -90,7 +92,7 @@ leave:
 }
 
 ; The caller's side: opens the gate, works, and waits for those who came in.
-define void @run(ptr %pool, ptr %kernel, ptr %arguments, i64 %workgroups, i64 %threads, ptr %scratch, i64 %pitch) {
+define void @run(ptr %pool, ptr %kernel, ptr %arguments, i64 %workgroups, i64 %threads, ptr %scratch, i64 %pitch) nounwind {
 entry:
   %claimed.at = getelementptr %Pool, ptr %pool, i32 0, i32 2
   %kernel.at = getelementptr %Pool, ptr %pool, i32 0, i32 4
@@ -138,7 +140,7 @@ finished:
 }
 
 ; Runs one or more jobs in turn. Each follows the last so closely that the workers are still watching the gate.
-define void @run_all(ptr %pool, ptr %jobs, i64 %count, ptr %scratch, i64 %pitch) {
+define void @run_all(ptr %pool, ptr %jobs, i64 %count, ptr %scratch, i64 %pitch) nounwind {
 entry:
   br label %next
 next:
@@ -166,7 +168,7 @@ finished:
 }
 
 ; A worker's whole life: it watches the gate for a while after each job, and then sleeps until its bell rings.
-define void @serve(ptr %seat) {
+define void @serve(ptr %seat) nounwind {
 entry:
   %bell.at = getelementptr %Seat, ptr %seat, i32 0, i32 1
   %pool.at = getelementptr %Seat, ptr %seat, i32 0, i32 2
