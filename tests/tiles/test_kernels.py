@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from export import hosted
 from products import Framed, assert_product, poison, random
 from quantized import random_quantized
 from tiles.kit import assert_equal, everywhere, exact, run, whole
@@ -63,6 +64,21 @@ def test_the_manuals_kernels_export(target, tmp_path):
         assert compiled.export(tmp_path / kernel.__name__).exists()
         uses_the_unit = any(name in compiled.source for name in ("mfma", "wmma", "simdgroup_multiply"))
         assert uses_the_unit == (kernel is not tile_kernels.softmax)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx942", "apple7"])
+@pytest.mark.parametrize("test", [test_linear, test_flash, test_softmax_and_layer_norm])
+def test_their_exported_text_gives_the_right_numbers_on_host_threads(test, target):
+    test(hosted.device(target))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx942", "gfx1201"])
+def test_clang_compiles_exported_attention(target):
+    stack = cm.Spec((2, 256, 64), "f16")
+    source = tile_kernels.flash.compile(stack, stack, stack, stack, (64, 32, 64), target=target).source
+    assert hosted.code_object(source, target).stat().st_size > 0
 
 
 @cm.kernel

@@ -257,6 +257,17 @@ def test_the_report_gives_each_blocks_route_and_why(target, w, route):
     assert ("warp-specialized" in text) == ("by wgmma" in text) == (target == "sm_90a"), text
 
 
+@pytest.mark.parametrize(("multiple", "size"), [(1, 2), (8, 16)])
+def test_a_corner_from_memory_is_aligned_only_if_it_is_rounded(multiple, size):
+    @cm.kernel
+    def from_memory(a, starts, out):
+        start = starts[0] // multiple * multiple
+        for _, stage in cm.pipeline(range(start, a.shape[1], 16), columns(a)):
+            first(out).write(stage.read())
+
+    assert f" {size} bytes at a time" in notes(from_memory, MATRIX, cm.Spec(1, "i32"), MATRIX, target="gfx942")
+
+
 def test_the_report_lists_what_is_loaded_once_and_what_changes_layout():
     @cm.kernel
     def transposing(a, out):
