@@ -89,7 +89,8 @@ def test_pytorch():
     import coopmat.torch as cmt
 
     weight = cmt.Linear(32, 4, scheme="q8_0").weight
-    own = public(weight) - public(torch.Tensor) | {"dequantize", "device", "dtype", "requires_grad", "shape"}
+    own = public(weight) - public(torch.Tensor) - cmt.tensors.PLANE_KINDS
+    own |= {"dequantize", "device", "dtype", "requires_grad", "shape"}
     assert sorted([*exports(cmt, {}), *members("<weight>", weight, own)]) == sorted(PYTORCH)
 
 

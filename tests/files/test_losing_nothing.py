@@ -136,3 +136,32 @@ def test_a_file_is_written_after_the_reader_of_the_output_has_gone(line):
     status = subprocess.run(command, stdout=writing, stderr=writing, env=os.environ | {"COOPMAT_DEVICE": "cpu"})
     os.close(writing)
     assert (status.returncode, len(cm.load("out.safetensors"))) == (0, 1)
+
+
+def test_a_folder_replaces_only_its_own_output(monkeypatch):
+    monkeypatch.setattr("coopmat.cli.models._SHARD_BYTES", 100)
+    for folder in (Path("model"), Path("other")):
+        folder.mkdir()
+        cm.save(folder / "model.safetensors", {"embed.weight": W, "up.weight": W, "down.weight": -W})
+        (folder / "config.json").write_text("{}")
+    Path("model/tokenizer.json").write_text("tokens")
+    for options in ("q8_0", "q4_k --method search --embeddings q8_0", "q4_0"):
+        assert run(f"quantize model out --scheme {options}").exit_code == 0
+    assert_same(cm.load("out")["down.weight"], cm.quantize(-W, "q4_0").numpy())
+    assert_same(cm.load("out")["embed.weight"], W)
+    assert len(list(Path("out").glob("*.safetensors"))) == 3 and Path("out/tokenizer.json").read_text() == "tokens"
+    cm.save("other/model.safetensors", {"up.weight": W * np.nan})
+    before = contents()
+    for line, message in [
+        ("model other", "holds other files"),
+        ("other out", "holds other tensors"),
+        ("other out --force", "is nan"),
+        ("other new", "is nan"),
+        ("model model/. --force", "it is the input"),
+        ("model model/model.safetensors --force", "it is the input"),
+        ("model w.npy --force", "not a folder"),
+    ]:
+        assert message in str(run(f"quantize {line} --scheme q4_0").exception)
+    assert contents() == before
+    assert run("quantize model other --scheme q4_0 --force").exit_code == 0
+    assert cm.load("other").keys() == cm.load("model").keys()

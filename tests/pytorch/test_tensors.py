@@ -75,6 +75,30 @@ def test_writing_its_own_values_back_changes_nothing():
     assert torch.equal(layer.weight, weights.float())
 
 
+@pytest.mark.parametrize("even", [True, False])
+@pytest.mark.usefixtures("in_hoppers_order")
+def test_a_weight_with_act_order_is_sorted_for_its_products_and_stored_as_it_came(even, where):
+    codes, scales, *_ = cm.quantize(torch.randn(24, 256), Q4).parts()
+    groups = np.random.default_rng(0).permutation(np.arange(256) // (128 if even else 130)).astype(np.int32)
+    array = cm.QuantArray.from_parts(codes, scales, f"{Q4},act_order", groups)
+    layer, weights = cmt.Linear.from_weight(array, torch.randn(24)).to(where), torch.from_numpy(array.numpy()).double()
+    assert layer.weight._packing.is_sorted == even and layer.weight.scheme == array.scheme
+    state = copy.deepcopy(layer).state_dict()
+    np.testing.assert_array_equal(state["weight.codes"].cpu().view(torch.uint32), array.parts(packed=True).codes)
+    np.testing.assert_array_equal(state["weight.groups"].cpu().view(torch.int32)[0], groups)
+    assert copy.deepcopy(layer).to("meta").state_dict().keys() == state.keys()
+    layer.load_state_dict(state)
+    assert torch.equal(layer.weight.dequantize().cpu().double(), weights)
+    if even:
+        x = torch.randn(3, 256, device=where, requires_grad=True)
+        with torch.no_grad():
+            assert_multiplies_by(layer, weights)
+        assert_multiplies_by(layer, weights)
+        assert_near(torch.autograd.grad(layer(x).sum(), x)[0], weights.sum(0).expand(3, -1))
+        with pytest.raises(cm.CoopmatError, match="do not fit"), torch.no_grad():
+            layer(x.repeat(1, 2))
+
+
 def test_its_size_is_that_of_its_planes():
     weight = quantized_layer(shape=(24, 1024))[0].weight
     assert weight.numel() * weight.element_size() == weight.nbytes == 24 * (512 + 16)
@@ -130,6 +154,14 @@ def test_a_state_and_a_saved_file_each_open_as_the_other(tmp_path):
     for read in (cm.load, safetensors.load_file):
         with pytest.raises(cm.CoopmatError, match="was saved as"):
             cmt.convert(network(1), "q4s,block=128,scale=f16").load_state_dict(read(path))
+
+
+def test_pytorchs_checkpointing_gets_and_sets_the_state():
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+
+    model, other = (cmt.convert(network(seed), Q4) for seed in (0, 1))
+    set_model_state_dict(other, get_model_state_dict(model))
+    assert torch.equal(other[1].weight, model[1].weight)
 
 
 def test_what_the_first_release_stored_opens():

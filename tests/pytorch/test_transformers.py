@@ -276,3 +276,37 @@ def test_a_model_loads_sharded_under_torchrun(tmp_path):
     subprocess.run(
         [sys.executable, *torchrun, here / "sharded_models.py", tmp_path], check=True, env=environment, timeout=600
     )
+
+
+def test_gpt_oss_runs_its_mxfp4_experts_and_passes_gradients_through_them(tmp_path):
+    dense, path = tiny("gpt_oss"), tmp_path / "model.safetensors"
+    dense.config.quantization_config = {"quant_method": "mxfp4"}
+    dense.config.save_pretrained(tmp_path)
+    state = dense.state_dict()
+    for name in [each for each in state if each.endswith("_proj")]:
+        array = cm.quantize((weight := state.pop(name)).mT, "mxfp4")
+        weight.copy_(torch.from_numpy(array.numpy()).mT)
+        codes, scales, *_ = array.parts(packed=True)
+        state |= {f"{name}_blocks": codes.reshape(*scales.shape, 16), f"{name}_scales": scales.view("u1")}
+    cm.save(path, state)
+    model = cmt.from_pretrained(tmp_path)
+    assert set(schemes(model).values()) == {cm.QuantScheme("mxfp4")} and len(schemes(model)) == 4
+    assert_same_logits(model, dense)
+    ours, theirs = (
+        torch.autograd.grad(each(TOKENS, labels=TOKENS).loss, each.model.embed_tokens.weight) for each in (model, dense)
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
+    model.load_state_dict(tiny("gpt_oss", seed=1).state_dict())
+    assert not schemes(model)
+    assert_same_logits(model, tiny("gpt_oss", seed=1))
+
+
+def test_a_quantized_file_opens_in_a_model_whose_weights_run_the_other_way(tmp_path):
+    (dense := tiny("gpt2")).save_pretrained(tmp_path / "dense")
+    dense.config.save_pretrained(tmp_path)
+    path = tmp_path / "model.safetensors"
+    CliRunner().invoke(app, ["quantize", str(tmp_path / "dense" / path.name), str(path), "--scheme", Q])
+    dense.load_state_dict({name: torch.from_numpy(each.numpy()) for name, each in cm.load(path).items()}, strict=False)
+    (converted := cmt.convert(tiny("gpt2", seed=1), Q)).load_state_dict(cm.load(path), strict=False)
+    for model in (converted, cmt.from_pretrained(tmp_path)):
+        assert_same_logits(model, dense)

@@ -27,16 +27,29 @@ aten = torch.ops.aten
 Handler = Callable[..., Any]
 
 
+def _product(
+    input: Tensor, weight: QuantizedTensor, bias: Tensor | None, backward: bool, matrix: int | None = None
+) -> Tensor:
+    """As the operator, to which it goes only if something needs to see it."""
+    layout = weight._layout
+    if (
+        operators.is_unobserved(input, bias)
+        and (settled := weight._settled) is not None
+        and (arrays := settled.arrays())
+    ):
+        array = arrays[matrix or 0]
+        if settled.sources is None:
+            return operators.multiply(input, array if backward else array.mT, bias, weight._plane0, layout.activations)
+        if not backward and input.shape[-1:] == (layout.columns,) and input.device == settled.sources.device:
+            gathered = input.index_select(-1, settled.sources)
+            return operators.multiply(gathered, array.mT, bias, weight._plane0, layout.activations)
+    planes = weight._planes() if matrix is None else [each[matrix : matrix + 1] for each in weight._planes()]
+    return QUANTIZED(input, planes, bias, layout.columns, layout.packing, backward, layout.activations)
+
+
 def linear(input: Tensor, weight: QuantizedTensor, bias: Tensor | None = None, matrix: int | None = None) -> Tensor:
     """`input @ weight.mT + bias`, for a matrix or for that one of a stack."""
-    layout = weight._layout
-    if operators.is_unobserved(input, bias) and weight._settled is not None and (arrays := weight._settled.arrays()):
-        array = arrays[matrix or 0]
-        return operators.multiply(
-            input, array if layout.transposed else array.mT, bias, weight._plane0, layout.activations
-        )
-    planes = weight._planes() if matrix is None else [each[matrix : matrix + 1] for each in weight._planes()]
-    return QUANTIZED(input, planes, bias, layout.columns, layout.packing, layout.transposed, layout.activations)
+    return _product(input, weight, bias, weight._layout.transposed, matrix)
 
 
 def _instead_of(table: dict[Any, Handler], *functions: Any) -> Callable[[Handler], Handler]:
@@ -83,14 +96,7 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
 
 def _times(input: Tensor, weight: QuantizedTensor, bias: Tensor | None) -> Tensor:
     """`input @ weight + bias`."""
-    layout = weight._layout
-    if operators.is_unobserved(input, bias) and weight._settled is not None and (arrays := weight._settled.arrays()):
-        return operators.multiply(
-            input, arrays[0].mT if layout.transposed else arrays[0], bias, weight._plane0, layout.activations
-        )
-    return QUANTIZED(
-        input, weight._planes(), bias, layout.columns, layout.packing, not layout.transposed, layout.activations
-    )
+    return _product(input, weight, bias, not weight._layout.transposed)
 
 
 @_instead_of(_FUNCTIONS, torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -186,7 +192,7 @@ def _copy_into(weight: Any, source: Any, non_blocking: bool = False) -> Any:
     ):
         return NotImplemented
     if not weight.is_meta and weight._plane0 is not source._plane0:
-        weight._overwrite(source._moved(weight.device))
+        weight._load(source)
     return weight
 
 

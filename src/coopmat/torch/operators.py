@@ -18,7 +18,7 @@ from coopmat.errors import OperandIndexError, OperandTypeError, OperandValueErro
 from coopmat.launch.kernel import kernel
 from coopmat.library.gemm.problem import result_shape
 from coopmat.torch import plans
-from coopmat.torch.planes import Packing, Planes, arrays_of
+from coopmat.torch.planes import Packing, Planes, arrays_of, sources_of
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -192,6 +192,13 @@ def _quantized(
 ) -> Tensor:
     _check_quantized(a, planes, c)
     pieces, precision = arrays_of(planes, columns, packing), precision_of(a)
+    if Packing.parse(columns, packing).is_sorted:
+        _fake_quantized(a, planes, c, columns, packing, backward)  # since a gather would take an input that is too wide
+        if not backward:
+            return plans.multiply(a.index_select(-1, sources_of(planes)), pieces[0].mT, c, precision, activations)
+        places = sources_of(planes).argsort()
+        addend = None if c is None else c.expand(*c.shape[:-1], columns).index_select(-1, sources_of(planes))
+        return plans.multiply(a, pieces[0], addend, precision, activations).index_select(-1, places)
     if len(pieces) == 1:
         return plans.multiply(a, pieces[0] if backward else pieces[0].mT, c, precision, activations)
     # Only a weight that was sharded along K, and then gathered, gets here.
@@ -270,7 +277,9 @@ def _decode(planes: Planes, indices: Tensor | None, columns: int, packing: str, 
         picks = indices.flatten().to(torch.int32, copy=True)
     for array, out in zip(arrays_of(planes, columns, packing), result.view(-1, len(picks), columns), strict=True):
         decode_rows.launch(array, picks, out, grid=len(picks), workgroup=128 if out.is_cuda else 1)
-    return result
+    return (
+        result.index_select(-1, sources_of(planes).argsort()) if Packing.parse(columns, packing).is_sorted else result
+    )
 
 
 def _keys(name: str) -> Any:

@@ -6,6 +6,9 @@
 was packed on its own, so that K can be sharded between pieces wherever the padding falls. An unsharded matrix has one.
 
 A stack of matrices has a first axis in its stored planes too, and each of its matrices is a piece.
+
+A matrix with act-order is packed with its columns sorted by block, so that the fast kernels take it. Its last
+plane then says where each column came from, in place of `groups`, and products gather their inputs to match.
 """
 
 from __future__ import annotations
@@ -27,13 +30,17 @@ from coopmat.files.states import Label
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.library import repack as repacking
 from coopmat.quant import orders
+from coopmat.quant import packing as host
 from coopmat.quant.encoding import Encoding
+from coopmat.quant.formats import GROUPS
 from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of
 from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Device, Tensor
 from coopmat.targets import Target
 
 Planes = Sequence[torch.Tensor]
+
+_SORTED = " sorted"
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Packing:
 
     encoding: Encoding
     columns: int
+    # Whether its columns have been sorted. One more plane than the encoding has then holds their places.
+    is_sorted: bool = False
 
     @staticmethod
     @functools.lru_cache(maxsize=1024)
@@ -51,15 +60,16 @@ class Packing:
     @staticmethod
     @functools.lru_cache(maxsize=1024)
     def parse(columns: int, text: str) -> Packing:
-        scheme, _, digits = text.partition(" in order ")
+        scheme, _, digits = text.removesuffix(_SORTED).partition(" in order ")
         order = tuple(map(int, digits)) if re.fullmatch("[0-9]*", digits) else None
         if columns < 0 or order is None or sorted(order) != list(range(len(order))):
             raise OperandValueError(f"{columns} columns of {text!r} describe no quantized matrix")
-        return Packing.plain(QuantScheme(scheme), columns).in_order(order)
+        return replace(Packing.plain(QuantScheme(scheme), columns), is_sorted=text.endswith(_SORTED)).in_order(order)
 
     def __str__(self) -> str:
         order = "".join(map(str, self.encoding.order))
-        return f"{self.scheme} in order {order}" if order else str(self.scheme)
+        text = f"{self.scheme} in order {order}" if order else str(self.scheme)
+        return text + _SORTED if self.is_sorted else text
 
     @functools.cached_property
     def scheme(self) -> QuantScheme:
@@ -77,7 +87,8 @@ class Packing:
         """For each plane, the fewest rows and columns that make whole entries of it; 0 where one entry covers all."""
         format = self.encoding.quantized
         codes = [(1, 8 // bits) for bits in format.values.widths]
-        return [*codes, *(factor.extents(self.encoding.blocks) for factor in format.factors)]
+        factors = [*format.factors, GROUPS] if self.is_sorted else format.factors
+        return [*codes, *(factor.extents(self.encoding.blocks) for factor in factors)]
 
     def stored_shapes(self, rows: int) -> list[tuple[int, ...]]:
         return list(Label(self.scheme, (rows, self.columns)).planes().values())
@@ -88,7 +99,7 @@ class Packing:
             height, width = self.encoding.plane_shape(plane, (rows, self.columns))
             marks = [] if shapes else [1] * self._marks
             shapes.append((pieces, height, *marks, width * plane.dtype.itemsize))
-        return shapes
+        return [*shapes, (pieces, 1, 4 * self.columns)] if self.is_sorted else shapes
 
     @property
     def _marks(self) -> int:
@@ -99,7 +110,7 @@ class Packing:
 
     def check(self, planes: Planes) -> tuple[int, int]:
         """The matrix's shape. Kernels trust it, so every plane is held to it. Fake tensors will do."""
-        expected = self.encoding.planes
+        expected = [*self.encoding.planes, GROUPS] if self.is_sorted else self.encoding.planes
         if len(planes) != len(expected) or planes[0].ndim < 3 or not planes[0].shape[0]:
             names, shapes = ", ".join(plane.name for plane in expected), [list(each.shape) for each in planes]
             raise OperandValueError(f"{self} takes planes of [pieces, rows, bytes] for {names}, not shapes {shapes}")
@@ -132,7 +143,7 @@ def _wrap(planes: Planes, packing: Packing, *, settled: bool = False) -> list[Qu
     encoding = replace(packing.encoding, settled=settled)
     for piece in range(len(planes[0])):
         tensors = []
-        for plane, whole in zip(encoding.planes, planes, strict=True):
+        for plane, whole in zip(encoding.planes, planes, strict=False):
             tensor, sizes = whole[piece], encoding.plane_shape(plane, shape)
             if not tensor.is_contiguous() or tensor.data_ptr() % BUFFER_ALIGNMENT:
                 tensor, encoding = tensor.clone(memory_format=torch.contiguous_format), packing.encoding
@@ -141,6 +152,11 @@ def _wrap(planes: Planes, packing: Packing, *, settled: bool = False) -> list[Qu
             tensors.append(Tensor.at(device._home, tensor.data_ptr(), sizes, (sizes[1], 1), plane.dtype, tensor, False))
         arrays.append(QuantArray(Encoded(encoding, shape, tuple(tensors)), device))
     return arrays
+
+
+def sources_of(planes: Planes) -> torch.Tensor:
+    """For each column of a sorted matrix, which one it stands for."""
+    return planes[-1].flatten().view(torch.int32)
 
 
 def _places(planes: Planes) -> list[object]:
@@ -154,7 +170,7 @@ class Settled:
     """
 
     def __init__(self, planes: Planes, packing: Packing) -> None:
-        self._planes, self._packing = planes, packing
+        self._planes, self._packing, self.sources = planes, packing, sources_of(planes) if packing.is_sorted else None
         self.renew()
 
     def renew(self) -> None:
@@ -242,15 +258,47 @@ def _reordered(planes: Planes, packing: Packing, wanted: Packing) -> list[torch.
     return [*(each[0] if len(each) == 1 else torch.cat(each) for each in zip(*pieces, strict=True)), *planes[count:]]
 
 
+def _with_columns(codes: Planes, packing: Packing, picks: torch.Tensor) -> list[torch.Tensor]:
+    """Stored planes of codes, with their columns in that order."""
+    values = packing.encoding.quantized.values
+    numbers = host.unpack_values([each.cpu().numpy() for each in codes], values, packing.columns)
+    planes = host.pack_values(numbers.take(picks.cpu().numpy(), -1), values)
+    return [torch.from_numpy(each).to(codes[0].device) for each in planes]
+
+
 def unpack(planes: Planes, packing: Packing) -> list[torch.Tensor]:
     """From packed planes to copies of each piece's stored ones, along a first axis."""
     plain = _reordered(planes, packing, packing if planes[0].is_meta else packing.in_order(()))
-    pairs = zip(plain, packing.stored_shapes(planes[0].shape[1]), strict=True)
-    return [plane.flatten(2)[..., : shape[1]].clone(memory_format=torch.contiguous_format) for plane, shape in pairs]
+    pairs = zip(plain, packing.stored_shapes(planes[0].shape[1]), strict=False)
+    stored = [plane.flatten(2)[..., : shape[1]].clone(memory_format=torch.contiguous_format) for plane, shape in pairs]
+    if not packing.is_sorted:
+        return stored
+    places, count = sources_of(planes).argsort(), len(packing.encoding.quantized.values.widths)
+    groups = (places // packing.encoding.blocks[1]).int().view(torch.uint8)[None, None]
+    return [
+        *(stored[:count] if groups.is_meta else _with_columns(stored[:count], packing, places)),
+        *stored[count:],
+        groups,
+    ]
+
+
+def _sorted(stored: Planes, packing: Packing) -> tuple[list[torch.Tensor], Packing] | None:
+    """None unless it is a matrix with act-order, all of whose blocks are full."""
+    if not packing.scheme.act_order or stored[0].ndim != 2 or stored[0].is_meta or packing.encoding.blocks[0] != 1:
+        return None
+    groups, sources = stored[-1].flatten().clone().view(torch.int32).sort(stable=True)
+    if not torch.equal(groups, torch.arange(len(groups), device=groups.device).int() // packing.encoding.blocks[1]):
+        return None
+    count, scheme = len(packing.encoding.quantized.values.widths), replace(packing.scheme, act_order=False)
+    in_order = [*_with_columns(stored[:count], packing, sources), *stored[count:-1]]
+    planes, own = pack(in_order, Packing.plain(scheme, packing.columns))
+    return [*planes, sources.int().view(torch.uint8)[None, None]], replace(own, is_sorted=True)
 
 
 def pack(stored: Planes, packing: Packing) -> tuple[list[torch.Tensor], Packing]:
     """From stored planes to packed ones, in the order that their device reads fastest."""
+    if (found := _sorted(stored, packing)) is not None:
+        return found
     plain, (*stack, rows, _) = packing.in_order(()), stored[0].shape
     shapes = plain.packed_shapes(math.prod(stack), rows)
     planes = [each.new_zeros(shape) for each, shape in zip(stored, shapes, strict=True)]

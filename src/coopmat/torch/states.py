@@ -175,15 +175,6 @@ def _warn_of_waiting(module: nn.Module, inputs: object) -> None:
         warnings.warn(f"a layer's {name} is as it was, since only its {', '.join(parts)} were loaded", stacklevel=2)
 
 
-def install(own: QuantizedTensor, weight: QuantizedTensor, *, assign: bool) -> None:
-    """Unless it is assigned, the weight stays where it is, since a CUDA graph may hold its planes' addresses."""
-    weight = (weight if assign else weight._moved(own.device))._taking(own._layout.activations)
-    if not assign and own._layout == weight._layout:
-        own._overwrite(weight)
-    else:
-        own._become(weight._alias(own.dtype))
-
-
 def _load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *lists: Any) -> None:
     """Leaves in the state what PyTorch's own loading can take."""
     _, missing, unexpected, _ = lists
@@ -213,7 +204,10 @@ def _load(module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[
                 raise _mismatch(key, given._label, own)
             if own.is_meta and not assign:
                 raise OperandValueError(f"{key} is on the meta device; load with `assign=True`")
-            install(own, given, assign=assign)
+            if assign:
+                own._become(given._alias(own.dtype))
+            else:
+                own._load(given)
             _wait_for(module, name, None)
         elif isinstance(given, Tensor) and _may_be_dense(module) and given.shape == own.shape:
             module._parameters[name] = nn.Parameter(torch.empty(own.shape, dtype=own.dtype, device=own.device))

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -19,6 +20,7 @@ from coopmat.errors import InvalidConfigError, OperandTypeError, OperandValueErr
 from coopmat.files import entries
 from coopmat.files.states import Label
 from coopmat.quant import packing as host
+from coopmat.quant.gguf_types import FIXED
 from coopmat.quant.scheme import QuantScheme, blocks_of, format_of, scheme_of
 from coopmat.quant.splicing import Stored
 from coopmat.torch import planes as forms
@@ -289,6 +291,15 @@ class QuantizedTensor(Tensor):
         if self._settled is not None:
             self._settled.renew()
 
+    def _load(self, other: QuantizedTensor) -> None:
+        """Takes weights of its shape, in place if they are laid out alike."""
+        self._check_writable()
+        other = other._moved(self.device)._taking(self._layout.activations)
+        if self._layout == other._layout._replace(read_only=False):
+            self._overwrite(other)
+        else:
+            self._become(other._copied(self.dtype))
+
     def _check_writable(self) -> None:
         if self._layout.read_only:
             raise OperandTypeError("a part of a quantized weight cannot be changed; assign the whole of it to `.data`")
@@ -352,6 +363,20 @@ class QuantizedTensor(Tensor):
     def __tensor_unflatten__(planes: dict[str, Tensor], context: Any, size: Any, stride: Any) -> QuantizedTensor:
         layout, dtype = Layout(*context[0]), context[1]
         return QuantizedTensor._over([planes[name] for name in _PLANE_NAMES[: layout.planes]], layout, dtype)
+
+
+def _plane_of_kind(kind: str, tensor: QuantizedTensor) -> Tensor:
+    planes = dict(zip(tensor._label.planes(), tensor._planes(), strict=True))
+    if kind not in planes:
+        raise AttributeError(f"{tensor.scheme} has no {kind}")
+    return planes[kind]
+
+
+# PyTorch's checkpointing follows each key of a state, such as "weight.codes", as a path of attributes.
+PLANE_KINDS = {"codes", "high_bits", "zero_points", "tensor_scale", "groups"}
+PLANE_KINDS |= {factor.name for format in FIXED.values() for factor in format.factors}
+for _kind in PLANE_KINDS:
+    setattr(QuantizedTensor, _kind, property(functools.partial(_plane_of_kind, _kind)))
 
 
 def _marked(tensor: QuantizedTensor, is_parameter: bool) -> QuantizedTensor:
