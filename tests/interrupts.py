@@ -116,6 +116,7 @@ def torment(device, count, folder):
         assert (cm.asarray(long, device=device).numpy() == long).all()
         assert (cm.load(folder / "saved.safetensors", device="cpu")["a"].numpy() == left).all()
 
+    timed = cm.matmul(a, b)
     works = [
         launch,
         compile_another,
@@ -123,7 +124,7 @@ def torment(device, count, folder):
         lambda: [cm.matmul(a, b) for _ in range(3)],
         lambda: cm.matmul(left, right, device=device),
         lambda: cm.asarray(long, device=device).numpy(),
-        lambda: device._time(lambda stream: launch()),
+        lambda: device._time(lambda stream: cm.matmul(a, b, out=timed)),  # a timer may run its work many times
         lambda: cm.save(folder / "saved.safetensors", {"a": a}),
     ]
     sizes = {}

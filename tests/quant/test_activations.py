@@ -237,3 +237,16 @@ ONES = np.ones((2, 4, 32), np.float32)
 def test_what_cannot_be_quantized_is_refused(a, activations, message):
     with pytest.raises(cm.CoopmatError, match=message):
         cm.matmul(a, ONES.mT, activations=activations)
+
+
+@pytest.mark.parametrize("name", ["sim:sm_80", "sim:sm_90a", "cuda"])
+def test_fp8_with_square_blocks_of_scales_uses_a_matrix_unit(name):
+    device, generator = open_device(name), np.random.default_rng(0)
+    x = generator.normal(0.2, 1, (70, 384)) * np.exp(generator.normal(0, 2, (70, 3))).repeat(128, 1)
+    w = generator.normal(0.2, 1, (200, 384)) * np.kron([[1, 30, 0.1], [7, 0.5, 2]], np.ones((128, 128)))[:200]
+    x, w = cm.quantize(x, "e4m3,block=128", device=device), cm.quantize(w, "e4m3,block=128x128", device=device)
+    plan = cm.plan(x, w.mT, strategy="specialized/tma/wgmma" if device.target.has(cm.Feature.WGMMA) else "auto")
+    assert "mma" in plan.strategy.tile
+    a, b = x.numpy().astype(np.float64), w.numpy().astype(np.float64).T
+    # Hopper's fp8 sums keep 14 bits.
+    assert np.all(abs(plan(x, w.mT).numpy() - a @ b) <= 2**-11 * (abs(a) @ abs(b)))

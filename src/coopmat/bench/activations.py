@@ -13,14 +13,15 @@ import numpy as np
 from coopmat.api.creation import asarray
 from coopmat.api.products import matmul, plan
 from coopmat.api.quantized import QuantArray
-from coopmat.api.quantizing import prepare, quantize
+from coopmat.api.quantizing import dequantize, prepare, quantize
 from coopmat.bench.accuracy import worst_error
 from coopmat.bench.cases import Case
 from coopmat.bench.peers import Peer, peer_for
 from coopmat.bench.products import describe, turn_timer
 from coopmat.bench.quantized import random_weights
+from coopmat.bench.tiles import Bench
 from coopmat.bench.trials import Call, Result, Timer, Trial, race
-from coopmat.dtypes import DType, bfloat16, float32
+from coopmat.dtypes import DType, bfloat16, float8_e4m3, float32
 from coopmat.errors import DeviceError, UnavailableError
 from coopmat.launch.placement import Placement
 from coopmat.library.gemm import precision as precisions
@@ -153,6 +154,44 @@ class Layer(Trial):
         return Result(str(self), seconds, "quantized already", already, work, "TOP/s", note, group)
 
 
+@dataclass(frozen=True)
+class BlockScaled(Trial):
+    """fp8 with a scale for each 1×128 of A and each 128×128 of the weights, as in DeepSeek-V3."""
+
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"e4m3 1x128 by 128x128 {self.m}x{self.n}x{self.k}"
+
+    def measure(self, device: Device) -> Result:
+        bench = Bench(device)
+        torch, peer = bench.torch(), bench.peer
+        a, w = (
+            quantize(peer.random((rows, self.k), bfloat16), f"e4m3,block={block},scale=f32")
+            for rows, block in ((self.m, "128"), (self.n, "128x128"))
+        )
+        out, (x, y) = peer.poisoned((self.m, self.n), bfloat16), (peer.exact(dequantize(each)) for each in (a, w))
+        ours = functools.partial(matmul, a, w.mT, out=out)
+        precision = precisions.resolve(float8_e4m3, float8_e4m3, bfloat16, None, "full")
+        error = worst_error(peer.exact(ours()), x @ y.mT, ((x * x) @ (y * y).mT) ** 0.5, self.k, precision)
+        if not error <= 1:
+            raise DeviceError(f"{self} is wrong: {error:.3g} times the allowed error")
+        (codes, scales), (weights, blocks) = (
+            [torch.as_tensor(plane.view(np.uint8), device=out.device) for plane in each.planes().values()]
+            for each in (a, w)
+        )
+        factors = codes.view(torch.float8_e4m3fn), weights.view(torch.float8_e4m3fn).mT
+        by_columns = scales.view(torch.float32).mT.contiguous().mT
+        theirs = functools.partial(
+            torch._scaled_mm, *factors, by_columns, blocks.view(torch.float32).mT, out_dtype=out.dtype, out=out
+        )
+        seconds, peer_seconds = race(bench.timer([ours] * 4), bench.timer([theirs] * 4))
+        work = 2 * self.m * self.n * self.k
+        return Result(str(self), seconds, "torch._scaled_mm", peer_seconds, work, "TFLOP/s", group="block scales")
+
+
 def trials() -> list[Trial]:
     pairs = [
         ("q8s,block=32", "q8_0"),
@@ -164,6 +203,7 @@ def trials() -> list[Trial]:
         *map(Kernels, ("q8s,block=32", _BY_ROWS, "e4m3,block=128", "e4m3", "nvfp4")),
         *map(Model, ("q4s,block=128,scale=bf16", "q4f,block=128,scale=f16,zero_point")),
         *(Layer(*pair, m) for m in (SIDE, 16) for pair in pairs),
+        *(BlockScaled(*each) for each in [(4096,) * 3, (8192,) * 3, (4096, 7168, 2048), (4096, 4096, 7168)]),
     ]
 
 

@@ -28,9 +28,6 @@ from coopmat.tiles.team import team
 _FACTOR_BYTES, _SPARE_REGISTERS = 64, 12
 
 
-AXIS: list[Any] = [None]
-
-
 def stored_type(factor: DType) -> DType:
     return float32 if factor is tfloat32 else factor
 
@@ -136,7 +133,7 @@ class Fragments(OnFragments):
 
     def wants(self, side: int) -> Wants:
         by_ldmatrix = self.mma.kind == "mma"
-        return Wants(stored_type(self.factor_dtype(side)), AXIS[0], "if_it_can" if by_ldmatrix else "never")
+        return Wants(stored_type(self.factor_dtype(side)), None, "if_it_can" if by_ldmatrix else "never")
 
     def lookahead(self, target: Target, waiting: int) -> int:
         """How many steps ahead to fetch, if one step's lines take `waiting` registers.

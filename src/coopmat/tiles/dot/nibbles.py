@@ -20,7 +20,7 @@ from coopmat.quant.decoding import Field
 from coopmat.quant.formats import Format
 from coopmat.quant.views import QuantizedView
 from coopmat.targets import MmaConfig, Target
-from coopmat.tiles.dot.scaled import ScaledFragments, _codes, _scaled, _scales, configs_for_codes, grain
+from coopmat.tiles.dot.scaled import ScaledFragments, _add_scaled, _codes, _scales, configs_for_codes, grain
 from coopmat.tiles.dot.unit import Factor, Wants, tasks_of
 from coopmat.tiles.nodes import Node
 from coopmat.tiles.slabs import DEPTH
@@ -129,7 +129,8 @@ class WideningFragments(ScaledFragments):
                 for left, right in zip(lefts[row], rights[column], strict=True):
                     part = mul_add(left, right, part)
                 scales = _scales(mma.acc, (a, b), (rows[row], columns[column]), first, self._kinds)
-                totals[row * len(columns) + column] += _scaled(part, scales)
+                at = row * len(columns) + column
+                totals[at] = _add_scaled(totals[at], part, scales)
         for task in tasks_of(turn):
             task()
         return self._result(totals)

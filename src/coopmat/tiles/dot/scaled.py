@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from coopmat.dtypes import DType, float32, int8, int32
+from coopmat.dtypes import DType, float16, float32, int8, int32
+from coopmat.lang.blocks import Block
 from coopmat.lang.fragments import Fragment, FragmentType
+from coopmat.lang.functions import fma
 from coopmat.lang.products import mul_add
-from coopmat.lang.values import Index
-from coopmat.lang.views import View
-from coopmat.lang.workgroup import subgroup_id
+from coopmat.lang.values import Index, Value
+from coopmat.lang.views import View, divisor_of
+from coopmat.lang.workgroup import lane_id, subgroup_id
 from coopmat.quant.formats import Format
 from coopmat.quant.views import QuantizedView, planes_of_matrix
 from coopmat.targets import MmaConfig, Target
@@ -24,6 +28,9 @@ from coopmat.tiles.layouts import Place, power_of_two_in
 from coopmat.tiles.nodes import Node
 from coopmat.tiles.slabs import DEPTH, OUTER
 from coopmat.tiles.stages import CodedStage, Turn
+
+Scale = Fragment | Value
+AHEAD = [True]
 
 
 def grain(factor: Factor) -> int:
@@ -68,6 +75,14 @@ def configs_for_codes(target: Target, kind: str | None, factors: Sequence[Factor
         and not config.saturating
         and takes_scales(config)
     ]
+    if not matches and kind == "mma" and all(each and each.is_float and each.bits == 8 for each in types):
+        # With no fp8 unit, codes are widened as they are loaded. An f16 holds each exactly.
+        halves = (each for each in target.hardware_mma if each.a_dtype is float16 and each.acc_dtype is float32)
+        return [
+            each
+            for each in halves
+            if each.kind == kind and each.shape == (16, 8, 16) and min(map(grain, factors)) >= each.k
+        ]
     return sorted(matches, key=lambda config: config.scale_dtype is None)
 
 
@@ -77,30 +92,41 @@ def _codes(operand: Any, *, loaded: bool) -> Any:
     return as_plain(operand) if loaded else operand
 
 
-def _scales(
-    acc: FragmentType, stages: Sequence[View], corner: Place, depth: int, kinds: Sequence[bool]
-) -> list[Fragment]:
-    """Columns for A and rows for B: of the scales that change along K, of those that do not, or of both."""
-    wide, found = acc.astype(float32), []
-    for side, stage in enumerate(stages):
-        for varying in kinds if isinstance(stage, CodedStage) else ():
-            assert isinstance(stage, CodedStage)
-            view, (outer, k) = stage.source._view, stage.source._corner
-            assert isinstance(view, QuantizedView)
-            if (scales := view.scales(varying)) is None:
-                continue
-            if side:
-                found.append(wide.reduced(0).load(scales.mT, k + depth, outer + corner[side]))
-            else:
-                found.append(wide.reduced(1).load(scales, outer + corner[side], k + depth))
+def _block_scales(
+    acc: FragmentType, block: Block, side: int, outer: Index, depth: int, kinds: Sequence[bool]
+) -> list[Scale]:
+    """A column for A or a row for B, or one number where the whole fragment lies within a block of the scheme."""
+    view, first, k = block._view, block._corner[OUTER] + outer, block._corner[DEPTH] + depth
+    assert isinstance(view, QuantizedView)
+    size, extent = acc.shape[side], view.encoding.blocks[view._axes[OUTER].storage]
+    is_shared = view._axes[OUTER].step == 1 and extent % size == 0
+    is_shared &= not extent or divisor_of(view._coordinates((first, k))[view._axes[OUTER].storage]) % size == 0
+    wide, found = acc.astype(float32), list[Scale]()
+    for scales in (each for each in map(view.scales, kinds) if each is not None):
+        if is_shared:
+            found.append(scales.load((first, k)))
+        elif side:
+            found.append(wide.reduced(0).load(scales.mT, k, first))
+        else:
+            found.append(wide.reduced(1).load(scales, first, k))
     return found
 
 
-def _scaled(part: Fragment, scales: Sequence[Fragment]) -> Fragment:
-    part = part.astype(float32)
-    for scale in scales:
-        part *= scale
-    return part
+def _scales(acc: FragmentType, stages: Sequence[View], corner: Place, depth: int, kinds: Sequence[bool]) -> list[Scale]:
+    """Of both operands: those that change along K, those that do not, or both."""
+    coded = [(side, stage) for side, stage in enumerate(stages) if isinstance(stage, CodedStage)]
+    return [
+        each for side, stage in coded for each in _block_scales(acc, stage.source, side, corner[side], depth, kinds)
+    ]
+
+
+def _add_scaled(total: Fragment, part: Fragment, scales: Sequence[Scale]) -> Fragment:
+    """Numbers are folded into a row or a column first, so that a sum usually costs one fused multiply-add."""
+    vectors, numbers = ([each for each in scales if isinstance(each, kind)] for kind in (Fragment, Value))
+    *others, last = vectors or [1.0]
+    part = functools.reduce(operator.mul, others, part.astype(float32))
+    result: Fragment = fma(part, functools.reduce(operator.mul, numbers, last), total)
+    return result
 
 
 @dataclass(frozen=True)
@@ -132,12 +158,24 @@ class ScaledFragments(Scaling, Fragments):
     def held_left(self, node: Node) -> None:
         return None
 
+    def _load(self, side: int, codes: View, depth: int) -> list[Fragment]:
+        if self.mma.a_dtype is not float16:
+            return (self._load_b if side else self._load_a)(codes, depth)
+        # A sum may be taken in any order, so each lane widens four neighbours of both operands.
+        (row, quad), fragments = divmod(lane_id(), 4), []
+        for top in self._corners(subgroup_id())[side]:
+            places = [(top + row + down, depth + 4 * quad) for down in range(0, self.mma.shape[side], 8)]
+            runs = [codes.load(place, 4, checked=False).astype(float16) for place in places]
+            pairs = [run[first : first + 2] for first in (0, 2) for run in runs]
+            fragments.append((self.mma.b if side else self.mma.a).from_elements(pairs))
+        return fragments
+
     def multiply(self, a: Any, b: View, acc: Node, turn: Turn | None) -> Node:
         (rows, columns), totals, mma = self._corners(subgroup_id()), self._totals(acc), self.mma
         codes, per_byte = [_codes(each, loaded=True) for each in (a, b)], 2 if mma._packs_pairs else 1
         for first in range(0, a.shape[DEPTH], self.grain):
             depths = [depth // per_byte for depth in range(first, first + self.grain, mma.k)]
-            steps = [(self._load_a(codes[0], depth), self._load_b(codes[1], depth)) for depth in depths]
+            steps = [(self._load(0, codes[0], depth), self._load(1, codes[1], depth)) for depth in depths]
             for number in range(len(totals)):
                 column, row = divmod(number, len(rows))
                 at, corner = row * len(columns) + column, (rows[row], columns[column])
@@ -145,12 +183,12 @@ class ScaledFragments(Scaling, Fragments):
                     part = mma.acc.fill(0)
                     for lefts, rights in steps:
                         part = mul_add(lefts[row], rights[column], part)
-                    totals[at] += _scaled(part, _scales(mma.acc, (a, b), corner, first, self._kinds))
+                    totals[at] = _add_scaled(totals[at], part, _scales(mma.acc, (a, b), corner, first, self._kinds))
                     continue
                 ((lefts, rights),), rest = steps, _scales(mma.acc, (a, b), corner, first, self._kinds[1:])
                 scales = _scale_codes(a, corner[0], first), _scale_codes(b, corner[1], first).mT
                 part = mul_add(lefts[row], rights[column], mma.acc.fill(0) if rest else totals[at], scales=scales)
-                totals[at] = totals[at] + _scaled(part, rest) if rest else part
+                totals[at] = _add_scaled(totals[at], part, rest) if rest else part
         for task in tasks_of(turn):
             task()
         return self._result(totals)
@@ -180,6 +218,18 @@ class ScaledWarpgroups(Scaling, Warpgroups):
     def _codes(self, operand: Any) -> Any:
         return _codes(operand, loaded=False)
 
-    def _promote(self, a: Any, b: View, corner: Place, depth: int) -> Callable[[Fragment], Fragment]:
-        scales = _scales(self.mma.acc, (a, b), corner, depth, self._kinds)
-        return lambda part: _scaled(part, scales)
+    def _promote(self, a: Any, b: View, number: int, depth: int) -> Callable[[Fragment, Fragment], Fragment]:
+        """Scales come from global memory, which takes longer than a stretch, so they are fetched a turn ahead."""
+
+        def fetch(side: int, block: Block) -> tuple[Scale, ...]:
+            return tuple(_block_scales(self.mma.acc, block, side, self._places()[number][side], depth, self._kinds))
+
+        scales: list[Scale] = []
+        for side, stage in enumerate((a, b)):
+            if isinstance(stage, CodedStage) and not AHEAD[0]:
+                scales += fetch(side, stage.source)
+            elif isinstance(stage, CodedStage):
+                fetched, fetch_next = stage.ahead(functools.partial(fetch, side))
+                fetch_next()
+                scales += fetched
+        return lambda total, part: _add_scaled(total, part, scales)

@@ -195,9 +195,9 @@ class Warpgroups(OnFragments):
             if first + stretch >= depth and number == len(places) - 1:
                 for task in tasks_of(turn):
                     task()
-            promote = self._promote(a, b, places[number], first)
+            promote = self._promote(a, b, number, first)
             team().products.wait(team().products.mark())
-            totals[number] += promote(part.value)
+            totals[number] = promote(totals[number], part.value)
         return Held(self.shape, self.sum_dtype, layout, tuple(each for total in totals for each in total._registers))
 
     def _stretch(self) -> int:
@@ -206,6 +206,6 @@ class Warpgroups(OnFragments):
     def _codes(self, operand: Any) -> Any:
         return operand
 
-    def _promote(self, a: Any, b: View, corner: Place, depth: int) -> Callable[[Fragment], Fragment]:
-        """What one stretch's sum goes through. What that needs is loaded while the products run."""
-        return lambda part: part
+    def _promote(self, a: Any, b: View, number: int, depth: int) -> Callable[[Fragment, Fragment], Fragment]:
+        """What adds one stretch's sum to that tile's total. What that needs is loaded while the products run."""
+        return lambda total, part: total + part
