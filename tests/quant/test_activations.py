@@ -250,3 +250,16 @@ def test_fp8_with_square_blocks_of_scales_uses_a_matrix_unit(name):
     a, b = x.numpy().astype(np.float64), w.numpy().astype(np.float64).T
     # Hopper's fp8 sums keep 14 bits.
     assert np.all(abs(plan(x, w.mT).numpy() - a @ b) <= 2**-11 * (abs(a) @ abs(b)))
+
+
+@pytest.mark.parametrize("format", ["e4m3", "e5m2"])
+def test_every_fp8_code_is_widened_exactly_where_no_unit_takes_them(format):
+    device, dtype = open_device("sim:sm_80"), cm.dtypes.as_dtype(format).numpy
+    values = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
+    rows = np.zeros((256, 128), np.float32)
+    rows[np.arange(256), np.arange(256) % 128] = values
+    ones = cm.quantize(np.ones((16, 128), np.float32), f"{format},block=128,scale=ue8m0", device=device)
+    got = cm.matmul(
+        rows.astype(dtype), ones.mT, out_dtype="f32", device=device, strategy="multistage/async_strided/mma"
+    )
+    np.testing.assert_array_equal(got, values[:, None].repeat(16, 1))

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from coopmat.dtypes import DType, float16, float32, int8, int32
+from coopmat.dtypes import DType, float8_e5m2, float16, float32, int8, int32, uint32
 from coopmat.lang.blocks import Block
 from coopmat.lang.fragments import Fragment, FragmentType
-from coopmat.lang.functions import fma
+from coopmat.lang.functions import bitcast, fma
 from coopmat.lang.products import mul_add
 from coopmat.lang.values import Index, Value
 from coopmat.lang.views import View, divisor_of
@@ -30,7 +30,6 @@ from coopmat.tiles.slabs import DEPTH, OUTER
 from coopmat.tiles.stages import CodedStage, Turn
 
 Scale = Fragment | Value
-AHEAD = [True]
 
 
 def grain(factor: Factor) -> int:
@@ -129,6 +128,16 @@ def _add_scaled(total: Fragment, part: Fragment, scales: Sequence[Scale]) -> Fra
     return result
 
 
+def _halves(word: Value, dtype: DType) -> Value:
+    """The fp8 codes in its second and fourth bytes, as two f16."""
+    if dtype is float8_e5m2:
+        return bitcast(word & 0xFF00FF00, float16)
+    size = (word & 0x7F007F00) >> 1
+    # Only a NaN's bits are all ones, and so carry into the exponent's highest.
+    halves: Value = bitcast(word & 0x80008000 | size | (size + 0x00800080) & 0x40004000, float16) * 256
+    return halves
+
+
 @dataclass(frozen=True)
 class Scaling:
     # How much of K shares its scales.
@@ -165,8 +174,8 @@ class ScaledFragments(Scaling, Fragments):
         (row, quad), fragments = divmod(lane_id(), 4), []
         for top in self._corners(subgroup_id())[side]:
             places = [(top + row + down, depth + 4 * quad) for down in range(0, self.mma.shape[side], 8)]
-            runs = [codes.load(place, 4, checked=False).astype(float16) for place in places]
-            pairs = [run[first : first + 2] for first in (0, 2) for run in runs]
+            words = [bitcast(codes.load(place, 4, checked=False), uint32) for place in places]
+            pairs = [_halves(word << shift, codes.dtype) for shift in (0, 8) for word in words]
             fragments.append((self.mma.b if side else self.mma.a).from_elements(pairs))
         return fragments
 
@@ -219,17 +228,5 @@ class ScaledWarpgroups(Scaling, Warpgroups):
         return _codes(operand, loaded=False)
 
     def _promote(self, a: Any, b: View, number: int, depth: int) -> Callable[[Fragment, Fragment], Fragment]:
-        """Scales come from global memory, which takes longer than a stretch, so they are fetched a turn ahead."""
-
-        def fetch(side: int, block: Block) -> tuple[Scale, ...]:
-            return tuple(_block_scales(self.mma.acc, block, side, self._places()[number][side], depth, self._kinds))
-
-        scales: list[Scale] = []
-        for side, stage in enumerate((a, b)):
-            if isinstance(stage, CodedStage) and not AHEAD[0]:
-                scales += fetch(side, stage.source)
-            elif isinstance(stage, CodedStage):
-                fetched, fetch_next = stage.ahead(functools.partial(fetch, side))
-                fetch_next()
-                scales += fetched
+        scales = _scales(self.mma.acc, (a, b), self._places()[number], depth, self._kinds)
         return lambda total, part: _add_scaled(total, part, scales)

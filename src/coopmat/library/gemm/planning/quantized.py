@@ -126,7 +126,11 @@ def _scaled_warpgroups(request: Request, mma: MmaConfig) -> Iterator[Candidate]:
         plain = dense.warpgroup_parts(bytewise, mma, sizing, block, promotes=True)
         return _of_codes(request, plain, _as(ScaledWarpgroups, plain.unit, grain=block.k, leaves_constants=True))
 
-    sizings = (each for each in sizes.warpgroup_shapes(bytewise, mma) if _is_forced(request) or each.share[1] <= 128)
+    # A scale for each column takes registers, which are spared if a whole instruction's columns share one.
+    right = _factors(request)[1]
+    columns = math.prod(right.encoding.blocks) // right.depth_extent if right.encoding and right.depth_extent else 1
+    widest = 128 if columns % 128 else 256
+    sizings = (each for each in sizes.warpgroup_shapes(bytewise, mma) if _is_forced(request) or each.share[1] <= widest)
     return (Candidate(each, depths, parts) for each in sizings)
 
 
