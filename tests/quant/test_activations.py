@@ -39,7 +39,7 @@ def check(device, activations, scheme, m, n, k, *, prepared=False, order="C", st
 @pytest.mark.parametrize("where", [each if each in ("sim:sm_90a", "cuda") else slow(each) for each in DEVICES])
 @pytest.mark.parametrize(
     ("activations", "scheme"),
-    [("q8s,block=32", "q8_0"), (BY_ROWS, BY_ROWS), ("e4m3", "e4m3,block=128x128"), ("mxfp4", "mxfp4")],
+    [("q8s,block=32", "q8_0"), (BY_ROWS, BY_ROWS), ("e4m3", "e4m3,block=128x128"), slow("mxfp4", "mxfp4")],
 )
 def test_a_product_is_that_of_the_quantized_operand_and_a_nan_stays_in_its_row(where, activations, scheme):
     # Hopper sums fp8 in 14 bits until it promotes.
@@ -70,7 +70,7 @@ def test_four_bit_weights_reach_the_int8_unit(where, strategy, activations, sche
     assert "widened in registers" in text
 
 
-@pytest.mark.parametrize("where", ["sim:sm_90a", "cuda"])
+@pytest.mark.parametrize("where", [slow("sim:sm_90a"), "cuda"])
 def test_a_users_kernel_widens_four_bit_codes_too(where):
     @cm.kernel
     def product(a, b, out):
@@ -193,7 +193,7 @@ def test_tuning_takes_activations(activations):
 
 @pytest.mark.parametrize("where", [each if each in ("sim:sm_90a", "cuda") else slow(each) for each in DEVICES])
 @pytest.mark.parametrize(
-    ("activations", "scheme", "gathers"), [(BY_ROWS, "q8s,block=128", False), ("q8_0", "q4_0", True)]
+    ("activations", "scheme", "gathers"), [slow(BY_ROWS, "q8s,block=128", False), ("q8_0", "q4_0", True)]
 )
 def test_experts_take_activations(where, activations, scheme, gathers):
     device, x, ends = open_device(where), random((30, 200), "f16"), np.array([7, 7, 30], np.int32)

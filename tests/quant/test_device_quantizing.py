@@ -22,8 +22,8 @@ SCHEMES = [
     "q8s,block=32", "e4m3,block=1xall", "nvfp4", "q4f,block=96,scale=f16,zero_point", "mxfp4", "q8f", "nf4",
     "q3s,block=3x5,scale=bf16,zero_point=f16,tensor_scale=row",
 ]  # fmt: skip
-# The others take a second to compile each scheme.
-QUICK = ("sim:sm_90a", "sim:vulkan", "cuda")
+# Drivers take a second to compile each scheme.
+QUICK = ("sim:sm_90a", "cuda")
 
 
 def on_device(weights, scheme, device):
@@ -96,8 +96,11 @@ def test_any_scheme_gives_the_hosts_bits_or_its_refusal(device, case, magnitude)
         check(scheme, (weights.astype(np.float64) * magnitude).astype(weights.dtype), device)
 
 
-def test_quotients_next_to_a_tie_round_as_the_hosts_do(device):
-    generator = np.random.default_rng(0)
+@pytest.mark.parametrize(
+    "where", [pytest.param(each, marks=pytest.mark.slow) if each == "webgpu" else each for each in DEVICES]
+)
+def test_quotients_next_to_a_tie_round_as_the_hosts_do(where):
+    device, generator = open_device(where), np.random.default_rng(0)
     peaks = np.exp(generator.uniform(-80, 80, (64, 1))).astype(np.float32)
     halves = generator.integers(-127, 127, (64, 32)) + 0.5
     weights = (halves * (peaks / np.float32(127))).astype(np.float32)
