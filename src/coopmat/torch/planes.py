@@ -110,17 +110,17 @@ class Packing:
 
     def check(self, planes: Planes) -> tuple[int, int]:
         """The matrix's shape. Kernels trust it, so every plane is held to it. Fake tensors will do."""
-        expected = [*self.encoding.planes, GROUPS] if self.is_sorted else self.encoding.planes
+        expected = [plane.name for plane in self.encoding.planes] + ([GROUPS.name] if self.is_sorted else [])
         if len(planes) != len(expected) or planes[0].ndim < 3 or not planes[0].shape[0]:
-            names, shapes = ", ".join(plane.name for plane in expected), [list(each.shape) for each in planes]
+            names, shapes = ", ".join(expected), [list(each.shape) for each in planes]
             raise OperandValueError(f"{self} takes planes of [pieces, rows, bytes] for {names}, not shapes {shapes}")
         pieces, rows = planes[0].shape[:2]
-        for plane, tensor, shape in zip(expected, planes, self.packed_shapes(pieces, rows), strict=True):
+        for name, tensor, shape in zip(expected, planes, self.packed_shapes(pieces, rows), strict=True):
             if tensor.dtype != torch.uint8:
-                raise OperandTypeError(f"{plane.name} must be bytes (torch.uint8), not {tensor.dtype}")
+                raise OperandTypeError(f"{name} must be bytes (torch.uint8), not {tensor.dtype}")
             if tuple(tensor.shape) != shape or tensor.device != planes[0].device:
                 raise OperandValueError(
-                    f"{plane.name} of {rows}×{self.columns} weights in {self} must have shape {list(shape)} on "
+                    f"{name} of {rows}×{self.columns} weights in {self} must have shape {list(shape)} on "
                     f"{planes[0].device}, not {list(tensor.shape)} on {tensor.device}"
                 )
         return rows, pieces * self.columns
