@@ -249,12 +249,14 @@ class Writer:
     def idiom(self):
         first, second, third, choice = self.atom(), self.atom(), self.atom(), self.random.choice
         relation = choice(["<", "<=", "==", "!=", ">"])
+        reduction = choice(["any", "all", "sum"])
         container = choice(["(1, 3)", f"[{second}, 0]", "{-2, 5}", "range(-1, 6, 2)", f"range({second}, 4)"])
         return self.pick(
             lambda: f"{first} {choice(['in', 'not in'])} {container}",
             lambda: f"({first} % 2, {second}) {relation} (1, {third})",
             lambda: f"({first} > {second}) {choice(['is', 'is not'])} {choice(['True', 'False', f'({third} > 1)'])}",
             lambda: f"{choice(['any', 'all'])}({self.observed('each')} {relation} 1 for each in ({first}, {second}))",
+            lambda: f"{reduction}({self.observed('each')} > {second} for each in range({first} % 4))",
             lambda: f"0 {relation} {first} < {self.observed(second)}",
         )
 

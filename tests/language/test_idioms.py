@@ -151,6 +151,17 @@ def counts_down(x):
     return total
 
 
+def reduces_over_a_run_time_range(x):
+    def note(i):
+        calls[0] += 1
+        return i
+
+    calls = [0]
+    found = any(note(i) > 3 for i in range(x)), all(note(i) % 5 for i in reversed(range(x)))
+    total = sum(sum(j * i for j in range(i)) for i in range(x)) + sum((i / 2 for i in range(1, x)), 0.5) * 2
+    return total * 1000 + calls[0] * 10 + found[0] + 2 * found[1] + 4 * any(i == x for i in range(3))
+
+
 def calls_super(x):
     return Derived().value(x)
 
@@ -197,7 +208,7 @@ def updates_in_place(x):
         matches_flags, matches_numbers, matches_structure, keeps_what_a_failed_guard_bound, uses_is,
         uses_in, compares_containers, stops_early, has_effects_in_expressions, counts_down, calls_super,
         rebinds_a_plain_object, reuses_a_name_for_objects_that_go_on_changing, asserts_what_holds, updates_in_place,
-        uses_is_on_members,
+        uses_is_on_members, reduces_over_a_run_time_range,
     ],
 )  # fmt: skip
 def test_it_gives_what_python_does(function):
@@ -314,6 +325,6 @@ def test_a_sum_whose_type_is_given_or_wide_is_not():
             narrow, wide = narrow + byte, wide + byte
         for _ in range(3):
             looped += byte
-        return narrow + wide * 100 + looped * 100_000
+        return narrow + wide * 100 + looped * 100_000 + sum(byte for _ in range(abs(x))) - 100 * abs(x)
 
     assert set(run(function)) == {300_300_44}

@@ -234,6 +234,16 @@ class Activation:
         return sums.sum_ if function is builtins.sum else traced(function)
 
     @staticmethod
+    def reduce(function: Any, version: Any, items: Any, terms: Callable[[Any], Any], *rest: Any, **named: Any) -> Any:
+        """`function(terms(items))`, where `version` is what kernels call in its place."""
+        frame = sys._getframe(1)
+        if isinstance(items, Range) and function in (all, any, sum):
+            return operators.reduce_in_loop(function, items, terms, frame, *rest, **named)
+        if function is all or function is any:
+            return (operators.all_of if function is all else operators.any_of)(terms(items), frame, *rest, **named)
+        return version(terms(items), *rest, **named)
+
+    @staticmethod
     def filter(test: object) -> bool:
         if not isinstance(decided := control.decide(test), bool):
             raise CompileError(

@@ -149,8 +149,8 @@ class Range(Traced):
 
     def __iter__(self) -> NoReturn:
         raise CompileError(
-            "this range's bounds are known only at run time, so only a `for` statement can take it, as it is or "
-            "`reversed`; a comprehension, `enumerate`, `zip` and `len` need constants"
+            "this range's bounds are known only at run time, so only a `for` statement can take it, or `sum`, `any` "
+            "or `all` of a plain generator expression; comprehensions, `enumerate`, `zip` and `len` need constants"
         )
 
     __len__ = __iter__

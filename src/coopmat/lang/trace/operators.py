@@ -11,8 +11,8 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, ValuesView
 from enum import IntEnum, IntFlag
-from types import FrameType
-from typing import Any
+from types import FrameType, SimpleNamespace
+from typing import Any, cast
 
 from coopmat.dtypes import bool_
 from coopmat.errors import CompileError
@@ -20,7 +20,8 @@ from coopmat.lang.context import current
 from coopmat.lang.functions import where
 from coopmat.lang.trace import control, limits
 from coopmat.lang.trace.control import Range, truth
-from coopmat.lang.values import NotConstantError, Value, simplify
+from coopmat.lang.trace.state import is_number
+from coopmat.lang.values import NotConstantError, Value, as_node, simplify
 
 _SEQUENCES = (tuple, list, deque)
 _END = object()
@@ -57,6 +58,27 @@ def any_of(items: Iterable[object], frame: FrameType | None = None) -> Any:
 
 def all_of(items: Iterable[object], frame: FrameType | None = None) -> Any:
     return negation(_search(items, False, frame))
+
+
+def reduce_in_loop(
+    function: Callable[..., Any], bounds: Range, terms: Callable[[Any], Any], frame: FrameType, start: Any = 0
+) -> Any:
+    """`sum`, `any` or `all` of a generator expression over a range whose bounds are known only at run time."""
+    first = start if function is sum else False
+    # The loop carries what is in this list, as it does the rest of the frame's objects.
+    held = [Value(as_node(first)) if is_number(first) else first]
+    scope = cast(FrameType, SimpleNamespace(f_locals={**frame.f_locals, "the total": held}, f_code=frame.f_code))
+    loop = control.RunTimeLoop(bounds, scope, ())
+
+    def term() -> Any:
+        (item,) = terms([loop.item])
+        return item if function is sum else truth(item) if function is any else negation(item)
+
+    while loop.begin_pass(scope) is not None:
+        held[0] = held[0] + term() if function is sum else control.choose(held[0], lambda: True, term, scope)
+        loop.end_pass(scope, alive=True)
+    loop.finish(scope)
+    return negation(held[0]) if function is all else held[0]
 
 
 def _is_flag(item: object) -> bool:

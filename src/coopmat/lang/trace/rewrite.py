@@ -156,6 +156,16 @@ def _forget(statements: list[ast.stmt]) -> ast.stmt:
     return ast.Assign([_name(name, ast.Store()) for name in names], ast.Constant(None))
 
 
+def _loop_over_range(call: ast.Call) -> ast.comprehension | None:
+    """The `for` in a call such as `sum(a[i] for i in range(n))`, which may have to become a run-time loop."""
+    terms = call.args[0] if call.args and getattr(call.func, "id", None) in ("all", "any", "sum") else None
+    if not isinstance(terms, ast.GeneratorExp) or any(isinstance(each, ast.NamedExpr) for each in ast.walk(terms)):
+        return None
+    first, *others = terms.generators
+    is_range = isinstance(first.iter, ast.Call) and getattr(first.iter.func, "id", None) in ("range", "reversed")
+    return first if is_range and not others and not first.ifs else None
+
+
 def _terms(node: ast.expr) -> Iterator[ast.expr]:
     if isinstance(node, ast.BinOp) and isinstance(node.op, _GROWING):
         yield from (*_terms(node.left), *_terms(node.right))
@@ -324,14 +334,21 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
+        looped = _loop_over_range(node)
         self.generic_visit(node)
+        if looped is not None:
+            bounds, looped.iter = looped.iter, _name(f"{ACTIVATION}_items")
+            parameters = ast.arguments([], [ast.arg(f"{ACTIVATION}_items")], None, [], [], None, [])
         if getattr(node.func, "id", None) in _EXHAUSTIVE and node.args and isinstance(node.args[0], ast.GeneratorExp):
             _pace(node.args[0])
         name = getattr(node.func, "id", None)
         if name == "super" and not node.args and self.first_parameter:  # it may end up inside a lambda
             node.args = [_name("__class__"), _name(self.first_parameter)]
         prepare = "summing" if name == "sum" and is_users(self.file) else "callee"
-        node.func = ast.copy_location(_call(prepare, node.func), node.func)
+        function, node.func = node.func, ast.copy_location(_call(prepare, node.func), node.func)
+        if looped is not None:
+            terms = ast.Lambda(parameters, node.args[0])
+            node.func, node.args = _member("reduce"), [function, node.func, bounds, terms, *node.args[1:]]
         return node
 
     def condition(self, node: ast.expr) -> ast.expr:
