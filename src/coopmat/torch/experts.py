@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from coopmat.api.grouped import grouped_matmul
-from coopmat.torch import dispatch, operators, planes, states
+from coopmat.torch import dispatch, operators, states
 from coopmat.torch.tensors import QuantizedTensor
 
 # What Transformers' `use_experts_implementation` gives a module, to say what it computes.
@@ -29,10 +29,7 @@ def grouped_linear(input: Tensor, weight: Tensor, bias: Tensor | None, ends: Ten
         return _one_by_one(input, weight, bias, ends)
     if not isinstance(weight, QuantizedTensor):
         return grouped_matmul(input, weight.detach().mT, ends, c=bias)
-    layout, stored = weight._layout, weight._planes()
-    stack = planes.as_stack(planes.arrays_of(stored, layout.columns, layout.packing), stored)
-    matrices = stack if layout.transposed else stack.mT
-    return grouped_matmul(input, matrices, ends, c=bias, activations=layout.activations)
+    return grouped_matmul(input, weight._array().mT, ends, c=bias, activations=weight._layout.activations)
 
 
 def _one_by_one(input: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from coopmat.dtypes import DType, float32
+from coopmat.launch.geometry import GridRequest
 from coopmat.library.attention.kernels import attend, join_splits
 from coopmat.library.attention.sequences import Arrays, Design
 from coopmat.library.gemm.epilogue import Epilogue
@@ -16,14 +17,17 @@ from coopmat.library.steps import Allocate, Step
 from coopmat.runtime import Tensor
 from coopmat.targets import Feature, Target
 
-KNOBS: dict[str, Any] = {}
 # A matrix instruction's depth.
 _WIDTH_MULTIPLE = 16
-_MOST_SPLITS = 64
+_MOST_SPLITS, _LEAST_SIDE = 64, 4
 # Up to so many rows, the time goes to reading the keys.
 _FEW_ROWS = 32
 # A split of fewer keys would spend more on its start and its result than it saves.
 _LEAST_KEYS = 128
+
+
+# The result, and the log-sum-exps if they are wanted.
+Outputs = tuple[Tensor, Tensor | None]
 
 
 class Problem(NamedTuple):
@@ -42,7 +46,7 @@ class Problem(NamedTuple):
     page_size: int
 
 
-def _largest_block(problem: Problem, target: Target) -> tuple[int, int]:
+def _block_for_many(problem: Problem, target: Target) -> tuple[int, int]:
     """Rows and keys, such that the scores and the sums leave some registers free."""
     width = max(problem.width, problem.value_width)
     kinds = {each.kind for each in target.hardware_mma if each.a_dtype is problem.dtype}
@@ -50,7 +54,7 @@ def _largest_block(problem: Problem, target: Target) -> tuple[int, int]:
         return 192, 256
     if (budget := target._budget) and budget.hoists_loads:  # a whole block of keys and values is then in registers
         room = target.registers * (budget.factor_lanes or target.subgroup_size) // (4 * width)
-        return 64 if width <= 128 else 32, 64 if room >= 64 else 32 if room >= 32 else 16
+        return 64 if width <= 128 else 32, next(keys for keys in (64, 32, 16) if keys <= max(room, 16))
     if "wgmma" in kinds:
         if not problem.is_plain or width > 128:
             return 128, 64
@@ -63,35 +67,33 @@ def _largest_block(problem: Problem, target: Target) -> tuple[int, int]:
     return (32, 32) if target.software or not kinds else (64, 64 if width <= 64 else 32)
 
 
-def _are_two(problem: Problem, keys: int, rows: int, target: Target) -> bool:
-    """Whether two workgroups are to share each processor, which takes shorter rings."""
-    stage_bytes = keys * (problem.width + problem.value_width) * problem.dtype.itemsize
-    return target.has(Feature.TMA) and rows <= _FEW_ROWS and 7 * stage_bytes <= target.max_shared_bytes
+def _for_few(design: Design, problem: Problem, target: Target) -> Design:
+    """For rows that would leave most of its block empty."""
+    least = 1 if target.serial else 16 if target.hardware_mma else 4
+    design = replace(design, rows=max(1 << (problem.queries * design.packs - 1).bit_length(), least))
+    if not target.has(Feature.TMA) or design.rows > _FEW_ROWS:
+        return design if target.serial else replace(design, keys=min(design.keys, 64))
+    key_bytes = (design.width + design.value_width) * problem.dtype.itemsize
+    keys = 64 if key_bytes > 512 or problem.page_size % 128 else 128
+    # With short rings two workgroups share a processor, and so have twice the threads to gather small pages.
+    return replace(design, keys=keys, stages=3 if 7 * keys * key_bytes <= target.max_shared_bytes else None)
 
 
 def designs(problem: Problem, target: Target) -> Iterator[Design]:
     """The best, and then ever smaller ones for devices with little shared memory."""
-    rows, keys = _largest_block(problem, target)
+    rows, keys = _block_for_many(problem, target)
     packs = problem.heads // problem.groups if problem.queries < rows else 1
-    if (needed := problem.queries * packs) <= rows // 2:
-        least = 1 if target.serial else 16 if target.hardware_mma else 4
-        rows = max(1 << (needed - 1).bit_length(), least)
-        if target.has(Feature.TMA) and rows <= _FEW_ROWS:
-            is_wide = max(problem.width, problem.value_width) * problem.dtype.itemsize > 256
-            keys = 64 if is_wide or problem.page_size % 128 else 128
-        elif not target.serial:
-            keys = min(keys, 64)
+    pairs = problem.causal and not target.serial and problem.queries * packs > rows
     widths = (divide_up(each, _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE for each in (problem.width, problem.value_width))
-    design = Design(rows, keys, *widths, problem.causal, problem.score, problem.is_plain, packs)
-    design = replace(design, page_size=problem.page_size, stages=3 if _are_two(problem, keys, rows, target) else None)
-    design = replace(design, pairs=problem.causal and not target.serial and needed > rows)
-    design = replace(design, **{k: v for k, v in KNOBS.items() if hasattr(design, k)})
-    while True:
-        yield design
-        if design.rows <= 4 and design.keys <= 4:
-            return
-        fewer_rows = design.rows > design.keys or design.keys <= 4
+    design = Design(rows, keys, *widths, problem.causal, problem.score, problem.is_plain, packs, pairs)
+    design = replace(design, page_size=problem.page_size)
+    if problem.queries * packs <= rows // 2:
+        design = _for_few(design, problem, target)
+    yield design
+    while max(design.rows, design.keys) > _LEAST_SIDE:
+        fewer_rows = design.rows > design.keys
         design = replace(design, rows=design.rows // 2) if fewer_rows else replace(design, keys=design.keys // 2)
+        yield design
 
 
 def _shares(problem: Problem, design: Design) -> int:
@@ -103,10 +105,8 @@ def _shares(problem: Problem, design: Design) -> int:
 
 def splits_for(problem: Problem, design: Design, target: Target) -> int:
     """Enough to occupy every processor. It depends on shapes alone, so every run gives the same bits."""
-    if "splits" in KNOBS:
-        return KNOBS["splits"]
     fills_a_processor = target.serial or design.rows > 64 or (target.has(Feature.TMA) and not design.stages)
-    wanted = target.processors * KNOBS.get("each", 1 if fills_a_processor else 2)
+    wanted = target.processors * (1 if fills_a_processor else 2)
     most = min(problem.keys // max(_LEAST_KEYS, design.keys, 2 * design.rows), _MOST_SPLITS)
     return max(min(wanted // _shares(problem, design), most), 1)
 
@@ -122,29 +122,20 @@ def _threads(design: Design, target: Target) -> int | None:
 
 
 def steps(
-    problem: Problem, design: Design, target: Target, arrays: Arrays, outputs: tuple[Tensor, Any], allocate: Allocate
+    problem: Problem, design: Design, target: Target, arrays: Arrays, outputs: Outputs, allocate: Allocate
 ) -> list[Step]:
-    """The outputs are the result, and the log-sum-exps or None."""
-    out, logits = outputs[0], outputs[1] and outputs[1].with_axis(3)
-    splits = splits_for(problem, design, target)
-    count = _shares(problem, design) * splits
-    grid: Any = "resident" if design.rows > 64 and not target.serial else (count, 1, 1)
-    grid = {"resident": "resident", "full": (count, 1, 1), None: grid}[KNOBS.get("grid")]
+    (out, logits), splits = outputs, splits_for(problem, design, target)
+    logits = None if logits is None else logits.with_axis(3)
+    # A workgroup that stays fills its ring for the next rows while it finishes the last.
+    stays = design.rows > 64 and target.has(Feature.TMA)
+    grid: GridRequest = "resident" if stays else (_shares(problem, design) * splits, 1, 1)
     # The hardware's estimates are as good as an f32 for what the kernel itself does, but not for every function.
-    fast_math = design.score.function is None
-    threads = KNOBS.get("threads") or _threads(design, target)
+    launch = grid, _threads(design, target), design.score.function is None
     if splits == 1:
-        arguments = design, arrays, out.with_axis(0), logits and logits.with_axis(0)
-        return [Step(attend, arguments, grid, threads, fast_math=fast_math)]
+        return [Step(attend, (design, arrays, out.with_axis(0), logits and logits.with_axis(0)), *launch)]
     parts, part_logits = (allocate((splits, *out.shape[:3], last), float32) for last in (design.value_width, 1))
     block = max(1 << (splits - 1).bit_length(), 4), design.value_width
     return [
-        Step(
-            attend,
-            (replace(design, is_split=True), arrays, parts, part_logits),
-            grid,
-            threads,
-            fast_math=fast_math,
-        ),
+        Step(attend, (replace(design, is_split=True), arrays, parts, part_logits), *launch),
         Step(join_splits, (block, parts, part_logits, out, logits), (math.prod(out.shape[:3]), 1, 1)),
     ]

@@ -24,7 +24,6 @@ class Design:
     swapped: bool
     precision: Precision
     epilogue: Epilogue
-    stages: int | None = None
 
 
 class Arrays(NamedTuple):
@@ -52,13 +51,13 @@ def multiply(design: Design, arrays: Arrays, table: View, count: View) -> None:
         corner, shape = (sides[0][1], sides[1][1]), (sides[0][2], sides[1][2])
         acc = Tile.full(shape, 0, design.precision.sum)
         fetch = lambda k: tuple(side.block((first, k), (size, bk)) for side, first, size in sides)  # noqa: B023, E731
-        for _, left, right in pipeline(range(0, a.shape[1], bk), fetch, design.stages):
+        for _, left, right in pipeline(range(0, a.shape[1], bk), fetch):
             acc = dot(left, right.mT, acc)
         (output.mT if design.swapped else output).write(acc, corner, {})
 
 
-def tabulate(block: int, rows: Value, ends: View, table: View, count: View, stale: View | None, all: bool) -> None:
-    """Lists the blocks of `block` rows, and clears the rows of `stale` that none of them holds, or `all`.
+def tabulate(block: int, rows: Value, ends: View, table: View, count: View, stale: View | None, whole: bool) -> None:
+    """Lists the blocks of `block` rows, and clears the rows of `stale` that none of them holds, or the `whole` of it.
 
     An end is taken to be no less than the one before it, and no more than `rows`.
     """
@@ -77,7 +76,7 @@ def tabulate(block: int, rows: Value, ends: View, table: View, count: View, stal
     if lists & (thread == 0):
         count[0] = listed
     if stale is not None:
-        for row in range((0 if all else last_end) + cm.workgroup_id(0), stale.shape[0], cm.grid_size(0)):
+        for row in range((0 if whole else last_end) + cm.workgroup_id(0), stale.shape[0], cm.grid_size(0)):
             for column in range(8 * thread, stale.shape[1], 8 * threads):
                 stale.store((row, column), cm.vector([cm.cast(0, stale.dtype)] * 8))
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from coopmat.dtypes import DType, int32
+from coopmat.launch.geometry import GridRequest
 from coopmat.library.gemm.epilogue import Epilogue
 from coopmat.library.gemm.formulas import divide_up
 from coopmat.library.gemm.precision import Precision
 from coopmat.library.grouped.kernels import Arrays, Design, multiply, tabulate
 from coopmat.library.steps import Allocate, Step, Typed
 from coopmat.runtime import Tensor
-from coopmat.targets import Target
+from coopmat.targets import Feature, Target
 
-KNOBS: dict[str, Any] = {}
 # A step along K takes so many bytes of each row.
 _STEP_BYTES = 128
 # Each workgroup that clears a result takes about so many elements.
@@ -67,7 +67,6 @@ def _best_block(problem: Problem, target: Target) -> tuple[int, int, int, bool]:
 def designs(problem: Problem, target: Target) -> Iterator[Design]:
     """The best, and then ever smaller ones for devices with little shared memory."""
     design = Design(*_best_block(problem, target), problem.precision, problem.epilogue)
-    design = replace(design, **{k: v for k, v in KNOBS.items() if hasattr(design, k)})
     while True:
         yield design
         sizes = {name: getattr(design, name) for name in ("depth", "columns", "rows")}
@@ -85,9 +84,10 @@ def steps(
     clearers = min(divide_up(arrays.out.size, _CLEARED), 2 * target.processors) if is_new else 1
     stale = arrays.out if is_new else None
     listing = design.rows, Typed(problem.rows, int32), ends, table, count, stale, arrays.scatter is not None
-    grid: Any = (most * divide_up(problem.n, design.columns), 1, 1)
-    grid = "resident" if target.language == "cuda" or target.serial else grid
+    # Where no driver says how many workgroups fit at once, those past the last block just leave.
+    stays = target.serial or target.has(Feature.ASYNC_COPY)
+    grid: GridRequest = "resident" if stays else (most * divide_up(problem.n, design.columns), 1, 1)
     return [
         Step(tabulate, listing, (clearers, 1, 1), threads),
-        Step(multiply, (design, arrays, table, count), grid, KNOBS.get("threads")),
+        Step(multiply, (design, arrays, table, count), grid),
     ]

@@ -228,5 +228,15 @@ class ScaledWarpgroups(Scaling, Warpgroups):
         return _codes(operand, loaded=False)
 
     def _promote(self, a: Any, b: View, number: int, depth: int) -> Callable[[Fragment, Fragment], Fragment]:
-        scales = _scales(self.mma.acc, (a, b), self._places()[number], depth, self._kinds)
+        """Scales come from global memory, which takes longer than a stretch, so they are fetched a turn ahead."""
+
+        def fetch(side: int, block: Block) -> tuple[Scale, ...]:
+            return tuple(_block_scales(self.mma.acc, block, side, self._places()[number][side], depth, self._kinds))
+
+        scales: list[Scale] = []
+        for side, stage in enumerate((a, b)):
+            if isinstance(stage, CodedStage):
+                fetched, fetch_next = stage.ahead(functools.partial(fetch, side))
+                fetch_next()
+                scales += fetched
         return lambda total, part: _add_scaled(total, part, scales)

@@ -88,7 +88,11 @@ def shares_b(request: Request, block: Pair) -> bool:
     # A forced width may not halve into what TMA loads: rows in eights, or 32 bytes of each where B lies along N.
     if block[1] // 2 % (8 if request.b.axis != OUTER else max(8, 32 // request.b.dtype.itemsize)):
         return False
-    return n > 8 * m and k >= 1024 if rows == 2 else (m + n) * k * request.a.element_bytes >= _SHARING_BYTES
+    if rows == 2:
+        return n > 8 * m and k >= 1024
+    # fp8's units get through their operands twice as fast, and its scales are in the L2 too.
+    weight = 4 if request.a.codes.dtype.is_float and request.a.element_bytes == 1 else request.a.element_bytes
+    return (m + n) * k * weight >= _SHARING_BYTES
 
 
 def splits_with_room(request: Request) -> int:
