@@ -74,6 +74,14 @@ class Experts(states.Holder):
         weight, bias = getattr(self, name), getattr(self, f"{name}_bias") if self.has_bias else None
         return grouped_linear(rows, weight.mT if self.is_transposed else weight, bias, ends)
 
+    def _warm_up(self, name: str) -> None:
+        """Blocks grow in powers of two with a group's mean size, up to 128 rows. Empty groups cost no time."""
+        weight = getattr(self, name)
+        groups, depth = len(weight), weight.shape[1 if self.is_transposed else 2]
+        ends = torch.zeros(groups, dtype=torch.int64, device=weight.device)
+        for power in range((128 * groups).bit_length()):
+            self._project(name, torch.zeros(1 << power, depth, dtype=weight.dtype, device=weight.device), ends)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (type(self).__bases__[1],), self.__getstate__()
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from coopmat.api import precompiling, products
 from coopmat.errors import InvalidConfigError, OperandTypeError
 from coopmat.torch import plans
+from coopmat.torch.experts import Experts
 from coopmat.torch.linear import Linear
 from coopmat.torch.operators import precision_of
 from coopmat.torch.planes import device_of
@@ -80,12 +81,15 @@ def warm_up(model: nn.Module) -> None:
     if offloaded := next((use.name for use in uses if use.tensor.is_meta), None):
         raise InvalidConfigError(f"{offloaded} is on the meta device; warm a model up once its weights are in place")
     layers: dict[Hashable, _Layer] = {}
+    stacks: dict[Hashable, Use] = {}
     for use in uses:
         if isinstance(use.module, nn.Embedding):
             for count in (1, 2):
                 nn.functional.embedding(
                     torch.zeros(count, dtype=torch.int64, device=use.tensor.device), local(use.tensor)
                 )
+        elif isinstance(use.module, Experts) and not torch.is_autocast_enabled(use.tensor.device.type):
+            stacks[use.attribute, use.tensor.dtype, use.tensor.device, getattr(use.tensor, "_layout", None)] = use
         else:
             layers |= {
                 plans.kind_of(*each[:3], precision_of(each.row), each.activations): each for each in _layers(use)
@@ -93,10 +97,13 @@ def warm_up(model: nn.Module) -> None:
     jobs = [layer.product(rows) for rows in reversed(plans.ROW_COUNTS) for layer in layers.values()]
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter)) as progress:
-        task = progress.add_task("Compiling", total=len(jobs) + len(layers))
+        task = progress.add_task("Compiling", total=len(jobs) + len(layers) + len(stacks))
         precompiling.compile_all(jobs, lambda: progress.advance(task))
         for number, (kind, (row, weight, bias, activations)) in enumerate(layers.items()):
             settings: dict[str, Any] = {"precision": precision_of(row), "activations": activations}
             operands = (row.new_empty(rows, row.shape[1]) for rows in plans.ROW_COUNTS)
             plans.remember(kind, [products.plan(rows, weight, bias, **settings) for rows in operands])
             progress.update(task, completed=len(jobs) + number + 1)
+        for use in stacks.values():
+            use.module._warm_up(use.attribute)
+            progress.advance(task)
