@@ -174,6 +174,7 @@ class _Torch(Framework):
             raise OperandValueError("this tensor has no memory of its own (it is a subclass, traced or freed)")
         device = _gpu(array.get_device()) if array.is_cuda else None
         dtype = element_type(array.dtype)
+        assert isinstance(address, int)
         if address % dtype.itemsize:  # as in a mapped checkpoint. A write would go to the copy.
             copy = self._aligned_copy(array)
             return Tensor.at(device, copy.data_ptr(), shape, strides, dtype, copy, writable=False)

@@ -200,48 +200,46 @@ class Prefetching(Lockstep):
 
     # How many steps a block is fetched before it is used: 1 or 2. A round of the loop takes as many.
     ahead: int = 1
+    # Whether its steps make whole rounds. A branch round the last one costs a tenth on NVIDIA's Vulkan driver.
+    is_even: bool = False
 
     def _turns(self, flow: ScriptedLoop, steps: Steps, filler: Filler) -> Targets:
-        stride, reach = steps.stride, self.ahead * steps.stride
-        # An odd step goes first, by itself. In a branch or a loop after the others, it slows them on NVIDIA's driver.
-        start = steps.start + maximum(cdiv(steps.stop - steps.start, stride), 0) % self.ahead * stride
-        for step in flow.repeat(Range(steps.start, start, stride)) if self.ahead > 1 else ():
-            run(filler.start(step, 0, True))
-            filler.finish(None)
-            barrier()
-            with self._staging(Turn(steps, step), filler.rings, 0) as targets:
-                yield targets
-            barrier()
+        start, stride, middle = steps.start, steps.stride, steps.start
 
         def begin() -> tuple[tuple[Lines, ...], ...]:
-            run(filler.start(start, 0, steps.has(start)))
+            run(filler.start(start, 0, True))
             return tuple(filler.fetch(start + each * stride) for each in range(1, self.ahead))
 
-        waiting, middle = Cells.given("lines", steps.may_begin, begin), start
+        waiting = Cells.given("lines", steps.may_begin, begin)
         if not current_target().software:  # where a second loop would only add to the time spent compiling
             edge = Cells.given("edge", steps.may_begin, lambda: as_value(steps.first_near_an_edge() - start)).get()
-            middle = start + maximum(cdiv(edge, stride) // self.ahead - 1, 0) * reach
-            for step in flow.repeat(Range(start, middle, reach)):
-                yield from self._round(steps, filler, step, waiting, checked=False)
-        for step in flow.repeat(Range(middle, steps.stop, reach)):
-            yield from self._round(steps, filler, step, waiting, checked=True)
+            middle = start + maximum(cdiv(edge, stride) // self.ahead - 1, 0) * (self.ahead * stride)
+            for step in flow.repeat(Range(start, middle, self.ahead * stride)):
+                yield from self._round(flow, steps, filler, step, waiting, checked=False)
+        for step in flow.repeat(Range(middle, steps.stop, self.ahead * stride)):
+            yield from self._round(flow, steps, filler, step, waiting, checked=True)
 
-    def _round(self, steps: Steps, filler: Filler, first: Value, cells: Cells[Any], *, checked: bool) -> Targets:
+    def _round(
+        self, flow: ScriptedLoop, steps: Steps, filler: Filler, first: Value, cells: Cells[Any], *, checked: bool
+    ) -> Targets:
         waiting = list(cells.get())
         for number in range(self.ahead):
             step = first + number * steps.stride
-            filler.finish(None)
-            barrier()
-            waiting.append(filler.fetch(step + self.ahead * steps.stride, checked=checked))
-            refill = [barrier, *filler.put(step + steps.stride, 0, waiting.pop(0), checked=checked)]
-            # Lines that were fetched a turn ago have landed, so they can be stored behind the last products.
-            turn = Turn(steps, step, refill, weaves=self.weaves and self.ahead > 1)
-            turn.is_urgent = True
-            with self._staging(turn, filler.rings, 0) as targets:
-                yield targets
-            # These loop, so among the products they would keep all the fragments in registers.
-            run(filler.mend(step + steps.stride, 0) if checked else [])
-        cells.set(tuple(waiting))
+            for _ in flow.provided(steps.has(step) if checked and number and not self.is_even else True):
+                filler.finish(None)
+                barrier()
+                waiting.append(filler.fetch(step + self.ahead * steps.stride, checked=checked))
+                lines = waiting.pop(0)
+                refill = [barrier, *filler.put(step + steps.stride, 0, lines, checked=checked)]
+                # Lines that were fetched a turn ago have landed, so they can be stored behind the last products.
+                turn = Turn(steps, step, refill, weaves=self.weaves and self.ahead > 1)
+                turn.is_urgent = True
+                with self._staging(turn, filler.rings, 0) as targets:
+                    yield targets
+                # These loop, so among the products they would keep all the fragments in registers.
+                run(filler.mend(step + steps.stride, 0) if checked else [])
+                if number == self.ahead - 1:
+                    cells.set(tuple(waiting))
 
 
 @dataclass(frozen=True)

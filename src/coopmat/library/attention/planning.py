@@ -84,8 +84,8 @@ def designs(problem: Problem, target: Target) -> Iterator[Design]:
     rows, keys = _block_for_many(problem, target)
     packs = problem.heads // problem.groups if problem.queries < rows else 1
     pairs = problem.causal and not target.serial and problem.queries * packs > rows
-    widths = (divide_up(each, _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE for each in (problem.width, problem.value_width))
-    design = Design(rows, keys, *widths, problem.causal, problem.score, problem.is_plain, packs, pairs)
+    width, value_width = (each + -each % _WIDTH_MULTIPLE for each in (problem.width, problem.value_width))
+    design = Design(rows, keys, width, value_width, problem.causal, problem.score, problem.is_plain, packs, pairs)
     design = replace(design, page_size=problem.page_size)
     if problem.queries * packs <= rows // 2:
         design = _for_few(design, problem, target)

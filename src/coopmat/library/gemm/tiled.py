@@ -11,6 +11,8 @@ from typing import Any
 from coopmat import lang as cm
 from coopmat.ir import Geometry
 from coopmat.lang import View
+from coopmat.lang.functions import cdiv
+from coopmat.lang.values import Index
 from coopmat.library.gemm.algorithm import Algorithm, take_over
 from coopmat.library.gemm.epilogue import Output
 from coopmat.library.gemm.formulas import Size
@@ -24,7 +26,7 @@ from coopmat.tiles.dot.scaled import Scaling
 from coopmat.tiles.dot.unit import Unit
 from coopmat.tiles.dot.warpgroups import Warpgroups
 from coopmat.tiles.joins import Join
-from coopmat.tiles.loops import Loop
+from coopmat.tiles.loops import Loop, Prefetching
 from coopmat.tiles.nodes import Form
 from coopmat.tiles.order import corner_of
 from coopmat.tiles.stores import Writer
@@ -36,7 +38,7 @@ def gemm(design: Tiled, a: View, b: View, output: Output) -> None:
     bm, bn, bk = design.schedule.block
     for work in design.schedule.works(a, b, output):
         corner = work.top, work.left
-        start, stop = (corner_of(step, a.shape[-1], bk) for step in (work.first, work.last))
+        start, stop = (corner_of(design.rounded(step), a.shape[-1], bk) for step in (work.first, work.last))
 
         def fetch(k: Any, work: Work = work) -> Any:
             return work.a.block((work.top, k), (bm, bk)), work.b.block((work.left, k), (bn, bk))
@@ -100,6 +102,11 @@ class Tiled(Algorithm, Choices):
     def reads_ahead(self) -> bool:
         """Whether a bias is loaded before the products. Promoted sums leave no registers for it to wait in."""
         return isinstance(self.matrix_unit, Warpgroups) and not self.matrix_unit.promotes
+
+    def rounded(self, step: Index) -> Index:
+        """Up to a whole round of the loop. A step past K multiplies zeros."""
+        each = self.main_loop.ahead if isinstance(self.main_loop, Prefetching) else 1
+        return cdiv(step, each) * each
 
     def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:
         return self.schedule.grid(batch, m, n, splits)

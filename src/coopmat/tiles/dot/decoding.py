@@ -97,7 +97,7 @@ class DecodingWarpgroups(Warpgroups):
             lefts = self._decode(a.source, weights, depths)
             self._issue(
                 dict(enumerate(home.each)),
-                lambda row, depth, lefts=lefts: lefts[row, depth],
+                lambda *place: lefts[place],  # noqa: B023
                 b,
                 depths,
                 adds=adds or first > 0,

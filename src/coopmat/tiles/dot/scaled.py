@@ -122,7 +122,7 @@ def _scales(acc: FragmentType, stages: Sequence[View], corner: Place, depth: int
 def _add_scaled(total: Fragment, part: Fragment, scales: Sequence[Scale]) -> Fragment:
     """Numbers are folded into a row or a column first, so that a sum usually costs one fused multiply-add."""
     vectors, numbers = ([each for each in scales if isinstance(each, kind)] for kind in (Fragment, Value))
-    *others, last = vectors or [1.0]
+    *others, last = list[Any](vectors) or [1.0]
     part = functools.reduce(operator.mul, others, part.astype(float32))
     result: Fragment = fma(part, functools.reduce(operator.mul, numbers, last), total)
     return result

@@ -100,7 +100,7 @@ def assemble(request: Request, sizing: Sizing, block: BlockShape, parts: Parts) 
         waiting = (block.m + block.n) * block.k * request.a.dtype.itemsize // unit.threads // 4
         copies = ThroughRegisters(strided_apart), ThroughRegisters(strided_apart)
         is_tight = parts.a.slab.coded or parts.b.slab.coded or not pressure.fits(unit, parts.a, parts.b, target, 2)
-        loop = Prefetching((), True, 1 if is_tight else unit.lookahead(target, waiting))
+        loop = Prefetching((), True, 1 if is_tight else unit.lookahead(target, waiting), is_even=True)
     is_forced = strategy.block or strategy.subgroup_tile or (strategy.register_tile and not strategy.tile)
     if not pressure.fits(unit, parts.a, parts.b, target) and not is_forced:
         raise UnavailableError(f"a block of {block} would spill {target.name}'s registers")
