@@ -174,7 +174,6 @@ def submissions(device, monkeypatch):
         monkeypatch.setattr(commands, name, lambda *given: (note(given), command(*given))[1])
 
     spy("CmdDispatch", lambda given: recorded.append(given[-3:]))
-    spy("CmdDispatchBase", lambda given: recorded.append(given[-3:]))
     spy("QueueSubmit", lambda given: (found.append(recorded[:]), recorded.clear()))
     monkeypatch.setattr(queue.Queue, "submit_if_idle", lambda self: None)
     return found

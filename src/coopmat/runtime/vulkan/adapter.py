@@ -130,7 +130,8 @@ def describe(name: str, properties: Mapping[str, Any], features: set[str], matri
         subgroup_size=size,
         max_workgroup_size=threads,
         max_shared_bytes=properties["maxComputeSharedMemorySize"],
-        max_grid=(x, y, z),
+        # Below `MAX_GRID` kernels take their first workgroup as a scalar, which lets a long launch go in pieces.
+        max_grid=(min(x, 1 << 24), min(y, 1 << 24), min(z, 1 << 24)),
         max_buffer_bytes=min(properties["maxStorageBufferRange"], properties["maxMemoryAllocationSize"]) // 256 * 256,
         registers=registers,
         _budget=family.budget,

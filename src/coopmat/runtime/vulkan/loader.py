@@ -80,7 +80,7 @@ _SIGNATURES = {
     "GetPipelineExecutableStatisticsKHR": "qppp?", "GetPipelineExecutableInternalRepresentationsKHR": "qppp?",
     "CmdBindPipeline": "qiq", "CmdBindDescriptorSets": "qiqiipip", "CmdPushConstants": "qqiiip", "CmdDispatch": "qiii",
     "CmdPipelineBarrier": "qiiiipipip", "CmdCopyBuffer": "qqqip", "CmdUpdateBuffer": "qqqqp",
-    "CmdResetQueryPool": "qqii", "CmdWriteTimestamp": "qiqi", "CmdDispatchBase": "qiiiiii", "CmdExecuteCommands": "qip",
+    "CmdResetQueryPool": "qqii", "CmdWriteTimestamp": "qiqi", "CmdExecuteCommands": "qip",
 }  # fmt: skip
 
 

@@ -92,7 +92,7 @@ class Pipeline:
         finally:
             commands.DestroyShaderModule(context.handle, module, None)
 
-    def write(self, ranges: Sequence[_Range], scalars: bytes, first: Grid, grid: Grid, batch: CommandBuffer) -> None:
+    def write(self, ranges: Sequence[_Range], scalars: bytes, grid: Grid, batch: CommandBuffer) -> None:
         commands, device, buffer = self.context.commands, self.context.handle, batch.buffer
         commands.CmdBindPipeline(buffer, vk.PIPELINE_BIND_POINT_COMPUTE, self.handle)
         if ranges:
@@ -107,10 +107,7 @@ class Pipeline:
             )
         if self.pushes and scalars:
             commands.CmdPushConstants(buffer, self._layout, _COMPUTE, 0, len(scalars), scalars)
-        if any(first):
-            commands.CmdDispatchBase(buffer, *first, *grid)
-        else:
-            commands.CmdDispatch(buffer, *grid)
+        commands.CmdDispatch(buffer, *grid)
 
 
 def _generate(kernel: ir.Kernel, overlapping: frozenset[int]) -> Code:
@@ -120,7 +117,7 @@ def _generate(kernel: ir.Kernel, overlapping: frozenset[int]) -> Code:
 
 
 class VulkanProgram(Program):
-    """It is compiled for arguments that share no memory, and again if a launch brings some that do, or is cut up."""
+    """It is compiled for arguments that share no memory, and again if a launch brings some that do."""
 
     def __init__(self, device: VulkanDevice, origin: Origin) -> None:
         self._device, self._origin = device, origin
@@ -169,6 +166,13 @@ class VulkanProgram(Program):
         x, y, z = piece
         return _Schedule((x, y, z), most * x * y * z / workgroups)
 
+    def _starting_at(self, first: Grid, scalars: Sequence[Number]) -> bytes:
+        """A piece learns its place from a scalar. With `vkCmdDispatchBase`, NVIDIA's driver left workgroups out."""
+        starts = [first[each.axis] if each.source == "first_workgroup" else 0 for each in self.interface.scalars]
+        return self._scalars.pack(
+            *(each + start if start else each for each, start in zip(scalars, starts, strict=True))
+        )
+
     def dispatch(self, arguments: Sequence[Argument], scalars: Sequence[Number], grid: Grid, stream: int) -> None:
         commands_for = self.commands(arguments, scalars, grid, [])
         self._device._with_engine(lambda engine: engine.run(commands_for(engine)))
@@ -181,21 +185,23 @@ class VulkanProgram(Program):
         packed = self._scalars.pack(*scalars)
         if (schedule := self._schedules.get((packed, grid))) is None:
             self._schedules.put((packed, grid), schedule := self._schedule(arguments, scalars, grid))
-        is_whole = schedule.piece == grid
-        pipeline = self._pipeline(self._overlapping(memories), 0 if is_whole else vk.PIPELINE_CREATE_DISPATCH_BASE)
+        pipeline, pieces = self._pipeline(self._overlapping(memories)), [(packed, grid)]
+        if schedule.piece != grid:
+            pieces = [(self._starting_at(first, scalars), piece) for first, piece in cut_grid(grid, schedule.piece)]
+
+        def command(engine: Engine, packed: bytes, piece: Grid) -> Command:
+            own = list(memories)
+            if not pipeline.pushes:
+                own.append(self._device._reserve(len(packed)))
+                kept.append(own[-1])
+                engine.write_inline(own[-1].owner, packed)
+            ranges = [(engine.block(each).slab, each.owner.offset, each.nbytes) for each in own]
+            return Command(functools.partial(pipeline.write, ranges, packed, piece), len(ranges), schedule.seconds)
 
         def make(engine: Engine) -> list[Command]:
             if pipeline.context is not engine.context:
                 raise DeviceError(f"{self._device} was reset during this launch")
-            if not pipeline.pushes:
-                memories.append(self._device._reserve(len(packed)))
-                kept.append(memories[-1])
-                engine.write_inline(memories[-1].owner, packed)
-            ranges = [(engine.block(each).slab, each.owner.offset, each.nbytes) for each in memories]
-            return [
-                Command(functools.partial(pipeline.write, ranges, packed, first, piece), len(ranges), schedule.seconds)
-                for first, piece in ([((0, 0, 0), grid)] if is_whole else cut_grid(grid, schedule.piece))
-            ]
+            return [command(engine, *each) for each in pieces]
 
         return make
 
