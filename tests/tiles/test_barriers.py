@@ -1,0 +1,95 @@
+"""The simulator misses each barrier, wait and fence that the tile layer puts into a user's kernel."""
+
+import numpy as np
+from teeth import Recorder, describe, is_caught, is_excused, sites
+
+import coopmat as cm
+from coopmat.bench import tile_kernels
+
+
+def ones(*shape):
+    return np.ones(shape, np.float16)
+
+
+def linear(device):
+    """Two blocks for one workgroup, so that stages and the writer's memory are used again."""
+    arrays = ones(128, 256), ones(64, 256), ones(64), ones(128, 64)
+    tile_kernels.linear.launch(*arrays, (64, 64, 32), grid=1, device=device)
+
+
+def flash(device):
+    tile_kernels.flash.launch(*(ones(1, 256, 32) for _ in "qkvo"), (128, 32, 32), grid=2, device=device)
+
+
+def layer_norm(device):
+    tile_kernels.layer_norm.launch(ones(1, 2048), ones(2048), ones(2048), ones(1, 2048), 2048, grid=1, device=device)
+
+
+def decoding(device):
+    cm.attention(
+        ones(2, 2, 1, 32), ones(2, 1, 512, 32), ones(2, 1, 512, 32), lengths=np.array([500, 77], "i"), device=device
+    )
+
+
+def ragged_prefill(device):
+    q, k, v = ones(1, 1, 128, 32), ones(1, 1, 300, 32), ones(1, 1, 300, 32)
+    cm.attention(q, k, v, lengths=np.array([150], "i"), device=device)
+
+
+@cm.kernel
+def _unstaged(a, b, out):
+    acc = cm.Tile.full((64, 64), 0.0)
+    for k in range(0, a.shape[1], 32):
+        acc = cm.dot(a.block((0, k), (64, 32)), b.block((k, 0), (32, 64)), acc)
+    out.block((0, 0), (64, 64)).write(acc)
+
+
+def unstaged(device):
+    _unstaged.launch(ones(64, 96), ones(96, 64), ones(64, 64), grid=1, device=device)
+
+
+@cm.kernel
+def _twice(a, out):
+    acc = cm.Tile.full((64, 64), 0.0)
+    for _ in range(out.shape[0] // 32):
+        for _, x in cm.pipeline(range(0, a.shape[1], 32), lambda k: a.block((0, k), (64, 32))):
+            acc = cm.dot(x, x.mT, acc)
+    out.block((0, 0), (64, 64)).write(acc)
+
+
+def twice(device):
+    """The second pipeline fills stages that the first may still be reading."""
+    _twice.launch(ones(64, 96), ones(64, 64), grid=1, device=device)
+
+
+@cm.kernel
+def _powers(a, out):
+    x = cm.Tile.full((64, 64), 2.0**-12)
+    for corner in range(0, a.shape[0], 64):
+        factor = a.block((corner, 0), (64, 64))
+        for _ in range(out.shape[0] // 64):
+            x = x.astype("f16") @ factor
+    out.block((0, 0), (64, 64)).write(x)
+
+
+def powers(device):
+    """Nothing else in its loops has a barrier that would cover those of the block which is loaded once."""
+    _powers.launch(ones(128, 64), ones(64, 64), grid=1, device=device)
+
+
+def test_every_removal_is_caught_in_some_kernel():
+    """In one kernel a barrier may be covered by the next, so each need only be missed somewhere."""
+    launches = []
+    for target in ("sm_90a", "sm_80", "vulkan"):
+        device = Recorder(target)
+        for run in (unstaged, twice, powers, linear, flash, layer_norm, decoding, ragged_prefill):
+            run(device)
+        launches += device.launches
+    found = {site for kernel, _, _ in launches for site in sites(kernel) if not is_excused(site[0])}
+    # The library's own test goes through the specialized ring in all its forms.
+    survivors = {site for site in found if not site[0].file.endswith("specialized.py")}
+    assert len(survivors) > 20
+    for launch in launches:
+        missed = {site[0] for site in survivors & sites(launch[0]) if is_caught(site, *launch)}
+        survivors = {site for site in survivors if site[0] not in missed}
+    assert not survivors, f"nothing notices the removal of\n{describe(survivors)}"
