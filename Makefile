@@ -14,7 +14,7 @@ test: .venv/test-installed
 
 # A real model, torchrun and PyTorch's compiler. They need PyTorch and transformers in .venv.
 test-slow: .venv/test-installed
-	$(BIN)/python -m pytest -m slow --quiet -rfEs $(ARGUMENTS)
+	$(BIN)/python -m pytest -m slow --numprocesses 2 --dist worksteal --quiet -rfEs $(ARGUMENTS)
 
 lint: .venv/lint-installed
 	$(BIN)/ruff check .

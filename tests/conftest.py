@@ -25,6 +25,15 @@ def device(request):
     return open_device(request.param)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Software drivers take seconds to compile each kernel, so tests marked `heavy` meet them only as slow tests."""
+    for item in items:
+        name = getattr(item, "callspec", None) and item.callspec.params.get("device")
+        if item.get_closest_marker("heavy") and name in ("vulkan", "webgpu", "sim:vulkan"):
+            item.add_marker(pytest.mark.slow)
+
+
 def _forbid_skip(report):
     if os.environ.get("COOPMAT_REQUIRE_TOOLS") and report.skipped and NEEDS_GPU not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"only a missing GPU may skip a test here: {report.longrepr}"

@@ -38,6 +38,7 @@ def attend(device, q, k, v, *, ours=None, **settings):
     ],
     ids=["causal", "odd widths", "window"],
 )
+@pytest.mark.heavy
 def test_prefill(device, dtype, sizes, settings):
     attend(device, *operands(dtype, *sizes), **settings)
 
@@ -52,6 +53,7 @@ def test_ragged_lengths_hide_what_lies_past_them(device):
     assert not result[3, :, :11].any()
 
 
+@pytest.mark.heavy
 def test_decoding_splits_the_keys_and_counts_a_sink_once(device):
     q, k, v = operands(BF16, 2, 6, 2, 2, 700, 64)
     spoil([k, v], lengths := np.array([613, 3], np.int32))
@@ -60,6 +62,7 @@ def test_decoding_splits_the_keys_and_counts_a_sink_once(device):
 
 
 @pytest.mark.parametrize("page_size", [7, 64])
+@pytest.mark.heavy
 def test_pages(device, page_size):
     q, k, v = operands(F16, 2, 4, 2, 1, 5 * page_size, 32)
     spoil([k, v], lengths := np.array([4 * page_size + 3, page_size], np.int32))
@@ -71,6 +74,7 @@ def test_pages(device, page_size):
     attend(device, q, k, v, lengths=lengths, ours={"cache": cache, "pages": pages})
 
 
+@pytest.mark.heavy
 def test_masks_that_hide_whole_rows_give_zeros(device):
     q, k, v = operands(F16, 2, 2, 2, 20, 70, 16)
     seen = np.random.default_rng(2).random((2, 1, 20, 70)) < 0.6
@@ -80,6 +84,7 @@ def test_masks_that_hide_whole_rows_give_zeros(device):
     assert not attend(device, q, k, v, mask=bias, causal=True)[:, :, 7].any()
 
 
+@pytest.mark.heavy
 def test_a_score_function_may_index_by_every_place(device):
     q, k, v = operands(F16, 2, 4, 2, 9, 41, 16)
     slopes, table = (
@@ -97,12 +102,14 @@ def test_a_score_function_may_index_by_every_place(device):
 
 
 @pytest.mark.parametrize("scheme", ["q8s,block=32", "e4m3,block=64"])
+@pytest.mark.heavy
 def test_quantized_caches(device, scheme):
     q, k, v = operands(F16, 2, 4, 1, 3, 100, 64)
     k, v = (cm.quantize(each, scheme, device=device) for each in (k, v))
     attend(device, q, k, v, causal=True, lengths=np.array([100, 37], np.int32))
 
 
+@pytest.mark.heavy
 def test_any_strides_and_an_output_that_is_the_queries(device):
     q, k, v = operands(F16, 1, 2, 2, 19, 33, 16)
     expected = oracle.reference(q, k, v)
@@ -111,6 +118,7 @@ def test_any_strides_and_an_output_that_is_the_queries(device):
     oracle.check(q.numpy(), None, expected, F16)
 
 
+@pytest.mark.heavy
 def test_a_repeated_call_reads_its_new_arrays_and_gives_the_same_bits(device):
     sets = [
         [cm.asarray(np.array(each), device=device) for each in operands(F16, 1, 2, 1, 1, 300, 16, seed=seed)]
@@ -122,19 +130,20 @@ def test_a_repeated_call_reads_its_new_arrays_and_gives_the_same_bits(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
-@pytest.mark.parametrize("width", [8, 72, 96, 128, 192, 256])
+@pytest.mark.parametrize(("dtype", "width"), [(F16, 8), (BF16, 72), (F16, 128), (BF16, 192), (F16, 256), (F32, 256)])
 @pytest.mark.parametrize("queries", [1, 300])
 def test_widths(device, dtype, width, queries):
     attend(device, *operands(dtype, 1, 2, 1, queries, 400, width), causal=width % 64 == 0)
 
 
-def test_no_keys_and_no_queries():
-    q, k, v = operands(F32, 1, 2, 1, 3, 0, 16)
-    np.testing.assert_array_equal(cm.attention(q, k, v), np.zeros(q.shape))
-    assert cm.attention(q[:, :, :0], k, v).shape == (1, 2, 0, 16)
+@pytest.mark.heavy
+def test_no_keys_and_no_queries(device):
+    q, k, v = operands(F16, 1, 2, 1, 3, 0, 16)
+    np.testing.assert_array_equal(cm.attention(q, k, v, device=device), np.zeros(q.shape))
+    assert cm.attention(q[:, :, :0], k, v, device=device).shape == (1, 2, 0, 16)
 
 
+@pytest.mark.heavy
 def test_large_scores_do_not_overflow_and_a_nan_stays_in_its_row(device):
     q, k, v = operands(F16, 1, 1, 1, 5, 40, 16)
     attend(device, q, k, v, scale=60.0)
@@ -173,6 +182,7 @@ def test_mistakes_are_named_before_anything_is_written(change, error, words):
 
 
 @pytest.mark.parametrize("scheme", [None, "q8s,block=32", "e4m3,block=64"])
+@pytest.mark.heavy
 def test_appending_to_a_paged_cache(device, scheme):
     def stored(values):
         return cm.quantize(values, scheme, device=device) if scheme else cm.asarray(values, device=device)

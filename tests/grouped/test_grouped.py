@@ -37,6 +37,7 @@ def check(result, rows, norms, k):
     [(BF16, [0, 290, 1, 0, 30], 136, 72, True), (F16, [1, 0, 0, 2], 70, 200, False), (F32, [7, 33, 0], 9, 21, True)],
     ids=["lopsided", "three tokens", "unaligned"],
 )
+@pytest.mark.heavy
 def test_groups(device, dtype, sizes, n, k, by_columns):
     a, ends = fenced((sum(sizes) + 5, k), dtype, 0), np.cumsum(sizes, dtype=np.int32)
     b = fenced((len(sizes), n, k), dtype, 1).mT if by_columns else fenced((len(sizes), k, n), dtype, 1)
@@ -56,6 +57,7 @@ def test_gather_scatter_bias_and_epilogue(device):
     assert np.all(np.delete(out, scatter[:66], 0) == 7)
 
 
+@pytest.mark.heavy
 def test_wrong_indices_stay_inside_the_arrays(device):
     a, b = fenced((6, 32), F16, 0), fenced((5, 16, 32), F16, 1).mT
     ends, gather = np.array([-4, 3, 2, 2**40, 5]), np.array([5, -1, 6, 2**33, 0, 1, 2, 3])
@@ -67,6 +69,7 @@ def test_wrong_indices_stay_inside_the_arrays(device):
 
 
 @pytest.mark.parametrize(("scheme", "sizes"), [("q4s,block=128", [3, 0, 9]), ("q8s,block=32", [150, 2, 40])])
+@pytest.mark.heavy
 def test_quantized_experts(device, scheme, sizes):
     a, ends = fenced((sum(sizes), 256), F16, 0), np.cumsum(sizes)
     b = cm.quantize(fenced((3, 72, 256), F32, 1), scheme, device=device)
@@ -76,12 +79,14 @@ def test_quantized_experts(device, scheme, sizes):
         check(cm.grouped_matmul(a, each.mT, ends, device=device), rows, norms * F16.epsilon / F32.epsilon / 8, 256)
 
 
+@pytest.mark.heavy
 def test_more_groups_than_a_workgroup_has_threads(device):
     sizes = (np.random.default_rng(0).random(600) < 0.02) * 2
     a, b, ends = fenced((sizes.sum(), 16), F16, 0), fenced((600, 8, 16), F16, 1).mT, np.cumsum(sizes)
     check(cm.grouped_matmul(a, b, ends, device=device), *reference(a, b, ends), 16)
 
 
+@pytest.mark.heavy
 def test_integers_are_exact(device):
     generator, ends = np.random.default_rng(0), np.array([20, 45], np.uint8)
     a, b = generator.integers(-128, 128, (45, 64), np.int8), generator.integers(-128, 128, (2, 24, 64), np.int8).mT
@@ -90,10 +95,11 @@ def test_integers_are_exact(device):
     np.testing.assert_array_equal(result, reference(a, b, ends)[0])
 
 
-def test_empty_sizes():
+@pytest.mark.heavy
+def test_empty_sizes(device):
     ends, c = np.array([1, 2]), np.arange(6, dtype="f").reshape(2, 3)
     assert cm.grouped_matmul(np.ones((0, 4), "f"), np.ones((2, 4, 3), "f"), ends).shape == (0, 3)
-    result = cm.grouped_matmul(np.ones((3, 0), "f"), np.ones((2, 0, 3), "f"), ends, c=c)
+    result = cm.grouped_matmul(np.ones((3, 0), "e"), np.ones((2, 0, 3), "e"), ends, c=c, device=device)
     np.testing.assert_array_equal(result, [*c, [0, 0, 0]])
 
 

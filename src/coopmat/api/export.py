@@ -11,8 +11,8 @@ from typing import Any
 from coopmat import codegen
 from coopmat.ir import ViewType
 from coopmat.launch.compiled import CompiledKernel
+from coopmat.launch.formulas import Size
 from coopmat.launch.manifest import Manifest, longest_axis, numbered, write
-from coopmat.library.gemm.formulas import Size
 from coopmat.library.gemm.problem import Operands
 from coopmat.library.gemm.sequence import LaunchSequence
 from coopmat.quant.tensor import EncodedType

@@ -22,7 +22,7 @@ from coopmat.errors import FileError, OperandTypeError
 from coopmat.ir import ViewType
 from coopmat.lang.storage import CHUNK_BYTES
 from coopmat.lang.trace.tracing import HEADROOM_BITS
-from coopmat.library.gemm.formulas import Formula, Size, divide_up, named
+from coopmat.launch.formulas import Formula, Size, divide_up, named
 from coopmat.quant.scheme import scheme_of
 from coopmat.quant.tensor import Encoded, EncodedType, Matrix, flatten
 from coopmat.runtime import Memory, Tensor

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from coopmat import lang as cm
 from coopmat.ir import Geometry, ViewType
 from coopmat.lang import View
+from coopmat.launch.formulas import Size, divide_up
 from coopmat.library.gemm.batches import matrix_of, merge_axes
-from coopmat.library.gemm.formulas import Size, divide_up
 from coopmat.library.gemm.launches import Specialization
 from coopmat.library.gemm.schedule import workgroup_number
 from coopmat.quant.tensor import Encoded, Matrix

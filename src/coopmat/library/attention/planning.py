@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from coopmat.dtypes import DType, float32
+from coopmat.launch.formulas import divide_up
 from coopmat.launch.geometry import GridRequest
 from coopmat.library.attention.kernels import attend, join_splits
 from coopmat.library.attention.sequences import Arrays, Design
 from coopmat.library.gemm.epilogue import Epilogue
-from coopmat.library.gemm.formulas import divide_up
 from coopmat.library.steps import Allocate, Step
 from coopmat.runtime import Tensor
 from coopmat.targets import Feature, Target

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from coopmat import lang as cm
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
+from coopmat.launch.formulas import Size
 from coopmat.library.gemm.epilogue import Epilogue, Output
-from coopmat.library.gemm.formulas import Size
 
 
 def take_over() -> None:

@@ -9,10 +9,10 @@ from coopmat.dtypes import DType
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
+from coopmat.launch.formulas import Size, divide_up
 from coopmat.library.gemm.algorithm import Algorithm
 from coopmat.library.gemm.batches import matrix_of
 from coopmat.library.gemm.epilogue import Epilogue, Output
-from coopmat.library.gemm.formulas import Size, divide_up
 from coopmat.library.gemm.schedule import Schedule, workgroup_number
 
 

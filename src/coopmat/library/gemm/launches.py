@@ -9,7 +9,7 @@ from coopmat import ir
 from coopmat.dtypes import DType
 from coopmat.lang.trace.tracing import RunTime
 from coopmat.launch import specialization
-from coopmat.library.gemm.formulas import Size
+from coopmat.launch.formulas import Size
 from coopmat.quant.tensor import Encoded
 from coopmat.runtime import Argument, Memory
 

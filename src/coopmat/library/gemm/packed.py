@@ -12,11 +12,11 @@ from coopmat.dtypes import float32
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.values import Index
+from coopmat.launch.formulas import Size, divide_up, minimum
 from coopmat.library.gemm.algorithm import Algorithm
 from coopmat.library.gemm.batches import matrix_of
 from coopmat.library.gemm.epilogue import Output
 from coopmat.library.gemm.finishing import Finisher, own_depth, share
-from coopmat.library.gemm.formulas import Size, divide_up, minimum
 from coopmat.library.gemm.schedule import BlockShape
 from coopmat.targets import Target
 from coopmat.tiles.cores.microkernel import Keep, MicroKernel, Sums

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from coopmat import lang as cm
 from coopmat.lang import Value, View
 from coopmat.lang.values import Index
+from coopmat.launch.formulas import Size, divide_up, minimum
 from coopmat.library.gemm.batches import matrix_of
 from coopmat.library.gemm.epilogue import Output
-from coopmat.library.gemm.formulas import Size, divide_up, minimum
 from coopmat.tiles.order import GROUP_ROWS, Items, Order, corner_of, divide, place, signed, unsigned
 
 

@@ -12,12 +12,12 @@ from coopmat.dtypes import DType, int64
 from coopmat.errors import OperandValueError
 from coopmat.ir import Geometry, ViewType
 from coopmat.ir.types import BUFFER_ALIGNMENT
+from coopmat.launch.formulas import Size, divide, divide_up, maximum, minimum
 from coopmat.launch.specialization import open_up
 from coopmat.library import copy as copying
 from coopmat.library.gemm.algorithm import Recipe, matmul, partial_sums
 from coopmat.library.gemm.direct import Summation, add_splits
 from coopmat.library.gemm.epilogue import Epilogue
-from coopmat.library.gemm.formulas import Size, divide, divide_up, maximum, minimum
 from coopmat.library.gemm.launches import Allocate, Launch, Specialization
 from coopmat.library.gemm.planning.costs import SPLIT_BYTES
 from coopmat.library.gemm.planning.request import Design, Source

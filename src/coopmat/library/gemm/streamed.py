@@ -15,11 +15,11 @@ from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.conversions import working_type
 from coopmat.lang.values import Index
+from coopmat.launch.formulas import Size, divide_up, maximum, minimum
 from coopmat.library.gemm.algorithm import Algorithm
 from coopmat.library.gemm.batches import matrix_of
 from coopmat.library.gemm.epilogue import Output
 from coopmat.library.gemm.finishing import Finisher, own_depth, share
-from coopmat.library.gemm.formulas import Size, divide_up, maximum, minimum
 from coopmat.library.gemm.planning.request import Source
 from coopmat.library.gemm.planning.sizing import MOST_STREAMED_ROWS
 from coopmat.quant import orders

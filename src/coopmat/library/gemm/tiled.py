@@ -13,9 +13,9 @@ from coopmat.ir import Geometry
 from coopmat.lang import View
 from coopmat.lang.functions import cdiv
 from coopmat.lang.values import Index
+from coopmat.launch.formulas import Size
 from coopmat.library.gemm.algorithm import Algorithm, take_over
 from coopmat.library.gemm.epilogue import Output
-from coopmat.library.gemm.formulas import Size
 from coopmat.library.gemm.schedule import Schedule, Work
 from coopmat.quant.views import QuantizedView
 from coopmat.targets import LaneLayout

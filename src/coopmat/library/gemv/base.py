@@ -12,9 +12,9 @@ from coopmat.dtypes import DType, int8, uint8
 from coopmat.ir import Geometry
 from coopmat.lang import Value, View
 from coopmat.lang.values import Index
+from coopmat.launch.formulas import Size
 from coopmat.library.gemm.algorithm import Algorithm
 from coopmat.library.gemm.epilogue import Output
-from coopmat.library.gemm.formulas import Size
 from coopmat.library.gemm.schedule import BlockShape, Schedule, Work
 from coopmat.library.gemv.partials import add_up
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from coopmat.dtypes import DType, int32
+from coopmat.launch.formulas import divide_up
 from coopmat.launch.geometry import GridRequest
 from coopmat.library.gemm.epilogue import Epilogue
-from coopmat.library.gemm.formulas import divide_up
 from coopmat.library.gemm.precision import Precision
 from coopmat.library.grouped.kernels import Arrays, Design, multiply, tabulate
 from coopmat.library.steps import Allocate, Step, Typed

@@ -18,8 +18,8 @@ from coopmat.dtypes import DType, float32, uint8, uint32
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang import Value, View
 from coopmat.lang.values import Index
+from coopmat.launch.formulas import Size, divide_up
 from coopmat.library.gemm.algorithm import take_over
-from coopmat.library.gemm.formulas import Size, divide_up
 from coopmat.library.quantize import rounding
 from coopmat.library.quantize.rounding import Extremes, Factors
 from coopmat.quant.encoding import Encoding

@@ -14,9 +14,9 @@ from coopmat.cache import Recent
 from coopmat.dtypes import int32, int64, uint32
 from coopmat.errors import OperandValueError
 from coopmat.ir import Geometry, ViewType
+from coopmat.launch.formulas import Size, divide_up
 from coopmat.launch.specialization import open_up
 from coopmat.library import steps
-from coopmat.library.gemm.formulas import Size, divide_up
 from coopmat.library.gemm.launches import Allocate, Launch, Specialization
 from coopmat.library.quantize import kernels
 from coopmat.library.quantize.kernels import SLOTS, Job, Share
