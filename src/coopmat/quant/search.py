@@ -78,7 +78,7 @@ class Blocks:
 
     def dot(self, first: Numbers, second: Numbers) -> Numbers:
         terms = [first, second] if self._importance is None else [first, second, self._importance]
-        total: Numbers = np.einsum(",".join(["lb"] * len(terms)) + "->b", *terms)
+        total: Numbers = functools.reduce(np.multiply, terms).sum(0)
         return total
 
     def _shifted(self, fit: Fit) -> Numbers:
