@@ -27,10 +27,10 @@ def device(request):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Software drivers take seconds to compile each kernel, so tests marked `heavy` meet them only as slow tests."""
+    """Some devices take seconds to compile each kernel, so tests marked `heavy` meet them only as slow tests."""
     for item in items:
         name = getattr(item, "callspec", None) and item.callspec.params.get("device")
-        if item.get_closest_marker("heavy") and name in ("vulkan", "webgpu", "sim:vulkan"):
+        if item.get_closest_marker("heavy") and name in ("cpu", "vulkan", "webgpu", "sim:vulkan"):
             item.add_marker(pytest.mark.slow)
 
 

@@ -53,7 +53,6 @@ def test_ragged_lengths_hide_what_lies_past_them(device):
     assert not result[3, :, :11].any()
 
 
-@pytest.mark.heavy
 def test_decoding_splits_the_keys_and_counts_a_sink_once(device):
     q, k, v = operands(BF16, 2, 6, 2, 2, 700, 64)
     spoil([k, v], lengths := np.array([613, 3], np.int32))

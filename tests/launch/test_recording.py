@@ -57,6 +57,7 @@ def shift(source: cm.View, destination: cm.View):
         destination[turn] = source[(turn + 777) % source.shape[0]] + 1
 
 
+@pytest.mark.heavy
 def test_many_launches_keep_their_order_and_recordings_nest(device):
     size, pairs = (64, 3) if device.name.startswith("sim") else (20_000, 40)
     a, b = (cm.asarray(np.arange(size, dtype="i4"), device=device) for _ in range(2))

@@ -40,5 +40,5 @@ def test_prefetching_two_slabs_ahead_stops_at_edges_and_at_the_end_of_a_split(de
     a, b = small(cm.float16, (2 * size + 3, 400), 1)[:, :depth], small(cm.float16, (size + 5, 400), 2)[:, :depth].T
     parts = {"block": (size, size, 32), "subgroup_tile": (size, size), "splits": splits}
     plan = cm.plan(a, b, device=chosen, strategy=cm.Strategy("prefetching", reader="strided", tile="cmma", **parts))
-    assert plan._sequence.design.algorithm.ahead == 2
+    assert plan._sequence.design.algorithm.main_loop.ahead == 2
     check(plan(a, b), np.float16(np.float32(a) @ b))

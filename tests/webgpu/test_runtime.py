@@ -60,7 +60,7 @@ def test_a_missing_package_says_what_to_install():
         except cm.UnavailableError as error:
             print(error)
     """
-    assert "`webgpu` extra" in run_python(program)
+    assert 'pip install ".[webgpu]"' in run_python(program)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the system always has a driver")
