@@ -106,7 +106,8 @@ class Tiled(Algorithm, Choices):
     def rounded(self, step: Index) -> Index:
         """Up to a whole round of the loop. A step past K multiplies zeros."""
         each = self.main_loop.ahead if isinstance(self.main_loop, Prefetching) else 1
-        return cdiv(step, each) * each
+        rounded: Index = cdiv(step, each) * each
+        return rounded
 
     def grid(self, batch: Size, m: Size, n: Size, splits: Size) -> tuple[Size, Size, Size]:
         return self.schedule.grid(batch, m, n, splits)
