@@ -1,4 +1,4 @@
-# Mesa's software driver (lavapipe), the loader, the validation layer and spirv-val.
+# Mesa's software driver (lavapipe), the loader, the validation layer and SPIRV-Tools.
 # Debian 12's builds predate cooperative matrices, so these come from conda-forge.
 
 vulkan_prefix="$TOOLS/vulkan"
@@ -10,7 +10,7 @@ if [ ! -e "$vulkan_exposed/complete" ]; then
   # The prefix has its own zlib, ICU and more, which must not shadow the system's. Its libstdc++ has to: the layer
   # needs a newer one than Debian's, which NumPy would have loaded first.
   mkdir -p "$vulkan_exposed/bin" "$vulkan_exposed/lib" "$vulkan_exposed/layers"
-  ln -sf "$vulkan_prefix"/bin/spirv-{val,dis} "$vulkan_exposed/bin"
+  ln -sf "$vulkan_prefix"/bin/spirv-{val,dis,as} "$vulkan_exposed/bin"
   ln -sf "$vulkan_prefix"/lib/{libvulkan.so.1,libstdc++.so.6} "$vulkan_exposed/lib"
   sed "s|\"libVkLayer|\"$vulkan_prefix/lib/libVkLayer|" \
     "$vulkan_prefix/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json" \
