@@ -310,3 +310,12 @@ def test_a_quantized_file_opens_in_a_model_whose_weights_run_the_other_way(tmp_p
     (converted := cmt.convert(tiny("gpt2", seed=1), Q)).load_state_dict(cm.load(path), strict=False)
     for model in (converted, cmt.from_pretrained(tmp_path)):
         assert_same_logits(model, dense)
+
+
+def test_experts_do_not_compile_once_they_are_warm(monkeypatch):
+    model = cmt.convert(tiny("mixtral"), Q)
+    cmt.warm_up(model)
+    monkeypatch.setattr(type(cm.device("cpu")), "_load", None)
+    with torch.no_grad():
+        for batch, length in [(1, 1), (1, 3), (2, 17), (40, 31)]:
+            assert model(torch.randint(3, 64, (batch, length))).logits.isfinite().all()

@@ -51,7 +51,7 @@ def _block_for_many(problem: Problem, target: Target) -> tuple[int, int]:
     width = max(problem.width, problem.value_width)
     kinds = {each.kind for each in target.hardware_mma if each.a_dtype is problem.dtype}
     if target.serial:
-        return 192, 256
+        return 64, 256
     if (budget := target._budget) and budget.hoists_loads:  # a whole block of keys and values is then in registers
         room = target.registers * (budget.factor_lanes or target.subgroup_size) // (4 * width)
         return 64 if width <= 128 else 32, next(keys for keys in (64, 32, 16) if keys <= max(room, 16))
