@@ -42,10 +42,20 @@ def _joined(fields: Sequence[Field], start: int = 0, copies: int = 1, flipped: i
     return functools.reduce(operator.xor, others, first ^ flipped)
 
 
+def _planted(fields: Sequence[Field], start: int, base: int, sign_bit: int) -> Value:
+    """A code at `start` in the low half of `base`, with its sign flipped."""
+    (word, at, bits), target = fields[0], cm.current_target()
+    if len(fields) > 1 or target.serial or target._fuses_masks:
+        return _joined(fields, start, 1, base | sign_bit << start)
+    # Half a word's codes share this much, and then each takes one mask, which also cuts its base out of the ones.
+    half = (word ^ sum(sign_bit << each for each in range(0, 2 * _HALF, bits))) >> at - start | 0xFFFF << _HALF
+    return half & (base | (1 << bits) - 1 << start)
+
+
 def single(values: Values, fields: Sequence[Field], zero_point: Value | None, *, together: bool = False) -> Value:
     """A code's value less its zero point, in f32. `together` promises that the whole subgroup is asking."""
     if together and _fits_lanes(values):
-        return cm.bitcast(_shuffled([float32.encode(each) for each in values.table], fields[0]), float32)
+        return cm.bitcast(shuffled([float32.encode(each) for each in values.table], fields[0]), float32)
     if values.listed:
         return _look_up(values.listed, _joined(fields))
     if values.float is e2m1:
@@ -61,7 +71,7 @@ def single(values: Values, fields: Sequence[Field], zero_point: Value | None, *,
     # A code may stay where it is in the low half of its word, if the float's exponent makes up for that.
     start = fields[0].start % _HALF if len(fields) == 1 else 0
     base = math.ldexp(1, float32.mantissa_bits - start)
-    planted = cm.bitcast(_joined(fields, start, 1, float32.encode(base) | values.sign_bit << start), float32)
+    planted = cm.bitcast(_planted(fields, start, float32.encode(base), values.sign_bit), float32)
     # The zero point comes off on its own: a driver may reorder a sum of three terms, but each order is exact here.
     value = planted - (base + values.sign_bit)
     return value if zero_point is None else value - zero_point
@@ -91,7 +101,7 @@ def _fits_lanes(values: Values) -> bool:
     return len(values.widths) == 1 and 0 < len(values.table) <= cm.subgroup_size()
 
 
-def _shuffled(table: Sequence[int], field: Field) -> Value:
+def shuffled(table: Sequence[int], field: Field) -> Value:
     """Each lane holds one entry, and a code names the lane. The table repeats, so its neighbour's bits do no harm."""
     own, lane = _select([cm.cast(each, uint32) for each in table], cm.lane_id()), cm.bitcast(field.moved(0), int32)
     return builder().once((own._node, lane._node), lambda: cm.subgroup_shuffle(own, lane))
@@ -119,7 +129,7 @@ def pair(
     direct = dtype in cm.current_target()._native_narrow
     if _fits_lanes(values):
         halves = zip((0, _HALF), (first[0], second[0]), strict=True)
-        low, high = (_shuffled([dtype.encode(each) << at for each in values.table], field) for at, field in halves)
+        low, high = (shuffled([dtype.encode(each) << at for each in values.table], field) for at, field in halves)
         return cm.bitcast(low + high, dtype)
     if direct and values.float is e2m1:
         planted = cm.bitcast(_e2m1_halves(_side_by_side(first[0], second[0]), dtype), dtype)

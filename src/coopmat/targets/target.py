@@ -186,6 +186,11 @@ class Target:
         return self.language == "cuda"
 
     @property
+    def _fuses_masks(self) -> bool:
+        """Whether its compiler makes one instruction of `word & constant ^ constant`."""
+        return self.language == "cuda"
+
+    @property
     def _orders_atomics(self) -> bool:
         """Whether atomics may acquire and release. WGSL has no way to say so."""
         return self.language != "wgsl"
