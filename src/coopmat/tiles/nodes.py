@@ -79,6 +79,11 @@ class Form(ABC):
     def holds(self, dtype: DType) -> bool:
         return True
 
+    @property
+    def leaves_in(self) -> int:
+        """How many of a thread's elements leave this form at a time, if they go through shared memory; or 0."""
+        return 0
+
     def store(self, node: Node, view: View, corner: Sequence[Index]) -> bool:
         """Writes a tile without its leaving this form, if that can be done."""
         return False

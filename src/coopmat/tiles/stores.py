@@ -19,7 +19,7 @@ from coopmat.targets.layouts import across, down, position
 from coopmat.tiles import arrays, holding, moves
 from coopmat.tiles.flow import branch
 from coopmat.tiles.layouts import Part, Place, by_subgroups, elements_of, in_lines, is_first_copy, parts
-from coopmat.tiles.nodes import Node, converted, evaluate
+from coopmat.tiles.nodes import Applied, Node, converted, evaluate
 from coopmat.tiles.team import SharedMemory, team
 
 # Each subgroup moves pieces of its own, so that none waits for another. Their rows are at most this long.
@@ -50,8 +50,19 @@ def store(node: Node, view: View, corner: Sequence[Index], *, adds: bool = False
     whole = Part(layout_to_store(node, view))
     holding.check_size(node, whole.layout)
     node = holding.fitted(node, whole.layout)
+    view = moves.cut_at(view, corner, node.shape, whole)
+    if length := _leaves_in(node):  # then each part is stored while the next is on its way
+        for part in parts(whole.layout, length):
+            _put(view, corner, part, evaluate(node, part), adds)
+        return
     registers = tuple(register for part in parts(whole.layout, _AT_ONCE) for register in evaluate(node, part))
-    _put(moves.cut_at(view, corner, node.shape, whole), corner, whole, registers, adds)
+    _put(view, corner, whole, registers, adds)
+
+
+def _leaves_in(node: Node) -> int:
+    if isinstance(node, Applied):
+        return _leaves_in(max(node.nodes, key=lambda each: math.prod(each.shape)))
+    return node.form.leaves_in if node.form else 0
 
 
 def _put(view: View, corner: Sequence[Index], part: Part, registers: Registers, adds: bool) -> None:

@@ -52,6 +52,10 @@ class Opaque(Deferred):
         most = max(1, room // (self.mma.m * self.mma.n * self.mma.acc_dtype.itemsize))
         return next(each for each in range(min(most, self._count), 0, -1) if self._count % each == 0)
 
+    @property
+    def leaves_in(self) -> int:
+        return 0 if self.mma._probed else self._batch * self._one.length
+
     def result_layout(self) -> LaneLayout:
         return self.layout
 
