@@ -1,5 +1,7 @@
 """Quantized weights that reach a stage as codes, with their other planes, on the units that decode many rows."""
 
+import itertools
+
 import numpy as np
 import pytest
 from products import assert_product, random
@@ -9,6 +11,8 @@ from support import open_device
 
 import coopmat as cm
 from coopmat.bench import tile_kernels
+from coopmat.bench.weights import RandomWeights
+from coopmat.ir import ops
 
 AMPERE, RING = ["sim:sm_80", "cuda"], "multistage/async_strided/mma"
 # One plane of scales; zero points too; two levels of factors; high bits; a constant scale; one scale for many rows.
@@ -20,9 +24,47 @@ STAGED = ["q4s,block=128,scale=bf16", "q4f,block=64,scale=f16,zero_point", "q4_k
 def test_mma_decodes_behind_background_copies(where, scheme):
     device, number = open_device(where), STAGED.index(scheme)
     (weights, values), x = random_quantized((70, 600), scheme, device), random((40, 600), ("bf16", "f16")[number % 2])
-    strategy = cm.Strategy(RING, block=(64, 48, 128), subgroup_tile=(32, 48), stages=3)
+    strategy = cm.Strategy(RING, block=(64, 48, 128), subgroup_tile=(32, 48), stages=2 + number // 2 % 2)
     weights = cm.prepare(weights) if number % 3 else weights
     check(device, x, weights.mT, x, values.T.astype(x.dtype), strategy=strategy)
+
+
+def test_a_few_vectors_leave_no_subgroup_to_only_load():
+    weights, x = random_quantized((70, 600), "q4_0")[0], random((16, 600), "bf16")
+    with pytest.raises(cm.InvalidConfigError, match="all its threads multiply"):
+        cm.plan(x, weights.mT, target="sm_80", strategy=cm.Strategy(RING, loaders=2))
+
+
+@pytest.mark.parametrize(
+    ("where", "scheme", "m", "dtype", "prepared", "strategy"),
+    [
+        (where, *each)
+        for where in HOPPER
+        for each in [
+            ("nf4", 1, "bf16", True, "matvec/mma"),
+            ("nf4", 3, "f16", False, "matvec/mma"),
+            ("iq4_xs", 2, "bf16", True, "matvec/mma"),
+            ("iq4_nl", 13, "f16", True, "specialized/tma/mma"),
+            ("nf4", 13, "bf16", False, RING),
+        ]
+    ],
+)
+def test_listed_codes_are_looked_up_in_pairs(where, scheme, m, dtype, prepared, strategy):
+    device, weights, x = open_hopper(where), RandomWeights(scheme, 37, 768).array, random((m, 768), dtype)
+    values, weights = weights.numpy(), cm.asarray(weights, device=device)
+    weights = cm.prepare(weights) if prepared else weights
+    assert "looked up in pairs" in str(cm.plan(x, weights.mT, strategy=strategy))
+    check(device, x, weights.mT, x, values.T, rounded=dtype if scheme == "nf4" else None, strategy=strategy)
+
+
+@pytest.mark.parametrize(("m", "prepared"), [(13, True), (40, True), (13, False)])
+def test_only_prepared_weights_are_loaded_before_the_previous_launch_has_ended(m, prepared):
+    weights = random_quantized((256, 1024), STAGED[0], open_device("sim:sm_90a"))[0]
+    plan = cm.plan(random((m, 1024), "bf16"), (cm.prepare(weights) if prepared else weights).mT)
+    operations = plan._sequence.specializations[0].trace(cm.target("sm_90a")).operations
+    steps = [each for each in operations if isinstance(each, ops.TensorLoad | ops.LaunchOrder)]
+    early = list(itertools.takewhile(lambda each: isinstance(each, ops.TensorLoad), steps))
+    assert {each.map.buffer.settled for each in early} == ({True} if prepared else set())
 
 
 @pytest.mark.parametrize("scheme", STAGED[:4])

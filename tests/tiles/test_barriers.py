@@ -137,6 +137,12 @@ def long_blocks(device):
     cm.matmul(ones(1, 2048), ones(2048, 1), activations="q8s,block=2048", strategy="naive", device=device)
 
 
+def pair_tables(device):
+    weights = cm.quantize(ones(16, 512), "nf4", device="cpu")
+    for rows in (1, 16):
+        cm.matmul(ones(rows, 512), weights.mT, device=device)
+
+
 def gathered_experts(device, unit="auto"):
     rows, ends = np.arange(130, dtype="i") % 7, np.array([1, 130], "i")
     cm.grouped_matmul(ones(7, 128), ones(2, 16, 128).mT, ends, gather=rows, device=device, unit=unit)
@@ -160,7 +166,7 @@ def tensor_memory(device):
 
 EVERYWHERE = unstaged, twice, powers, linear, flash, layer_norm, decoding, ragged_prefill
 SCENARIOS = {
-    "sm_90a": (*EVERYWHERE, gathered_experts, packed_across_k, wgmma_in_lockstep),
+    "sm_90a": (*EVERYWHERE, gathered_experts, packed_across_k, wgmma_in_lockstep, pair_tables),
     "sm_80": (*EVERYWHERE, through_memory, long_blocks, cut_lines),
     "vulkan": EVERYWHERE,
     "sm_100a": (tensor_memory,),

@@ -9,7 +9,7 @@ from typing import Any
 
 from coopmat.dtypes import DType, as_dtype, bfloat16, float32, int8, int16, int32, uint8, uint32
 from coopmat.errors import CompileError
-from coopmat.ir import Type, ops
+from coopmat.ir import Type, facts, ops
 from coopmat.lang.context import builder, current
 from coopmat.lang.functions import bitcast, fma
 from coopmat.lang.storage import Strided
@@ -160,4 +160,10 @@ def _by_lane(x: Any, y: Any, addend: Any, factors: Factors) -> Value:
 
 
 def _instruction(x: Value, y: Value, total: Value, factors: Factors) -> Value:
-    return Value(builder().pure(ops.PackedDot(total._node.type, x._node, y._node, total._node, factors)))
+    operation = ops.PackedDot(total._node.type, x._node, y._node, total._node, factors)
+    if factors == (uint8, uint8) and isinstance(y._node, ops.Constant) and len(total) == 1:
+        operation.facts = total._node.facts  # such a dot product can make an address, whose alignment matters
+        for byte in int(y._node.value).to_bytes(4, "little"):
+            term = facts.combine("multiply", facts.unknown(uint8), facts.exactly(byte), total.dtype)
+            operation.facts = facts.combine("add", operation.facts, term, total.dtype)
+    return Value(builder().pure(operation))

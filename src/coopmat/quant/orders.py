@@ -55,6 +55,8 @@ def lane_order(encoding: Encoding, *, for_wgmma: bool) -> Order:
     if for_wgmma:  # the bits that tell its lanes apart, just above the pair's, go last
         own.sort(key=lambda bit: 1 <= bit < ROW_LANES.bit_length())
     in_word = (_WORD_BITS // encoding.quantized.values.widths[0]).bit_length() - 1
+    if encoding.quantized.values.table:  # a pair that is looked up together is one byte
+        in_word = 1
     places = [*own[1:in_word], own[0], *own[in_word:], *lanes]
     return tuple(places.index(bit) for bit in bits)
 

@@ -69,6 +69,8 @@ _RATES = {
 FIRST_DRIVERS = {12: 525, 13: 580}
 REGISTER_FILE = 65536
 WARPGROUP_SIZE = 128
+# A multiprocessor deals its subgroups out to so many schedulers, each with its own tensor core.
+SCHEDULERS = 4
 MAX_ARRIVALS = 2**20 - 1
 MAX_CLUSTER = 8
 # How an H200's multiprocessors are grouped, to judge by how many clusters of each size its driver admits.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -339,9 +341,14 @@ class Route(NamedTuple):
     copy: Copy
 
 
-def issue_all(copies: Sequence[tuple[Copy, Transfer]], barrier: Mbarrier) -> None:
-    """One thread's arrival, and the loads of those that go by TMA."""
+def issue_all(copies: Sequence[tuple[Copy, Transfer]], barrier: Mbarrier, pause: Task | None = None) -> None:
+    """One thread's arrival, and the loads of those that go by TMA. Only what never changes comes before `pause`."""
     boxes = [(copy, transfer) for copy, transfer in copies if isinstance(copy, Tma)]
     barrier.arrive(expect_bytes=sum(copy.nbytes(transfer) for copy, transfer in boxes) if boxes else None)
-    for copy, transfer in boxes:
+    early = [pause is None or transfer.source._storage.buffer.settled for _, transfer in boxes]
+    for copy, transfer in itertools.compress(boxes, early):
+        copy.issue(transfer, barrier)
+    if pause:
+        pause()
+    for copy, transfer in itertools.compress(boxes, map(operator.not_, early)):
         copy.issue(transfer, barrier)

@@ -153,7 +153,8 @@ class Inferred(Choices):
         if len(piped.accumulated) != 1 or piped.accumulated[0] not in self._survey.adding or self._is_specialized:
             return False
         product, unit = self._units[piped.accumulated[0]]
-        is_plain = type(unit) is Fragments and unit.mma.kind == "mma" and not unit.promotes
+        is_dense = type(unit) is Fragments and unit.mma.kind == "mma" and not unit.promotes
+        is_plain = is_dense or type(unit) is DecodingFragments
         is_alone = sum(each == product for each, _ in self._units.values()) == 1
         return is_plain and is_alone and self._target.has(Feature.ASYNC_COPY)
 
@@ -243,7 +244,8 @@ class Inferred(Choices):
         for number, (staged, (slab, copy)) in enumerate(zip(blocks, found, strict=True)):
             if slab.coded and staged.source.encoding and self.budget.has_extras:
                 unit = self._units[next(iter(staged.uses)).product][1]
-                most = planes.ALL_PLANES if isinstance(unit, DecodingFragments) else planes.MOST_FOR_WGMMA
+                is_by_mma = isinstance(unit, DecodingFragments)
+                most = planes.ALL_PLANES if is_by_mma else planes.most_for_wgmma(unit.shape[1])
                 if unit.fetches_ahead or isinstance(unit, ScaledWarpgroups):
                     beside = planes.routes_for(staged.source.encoding, number, staged.source.shape, slab.axis, copy)
                     more += beside[:most]

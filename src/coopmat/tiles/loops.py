@@ -319,7 +319,8 @@ class Multistage(Lockstep):
                 tasks.insert(0, functools.partial(barrier, "subgroup"))
             for _ in flow.provided(own.is_member):
                 turn = Turn(steps, step, tasks, weaves=self.weaves)
-                turn.copies = copies
+                # With two stages the next turn needs them, so all go in the first quarter of this one.
+                turn.copies = copies + [lambda: None] * (3 * len(copies) if ahead == 1 else 0)
                 with self.staging(turn, filler.rings, slot) as targets:
                     yield targets
                 if self.spreads:

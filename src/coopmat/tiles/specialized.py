@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 from coopmat.ir.facts import Facts
 from coopmat.lang.blocks import Block
 from coopmat.lang.functions import where
-from coopmat.lang.pipelines import Mbarrier, MbarrierArray, copy_commit, copy_wait
+from coopmat.lang.pipelines import Mbarrier, MbarrierArray, copy_commit, copy_wait, overlap_launches
 from coopmat.lang.tma import proxy_fence
 from coopmat.lang.trace.anchors import Anchor
 from coopmat.lang.trace.control import Range
@@ -29,7 +29,7 @@ from coopmat.tiles.flow import Cell, branch, negated, repeated
 from coopmat.tiles.loops import STAGE_BARRIER_BYTES, Loop, RingPosition, Targets
 from coopmat.tiles.patterns import Crew
 from coopmat.tiles.slabs import OUTER
-from coopmat.tiles.stages import Turn
+from coopmat.tiles.stages import Task, Turn
 from coopmat.tiles.steps import Steps
 from coopmat.tiles.team import PRODUCERS_BARRIER, SharedMemory, team
 
@@ -51,6 +51,11 @@ def needs_no_threads(loops: Iterable[Loop]) -> bool:
     return all(isinstance(copy, Tma) and not copy.is_sliced for copy in copies)
 
 
+def _overlap_if(is_first: Any) -> None:
+    with branch(is_first):
+        overlap_launches()
+
+
 class Buffers(NamedTuple):
     rings: list[View]
     full: MbarrierArray
@@ -63,6 +68,9 @@ class Specialized(Loop):
     only_wgmma: bool = False
     # Whether warpgroups take turns at the tensor cores, if the body has to pause between two products.
     takes_turns: bool = False
+    # Whether the kernel leaves it to wait for the previous launch in the producer. That first asks TMA for one stage
+    # of whatever never changes. With more, the rest of the first stage would queue behind them.
+    starts_early: bool = False
 
     name: ClassVar[str] = "warp-specialized"
 
@@ -129,12 +137,13 @@ class Specialized(Loop):
             wait = functools.partial(buffers.empty[slot].wait, parity ^ 1)
             copies, refills = self.transfers(buffers.rings, steps, step, slot), steps.start + self.stages * steps.stride
             copies = [(copy, transfer._replace(refills=step >= refills)) for copy, transfer in copies]
-            self._fill(copies, wait, buffers.full[slot])
+            pause = functools.partial(_overlap_if, step == steps.start) if self.starts_early else None
+            self._fill(copies, wait, buffers.full[slot], pause)
             position.advance()
             with self.staging(Turn(steps, step), buffers.rings, slot) as targets:
                 yield targets
 
-    def _fill(self, copies: list[Any], wait: Any, full: Mbarrier) -> None:
+    def _fill(self, copies: list[Any], wait: Any, full: Mbarrier, pause: Task | None = None) -> None:
         producers = team().roles.producers
         crew = Crew((thread_index() - team().threads) % producers, producers, subgroup_size())
         everyone_waits = self.copies_by(AsyncCopy)
@@ -164,7 +173,7 @@ class Specialized(Loop):
             proxy_fence()
             self._meet(crew)
         with branch(crew.thread == 0):
-            issue_all(copies, full)
+            issue_all(copies, full, pause)
         for copy, transfer in by_runs:
             copy.share_out(transfer, full, crew)
 

@@ -31,6 +31,7 @@ from coopmat.tiles.loops import Loop, Prefetching
 from coopmat.tiles.nodes import Form
 from coopmat.tiles.order import corner_of
 from coopmat.tiles.stores import Writer
+from coopmat.tiles.team import team
 from coopmat.tiles.tile import lazily, read_late
 
 
@@ -50,7 +51,7 @@ def gemm(design: Tiled, a: View, b: View, output: Output) -> None:
         if not design.starts_early:
             overlap_launches()
         steps = pipeline(range(start, stop, bk), fetch)
-        if design.starts_early:
+        if design.starts_early and team().role != "producer":  # whose loop does, once it has asked for weights
             overlap_launches()
         early = work.output.read_ahead(corner, (bm, bn)) if design.reads_ahead else {}
 

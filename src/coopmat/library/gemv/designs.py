@@ -31,6 +31,7 @@ from coopmat.quant import orders
 from coopmat.quant.encoding import SIDE
 from coopmat.targets import MmaConfig, Target
 from coopmat.targets.nvidia import REGISTER_FILE
+from coopmat.tiles.dot.pairs import PairTable
 from coopmat.tiles.dot.runs import SPREAD_VECTORS, DenseProducts, Products, QuantizedProducts, SpreadProducts
 from coopmat.tiles.slabs import DEPTH, OUTER
 
@@ -133,7 +134,9 @@ def _row_sizes(request: Request, line: int) -> tuple[BlockShape, tuple[int, ...]
     else:  # a thread converts the vectors' elements once for all its rows
         rows = _power_of_two(m, 1, 4)
         wanted = _BUSY_THREADS * target.processors // max(1, batch * cdiv(m, rows))
-        k_threads = min(_power_of_two(wanted, 64, threads), _power_of_two(k // line, 1, threads))
+        # Decoding takes so many registers that more threads than those would not all be resident.
+        least = wanted // 2 + 1 if request.a.quantized else wanted
+        k_threads = min(_power_of_two(least, 64, threads), _power_of_two(k // line, 1, threads))
         if request.a.quantized:
             k_threads = _filling(k_threads, max(wanted // 2, target.subgroup_size), cdiv(k, line))
         is_full = request.a.quantized or (target._budget and vectors > 2)
@@ -175,7 +178,8 @@ def _by_mma(request: Request) -> tuple[Matvec, dict[str, object]]:
         f"its block is a multiple of {mma.m}×{mma.n}, and of a step that is a power of two from {orders.STEP} to 1024",
     )
     require(strategy.register_tile in (None, (rows, step)), f"each subgroup takes all {rows} rows of the block")
-    require_shared_bytes(target, Partials(block[2] // step, max(vectors, mma.n), rows).nbytes)
+    partial_bytes = Partials(block[2] // step, max(vectors, mma.n), rows).nbytes
+    require_shared_bytes(target, partial_bytes)
     threads = block[2] // step * target.subgroup_size
     # Given no budget, ptxas saves registers by waiting for each load before it issues the next.
     occupancy = max(1, REGISTER_FILE // registers // max(threads, 128))
@@ -183,7 +187,10 @@ def _by_mma(request: Request) -> tuple[Matvec, dict[str, object]]:
     if encoding:
         # A prepared order fixes how many codes a lane takes in a row. Otherwise it takes many, for wide loads.
         run = orders.lane_run(encoding) if encoding.order else min(16, orders.grain(encoding) // orders.ROW_LANES)
-        products = (SpreadProducts if vectors == SPREAD_VECTORS else QuantizedProducts)(mma, (rows, vectors), run)
+        has_room = partial_bytes + PairTable.nbytes <= target.max_shared_bytes
+        table = PairTable.of(encoding.quantized, mma.a_dtype, target) if has_room else None
+        kind = SpreadProducts if vectors == SPREAD_VECTORS else QuantizedProducts
+        products = kind(mma, (rows, vectors), run, table)
     settled = bool(encoding and encoding.settled)
     algorithm = ByMma(BlockShape(rows, vectors, step), threads, products, occupancy, settled)
     return algorithm, {"block": block, "register_tile": (rows, step)}

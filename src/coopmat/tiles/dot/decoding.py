@@ -12,7 +12,6 @@ from coopmat.lang import transfers
 from coopmat.lang.blocks import Block
 from coopmat.lang.fragments import Fragment
 from coopmat.lang.functions import where
-from coopmat.lang.products import mul_add
 from coopmat.lang.trace.control import choose
 from coopmat.lang.values import Index, Value, vector
 from coopmat.lang.views import View
@@ -22,7 +21,7 @@ from coopmat.quant.reader import Weights
 from coopmat.targets import LaneLayout
 from coopmat.targets.layouts import across, down, position
 from coopmat.tiles import holding
-from coopmat.tiles.dot.fragments import Fragments, OnFragments
+from coopmat.tiles.dot.fragments import Fragments, Lagging, OnFragments
 from coopmat.tiles.dot.runs import shuffled
 from coopmat.tiles.dot.unit import Wants, as_plain, run_tasks, spread_out
 from coopmat.tiles.dot.warpgroups import Warpgroups
@@ -179,20 +178,21 @@ class DecodingFragments(Decoding, Fragments):
     def multiply(self, a: Any, b: View, acc: Node, turn: Turn | None) -> Node:
         a, b = (b, a) if self.swapped else (a, b)
         assert isinstance(a, CodedStage)
-        columns, totals, depth, chunk = self._repeats[1], self._totals(acc), a.source.shape[DEPTH], ROW_LANES * self.run
+        depth, chunk, way = a.source.shape[DEPTH], ROW_LANES * self.run, self.way(team().threads)
         weights, fetch_next = a.weights(self._starts, depth - 1 - (chunk - self.run))
         copies, starts, stage = turn.take_copies() if turn else [], self._starts(), as_plain(b)
         vectors = [left + shuffled(lane_id() // ROW_LANES) for left in self._corners(subgroup_id())[1]]
-        products, count = itertools.count(), depth // self.mma.k * columns
+        totals, waiting = way.resumed(acc) if isinstance(way, Lagging) else (self._totals(acc), None)
+        products, count = itertools.count(), depth // self.mma.k * len(totals)
         for first in range(0, depth, chunk):
             runs = [stage.load((each, first + starts[0][1]), self.run, checked=False) for each in vectors]
             steps = [(offset, offset + 2) for offset in range(first, first + self.run, 4)]
             for step, lefts in enumerate(self._lefts(a.source, starts, weights, steps)):
-                for column, run in enumerate(runs):
-                    right = self.mma.b.from_elements([run[4 * step : 4 * step + 4]])
-                    for row, left in enumerate(lefts):
-                        totals[row * columns + column] = mul_add(left, right, totals[row * columns + column])
+                factors = lefts, [self.mma.b.from_elements([run[4 * step : 4 * step + 4]]) for run in runs]
+                if waiting:
+                    factors, waiting = waiting, factors
+                for _ in self._add_products(*factors, totals):
                     spread_out(copies, next(products), count)
         run_tasks(turn)  # first, since their proxy fence would also wait for the loads below
         fetch_next()
-        return self._result(totals)
+        return way.paused(totals, waiting) if isinstance(way, Lagging) and waiting else self._result(totals)

@@ -162,11 +162,10 @@ class Fragments(OnFragments):
 
     def _totals(self, acc: Node) -> list[Fragment]:
         """Row by row."""
-        way, count = self.way(team().threads), math.prod(self._repeats)
+        way = self.way(team().threads)
         if isinstance(way, Opaque):
             return [Fragment(self.mma.acc, True, (value,)) for value in way.values_of(acc)]
-        assert isinstance(way, LaneLayout)
-        return fragments_of(holding.held(acc, way), self.mma.acc, count)
+        return fragments_of(holding.held(acc, self.layout(team().threads)), self.mma.acc, math.prod(self._repeats))
 
     def _result(self, totals: Sequence[Fragment]) -> Node:
         way = self.way(team().threads)
@@ -244,10 +243,7 @@ class Lagging(Deferred):
 
     def gather(self, node: Node) -> Sequence[Value]:
         zeros = [each.fill(0) for each in self._parts[math.prod(self.unit._repeats) :]]
-        return [
-            *holding.held(node, self.result_layout()).registers,
-            *(part for each in zeros for part in each._registers),
-        ]
+        return [part for each in (*self.unit._totals(node), *zeros) for part in each._registers]
 
     def resumed(self, node: Node) -> tuple[list[Fragment], Factors]:
         values, (rows, columns) = iter(self.values_of(node)), self.unit._repeats
@@ -258,7 +254,7 @@ class Lagging(Deferred):
 
     def paused(self, totals: Sequence[Fragment], factors: Factors) -> Sums:
         values = tuple(part for each in (*totals, *factors[0], *factors[1]) for part in each._registers)
-        return Sums(self.unit.shape, self.unit.sum_dtype, self, values)
+        return Sums(self.result_layout().shape, self.unit.sum_dtype, self, values)
 
     def spread(self, sums: Sums, part: Part) -> Registers:
         def finish() -> Node:

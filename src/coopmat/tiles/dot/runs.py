@@ -19,6 +19,7 @@ from coopmat.quant.formats import Role
 from coopmat.quant.orders import ROW_LANES
 from coopmat.quant.views import QuantizedView
 from coopmat.targets import MmaConfig
+from coopmat.tiles.dot.pairs import PairTable
 
 # For each tile of rows, what the lane has loaded of its two rows; and a sum for each tile of vectors.
 Fetched = tuple[tuple[Any, ...], ...]
@@ -48,6 +49,9 @@ class Products(ABC):
     share: tuple[int, int]
     # How many neighbours a lane takes before the next lane's.
     run_length: int
+    # What quantized weights are looked up in, if anything; and, in a kernel, the shared memory that holds it.
+    table: PairTable | None = None
+    entries: View | None = None
 
     @abstractmethod
     def _fetch_row(self, a: View, row: Index, k: Index, length: int, checked: bool) -> Any: ...
@@ -67,6 +71,13 @@ class Products(ABC):
     @property
     def shortest_step(self) -> int:
         return self._chunk
+
+    def describe(self) -> str:
+        return f"{self.mma}; codes are looked up in pairs" if self.table else str(self.mma)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.table.nbytes if self.table else 0
 
     def rows(self, first: Index) -> list[list[Index]]:
         """For each tile, the two of a lane whose first row this is."""
@@ -143,6 +154,9 @@ class QuantizedProducts(Products):
         return a.fetch((row, self.own(k)), self.mask(length), None if checked else True)
 
     def _pair(self, row: Any, offset: int) -> Value:
+        if self.table:
+            assert self.entries is not None
+            return self.table.pair(self.entries, *row.codes.fields(offset), *row.codes.fields(offset + 1))
         pair: Value = row.values(offset, self.mma.a_dtype)
         return pair
 

@@ -7,12 +7,13 @@ each stage is also cut into slices along K, which different subgroups take.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from coopmat.dtypes import DType, float32
+from coopmat.dtypes import DType, float32, uint8
 from coopmat.ir import Type
 from coopmat.lang.context import builder
 from coopmat.lang.fragments import Fragment
@@ -26,12 +27,13 @@ from coopmat.targets.layouts import across, down
 from coopmat.tiles import moves
 from coopmat.tiles.dot.runs import QuantizedProducts, shuffled
 from coopmat.tiles.dot.unit import Deferred, Sums, Unit, Wants, as_plain, is_zero, run_tasks
+from coopmat.tiles.flow import branch
 from coopmat.tiles.joins import RUN
 from coopmat.tiles.layouts import Part, Place, Shape, in_lines
 from coopmat.tiles.nodes import Form, Held, Node
 from coopmat.tiles.slabs import DEPTH
 from coopmat.tiles.stages import CodedStage, Turn
-from coopmat.tiles.team import team
+from coopmat.tiles.team import SharedMemory, team
 
 # So that the lanes of a fragment store their sums to different banks.
 _PADDING = 8
@@ -69,11 +71,11 @@ class Sliced(Unit, Deferred):
 
     @property
     def shared_bytes(self) -> int:
-        return functools.reduce(operator.mul, self._partials) * float32.itemsize
+        return math.prod(self._partials) * float32.itemsize + self.products.shared_bytes
 
     def describe(self) -> str:
-        rows, vectors = self.products.share
-        return f"{self.products.mma}; {rows}×{vectors}×{self.depth} for each subgroup; sums are scaled, not weights"
+        share = "×".join(map(str, (*self.products.share, self.depth)))
+        return f"{self.products.describe()}; {share} for each subgroup; sums are scaled, not weights"
 
     def wants(self, side: int) -> Wants:
         return Wants(self.products.mma.b_dtype, DEPTH, "always", is_coded=not side)
@@ -98,9 +100,22 @@ class Sliced(Unit, Deferred):
         pairs, _, first = self._own()
         return [(row, self.products.own(first)) for pair in pairs for row in pair]
 
+    def _ready_products(self) -> QuantizedProducts:
+        if (table := self.products.table) is None:
+            return self.products
+        entries = dense_view(SharedMemory.new("pairs", uint8, table.nbytes), uint8, (table.nbytes,))
+        with branch(team().is_member):
+            table.fill(entries, self.threads // self.subgroup_size)
+        team().meet()
+        return replace(self.products, entries=entries)
+
     def multiply(self, a: Any, b: View, acc: Node, turn: Turn | None) -> Node:
         assert isinstance(a, CodedStage)
-        (pairs, vectors, first), products, values = self._own(), self.products, iter(self.values_of(acc))
+        (pairs, vectors, first), products, values = (
+            self._own(),
+            team().keep(self, self._ready_products),
+            iter(self.values_of(acc)),
+        )
         weights, fetch_next = a.weights(self._starts, products.mask(self.depth))
         fetched = tuple(zip(weights[::2], weights[1::2], strict=True))
         runs = [products.load_runs(as_plain(b), vector, first, self.depth, False) for vector in vectors]
@@ -135,7 +150,7 @@ class Sliced(Unit, Deferred):
 
     def _add_up(self, sums: Sums) -> Held:
         (top, left, number), whole = self._corner(), Part(self.result_layout())
-        with team().borrowed("partial_sums", float32, self.shared_bytes // float32.itemsize) as buffer:
+        with team().borrowed("partial_sums", float32, math.prod(self._partials)) as buffer:
             partials = dense_view(buffer, float32, self._partials)[..., : self.shape[0]].mT
             moves.store(
                 partials[number], (top, left), Part(self._held), tuple(lane for each in sums.values for lane in each)

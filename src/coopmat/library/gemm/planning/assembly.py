@@ -18,10 +18,11 @@ from coopmat.library.gemm.planning.staging import Operand, reader_of
 from coopmat.library.gemm.schedule import BlockShape, Schedule
 from coopmat.library.gemm.tiled import Tiled
 from coopmat.targets import Feature
-from coopmat.targets.nvidia import MAX_CLUSTER, WARPGROUP_SIZE, registers_each
+from coopmat.targets.nvidia import MAX_CLUSTER, SCHEDULERS, WARPGROUP_SIZE, registers_each
 from coopmat.tiles import planes
 from coopmat.tiles.choices import Roles
 from coopmat.tiles.copies import ByThreads, Copy, Route, ThroughRegisters, Tma
+from coopmat.tiles.dot.decoding import DecodingFragments
 from coopmat.tiles.dot.fragments import Fragments
 from coopmat.tiles.dot.selection import WGMMA_SPARE_REGISTERS
 from coopmat.tiles.dot.sliced import Sliced
@@ -133,19 +134,21 @@ def _assemble(request: Request, sizing: Sizing, block: BlockShape, parts: Parts)
     roles = Roles(unit.threads, loaders, fences=by_wgmma, scratch_bytes=unit.shared_bytes)
     schedule, loop = Schedule(block, strategy.order or _order(request, block, unit)), kind((), True)
     encoding = parts.a.source.encoding if unit.fetches_ahead else None
+    starts_early = bool(encoding and encoding.settled)
     scales_last = bool(encoding and encoding.constants and parts.a.slab.axis == DEPTH)
     beside = _planes(request, block, parts, scales_last)
+    plane_bytes = sum(slab.nbytes for slab, _ in beside)
     if kind is Specialized:
         roles, schedule, copies = _specialized(request, sizing, parts, roles, schedule)
-        count = functools.partial(
-            _ring_length, request, sizing, most=stages, plane_bytes=sum(slab.nbytes for slab, _ in beside)
-        )
+        count = functools.partial(_ring_length, request, sizing, most=stages, plane_bytes=plane_bytes)
         lean = parts._replace(writer=parts.writer and replace(parts.writer, room=PIECE_BYTES))
         parts = lean if count(parts) < min(count(lean), strategy.stages or _ENOUGH_STAGES) else parts
         stages = count(parts)
-        loop = Specialized((), weaves=not by_wgmma, only_wgmma=not unit.loads_itself)
+        loop = Specialized((), weaves=not by_wgmma, only_wgmma=not unit.loads_itself, starts_early=starts_early)
     if strategy.loop == "multistage" and isinstance(unit, Fragments) and not loaders:
         loop = Multistage((), True, spreads=True)
+        if isinstance(unit, DecodingFragments):
+            stages = _decoding_stages(request, parts, plane_bytes)
     if kind is Prefetching and isinstance(unit, Fragments):
         waiting = (block.m + block.n) * block.k * request.a.dtype.itemsize // unit.threads // 4
         copies = ThroughRegisters(strided_apart), ThroughRegisters(strided_apart)
@@ -161,7 +164,6 @@ def _assemble(request: Request, sizing: Sizing, block: BlockShape, parts: Parts)
     )
     beside = [Route(replace(slab, stages=stages), copy) for slab, copy in beside]
     loop = replace(loop, routes=(*map(Route, slabs, copies), *beside))
-    starts_early = bool(encoding and encoding.settled)
     algorithm = Tiled(roles, schedule, loop, unit, parts.writer, parts.join, parts.occupancy, starts_early, scales_last)
     _check(request, algorithm)
     inferred = {
@@ -208,6 +210,13 @@ def _ring_length(request: Request, sizing: Sizing, parts: Parts, most: int, plan
         room //= 2
     room -= sum(each.shared_bytes for each in (parts.unit, parts.writer, parts.join) if each)
     return max(2, min(most, room // (parts.a.slab.nbytes + parts.b.slab.nbytes + plane_bytes + STAGE_BARRIER_BYTES)))
+
+
+def _decoding_stages(request: Request, parts: Parts, plane_bytes: int) -> int:
+    """Three, unless only two leave room for enough workgroups to give each scheduler two subgroups."""
+    target, stage_bytes = request.target, parts.a.slab.nbytes + parts.b.slab.nbytes + plane_bytes
+    together = cdiv(2 * SCHEDULERS * target.subgroup_size, parts.unit.threads)
+    return 2 if target.max_shared_bytes // (together * stage_bytes) == 2 else 3
 
 
 def _check(request: Request, algorithm: Tiled) -> None:

@@ -31,6 +31,8 @@ _WORTH_REPACKING = 2**27
 _THIN = 64
 # Along a longer side than this, the last block counts for little.
 _LONGEST_UNEVEN = 4000
+# A side up to this long is always a block's width. As its height, it would leave most of each product empty.
+_NARROW = 32
 # Like wgmma, these decode their first operand.
 _DECODING = ("matvec/mma", "specialized/tma/mma", "multistage/async_strided/mma")
 # With more vectors than this, decoding weights into a stage is quicker than decoding them again for each few.
@@ -73,6 +75,8 @@ def _orientations(strategy: Strategy, problem: Problem, sizes: Sizes) -> list[bo
     is_uneven = (
         strategy.tile in ("wgmma", "tcgen05") and min(sizes.m, sizes.n) <= _LONGEST_UNEVEN and sizes.m != sizes.n
     )
+    if is_uneven and strategy.tile == "wgmma" and min(sizes.m, sizes.n) <= _NARROW and max(sizes.m, sizes.n) > 256:
+        return [sizes.m < sizes.n]
     if strategy.loop in CPU_LOOPS or (is_uneven and max(sizes.m, sizes.n) > 256):
         return [by_columns, not by_columns]
     return [by_columns]

@@ -18,14 +18,16 @@ from coopmat.library.gemm.planning.staging import Operand, reader_of, source_for
 from coopmat.library.gemm.schedule import BlockShape
 from coopmat.quant import orders
 from coopmat.targets import MmaConfig
+from coopmat.targets.nvidia import SCHEDULERS
 from coopmat.tiles.dot import nibbles, unpacking
 from coopmat.tiles.dot.decoding import DecodingFragments, DecodingWarpgroups
+from coopmat.tiles.dot.pairs import PairTable
 from coopmat.tiles.dot.runs import QuantizedProducts
 from coopmat.tiles.dot.scaled import ScaledFragments, ScaledWarpgroups, configs_for_codes, grain
 from coopmat.tiles.dot.sliced import Sliced
 from coopmat.tiles.dot.unit import Unit
 from coopmat.tiles.joins import Join
-from coopmat.tiles.planes import ALL_PLANES, MOST_FOR_WGMMA
+from coopmat.tiles.planes import ALL_PLANES, most_for_wgmma
 from coopmat.tiles.slabs import DEPTH, OUTER
 
 # A multiprocessor has the registers for so many subgroups of a sliced block, and for so many sums in each.
@@ -162,7 +164,7 @@ def _decoding(request: Request) -> Iterator[Candidate]:
         require(not request.strategy.register_tile or mma.n == sizing.share[1], "one instruction must span a share")
         plain = dense.warpgroup_parts(request, mma, sizing, block, promotes=False, decodes=True)
         unit = _as(DecodingWarpgroups, plain.unit, pairs_rows=True)
-        return plain._replace(unit=unit, a=_first_plane(request, block), writer=None, planes=MOST_FOR_WGMMA)
+        return plain._replace(unit=unit, a=_first_plane(request, block), writer=None, planes=most_for_wgmma(block.n))
 
     def depths(sizing: Sizing) -> list[int]:
         return sizes.decoding_depths(request, sizing.block)
@@ -207,7 +209,13 @@ def _decoding_fragments(request: Request) -> Iterator[Candidate]:
         _check_depth(request, block)
         require(sizing.share[0] % mma.m == sizing.share[1] % mma.n == 0, f"{mma} does not divide {sizing.share}")
         unit = DecodingFragments(
-            sizing.block, mma, sizing.share, request.target.subgroup_size, pairs_rows=True, run=orders.run_for(encoding)
+            sizing.block,
+            mma,
+            sizing.share,
+            request.target.subgroup_size,
+            pairs_rows=True,
+            run=orders.run_for(encoding),
+            lags=request.strategy.loop == "multistage",
         )
         source = source_for(request, 1, axis=DEPTH)
         b = swizzled(request, 1, block, source, source.dtype, DEPTH, cluster_for(request, block))
@@ -218,11 +226,20 @@ def _decoding_fragments(request: Request) -> Iterator[Candidate]:
     return (Candidate(each, lambda _: depths, parts) for each in sizes.decoding_fragment_shapes(request, mma))
 
 
+def _slices(shares: int, steps: int) -> int:
+    """The fewest that make the busiest scheduler's work least. It takes two subgroups to keep one busy."""
+    counts = [each for each in (1, 2, 4, 8) if each <= steps and (each == 1 or each * shares <= _SLICED_SUBGROUPS)]
+    return min(counts, key=lambda each: max(2, cdiv(each * shares, SCHEDULERS)) / each)
+
+
 def _sliced(request: Request) -> Iterator[Candidate]:
     """For the same operands, where B is a few dozen vectors."""
     mma, encoding, lanes = dense.config_for_runs(request), request.a.encoding, request.target.subgroup_size
     assert encoding is not None
     require(request.strategy.register_tile in (None, mma.shape), f"it multiplies by {mma}")
+    is_in_lockstep = request.strategy.loop != "specialized"
+    require(not (is_in_lockstep and request.strategy.loaders), "with so few vectors, all its threads multiply")
+    table = PairTable.of(encoding.quantized, mma.a_dtype, request.target)
 
     def parts(sizing: Sizing, block: BlockShape) -> Parts:
         (rows, vectors), joined = sizing.share, sizing.splits if sizing.joined else 1
@@ -232,11 +249,10 @@ def _sliced(request: Request) -> Iterator[Candidate]:
         )
         require(block.k / orders.STEP in (1, 2, 4, 8), f"a stage is 1, 2, 4 or 8 times {orders.STEP} deep")
         require(block.m % (8 * joined) == 0, f"{joined} workgroups cannot share {block.m} rows in eights")
-        room = max(1, _SLICED_SUBGROUPS // (math.prod(sizing.block) // (rows * vectors)))
-        slices = min(block.k // orders.STEP, 1 << (room.bit_length() - 1))  # a power of two, to divide the stage
+        slices = _slices(math.prod(sizing.block) // (rows * vectors), block.k // orders.STEP)
         unit = Sliced(
             sizing.block,
-            QuantizedProducts(mma, sizing.share, orders.lane_run(encoding)),
+            QuantizedProducts(mma, sizing.share, orders.lane_run(encoding), table),
             slices,
             block.k // slices,
             lanes,

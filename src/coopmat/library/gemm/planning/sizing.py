@@ -97,14 +97,16 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Sizing]:
         clocks = max(products * (costs.odd_width if share[1] % 64 else 1), reads, turnover)
         traits = Traits(4 * unit.k, not is_thin(block), _empty_rows(request, block), stages_columns(block), joins=True)
         for shape in estimates(request, block, share, clocks, 256, traits):
-            yield shape._replace(cost=shape.cost * costs.unusual ** _oddities(shape, bool(request.strategy.swapped)))
+            yield shape._replace(cost=shape.cost * costs.unusual ** _oddities(request, shape))
 
 
-def _oddities(shape: Sizing, swapped: bool) -> int:
+def _oddities(request: Request, shape: Sizing) -> float:
     """How far it is from the blocks that most products use. What has a near twin among those counts twice."""
     height, width = shape.block
-    is_lopsided = height > 128 or height < 128 < width
-    return is_lopsided + 2 * (swapped and width > 64) + 2 * (width > 32 and width % 32 > 0)
+    is_lopsided, is_swapped = height > 128 or height < 128 < width, bool(request.strategy.swapped)
+    count = is_lopsided + 2 * (is_swapped and width > 64) + 2 * (width > 32 and width % 32 > 0)
+    # A side that is a little over one block long leaves the usual blocks emptiest.
+    return count / 5 if 128 < min(request.sizes.m, request.sizes.n) <= 224 else count
 
 
 def instructions(request: Request, *, rounds: bool) -> float:
@@ -209,8 +211,8 @@ def fragment_shapes(request: Request, mma: MmaConfig) -> Iterator[Sizing]:
         most = 4 * (target.registers + 1) // part * target.subgroup_size // max(4, mma.acc_dtype.itemsize)
     shares = [(64, 64), (32, 128), (64, 32), (32, 32), (16, 32), (16, 16), mma.shape[:2]]
     shares = [each for each in shares if each[0] % mma.m == each[1] % mma.n == 0 and math.prod(each) <= most]
-    # Prefetching is fastest with the block's long side on the operand that is contiguous along K.
-    tall = request.strategy.loop == "prefetching" and (request.a.axis, request.b.axis) == (DEPTH, OUTER)
+    # Prefetching is fastest with a wide block if B is contiguous along K, and otherwise with a tall one.
+    tall = request.strategy.loop == "prefetching" and request.b.axis == OUTER
     holders = [(2, 2), (1, 4), (4, 1), (2, 1), (1, 1)]
     if not target.software:
         holders.append((4, 2) if tall else (2, 4))
