@@ -29,6 +29,44 @@ def test_mma_decodes_behind_background_copies(where, scheme):
     check(device, x, weights.mT, x, values.T.astype(x.dtype), strategy=strategy)
 
 
+@pytest.mark.parametrize("scheme", ["q4f,block=128,scale=f16,zero_point", "q4_k"])
+@pytest.mark.parametrize("where", HOPPER)
+def test_scales_that_serve_several_steps_stay_in_their_stage(where, scheme):
+    """Splits begin within a run of scales, and the rows of the last block of vectors come in pieces."""
+    device = open_hopper(where)
+    (weights, values), x = random_quantized((70, 4608), scheme, device), random((120, 4608), "bf16")
+    strategy = cm.Strategy(WGMMA, block=(64, 96, 128), splits=3, stages=2)
+    check(device, x, cm.prepare(weights).mT, x, values.T.astype(x.dtype), strategy=strategy)
+
+
+@cm.kernel
+def _by_steps(x, w, out, steps: cm.Const[range], place: cm.Const):
+    for top in range(0, w.shape[0], 64):
+        acc = cm.Tile.full((64, 16), 0.0)
+        fetch = lambda k, top=top: (w.block((top, place(k)), (64, 128)), x.block((0, place(k)), (16, 128)))  # noqa: E731
+        for _, a, b in cm.pipeline(steps, fetch, stages=2):
+            acc = cm.dot(a, b.mT, acc)
+        out.block((top, 0), (64, 16)).write(acc)
+
+
+@pytest.mark.parametrize(
+    ("steps", "place"),
+    [
+        (range(896, 3200, 128), lambda k: k),
+        (range(128, 3200, 384), lambda k: k),
+        (range(25), lambda k: k * 7 % 25 * 128),
+    ],
+)
+@pytest.mark.parametrize("where", HOPPER)
+def test_a_users_steps_find_their_scales_in_any_order(where, steps, place):
+    device = open_hopper(where)
+    (weights, values), x = random_quantized((128, 3200), STAGED[0], device), random((16, 3200), "bf16")
+    out, columns = np.zeros((128, 16), "f4"), [place(k) + each for k in steps for each in range(128)]
+    assert "as codes" in str(_by_steps.compile(x, weights, out, steps, place, target=device.target).report.notes)
+    _by_steps.launch(x, weights, out, steps, place, grid=1, device=device)
+    assert_product(out, values[:, columns].astype(x.dtype), x[:, columns].T)
+
+
 def test_a_few_vectors_leave_no_subgroup_to_only_load():
     weights, x = random_quantized((70, 600), "q4_0")[0], random((16, 600), "bf16")
     with pytest.raises(cm.InvalidConfigError, match="all its threads multiply"):

@@ -44,6 +44,8 @@ class Transfer(NamedTuple):
     stage: View
     # Whether the same pipeline has filled this stage before.
     refills: Any = False
+    # For TMA: whether the stage does not hold it already.
+    is_new: Any = True
 
     @staticmethod
     def of(block: Block, slab: Slab, stage: View) -> Transfer:
@@ -256,7 +258,7 @@ class Tma(Copy):
         """For each band, whether TMA brings it as one box."""
         rows, (is_cut, start, _) = transfer.slab.shape[OUTER] // self.bands, self._cut(transfer)
         if self.bands == 1:
-            return [all_of([negated(self.is_for_threads(transfer)), negated(is_cut)])]
+            return [all_of([transfer.is_new, negated(self.is_for_threads(transfer)), negated(is_cut)])]
         end = where(is_cut, start, transfer.source.shape[OUTER] - transfer.corner[OUTER])
         return [band * rows < end for band in range(self.bands)]
 

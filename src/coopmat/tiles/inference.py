@@ -244,11 +244,8 @@ class Inferred(Choices):
         for number, (staged, (slab, copy)) in enumerate(zip(blocks, found, strict=True)):
             if slab.coded and staged.source.encoding and self.budget.has_extras:
                 unit = self._units[next(iter(staged.uses)).product][1]
-                is_by_mma = isinstance(unit, DecodingFragments)
-                most = planes.ALL_PLANES if is_by_mma else planes.most_for_wgmma(unit.shape[1])
                 if unit.fetches_ahead or isinstance(unit, ScaledWarpgroups):
-                    beside = planes.routes_for(staged.source.encoding, number, staged.source.shape, slab.axis, copy)
-                    more += beside[:most]
+                    more += planes.routes_for(staged.source.encoding, number, staged.source.shape, slab.axis, copy)
         return more
 
     def loop(self, steps: Steps, stages: int | None) -> Loop:

@@ -13,14 +13,6 @@ from coopmat.tiles.copies import AsyncCopy, Copy, Route, Tma
 from coopmat.tiles.layouts import LINE_BYTES, Shape, power_of_two_in
 from coopmat.tiles.slabs import DEPTH, Arrangement, Slab, swizzle_for
 
-# No format has more.
-ALL_PLANES = 5
-
-
-def most_for_wgmma(vectors: int) -> int:
-    """How many to stage. TMA is slow over short rows, so it keeps up with more than two only beside wide products."""
-    return ALL_PLANES if vectors > 128 else 2
-
 
 def varying(encoding: Encoding) -> list[int]:
     """The numbers of the planes, after the first, that differ from row to row and along the packed axis."""

@@ -20,6 +20,7 @@ from coopmat.lang.tma import proxy_fence
 from coopmat.lang.trace.anchors import Anchor
 from coopmat.lang.trace.control import Range
 from coopmat.lang.trace.scripts import ScriptedLoop
+from coopmat.lang.values import Value
 from coopmat.lang.views import View, all_of
 from coopmat.lang.workgroup import barrier, lane_id, named_barrier, subgroup_id, subgroup_size, thread_index
 from coopmat.targets import Feature, Target
@@ -29,7 +30,7 @@ from coopmat.tiles.flow import Cell, branch, negated, repeated
 from coopmat.tiles.loops import STAGE_BARRIER_BYTES, Loop, RingPosition, Targets
 from coopmat.tiles.patterns import Crew
 from coopmat.tiles.slabs import OUTER
-from coopmat.tiles.stages import Task, Turn
+from coopmat.tiles.stages import Task, Turn, span_of
 from coopmat.tiles.steps import Steps
 from coopmat.tiles.team import PRODUCERS_BARRIER, SharedMemory, team
 
@@ -128,6 +129,26 @@ class Specialized(Loop):
         position.advance()
         return stage
 
+    def _kept_runs(self, steps: Steps, step: Value, buffers: Buffers) -> dict[int, tuple[View, Any]]:
+        """For each route of a plane whose rows serve several steps: its stage, and whether this step fills that.
+
+        TMA takes as long over 16 bytes of a row as over 128. So such a plane goes round its ring at its own pace, and
+        since that is no faster than the others', a stage of it is free by the time theirs is. Call it once a turn.
+        """
+        found, blocks = {}, steps.blocks(step)
+        for number, (slab, copy) in enumerate(self.routes):
+            if not slab.beside or not isinstance(copy, Tma):
+                continue
+            block, axis = blocks[slab.beside[0]], slab.source_axis
+            if (span := span_of(block, slab)[0]) > block.shape[axis]:
+                is_new = (
+                    (step == steps.start) | (step % span < steps.stride) if steps.slides(slab.beside[0], axis) else True
+                )
+                cell = team().keep((id(buffers), number), lambda: Cell.of("run", 0, Facts(0, self.stages - 1)))
+                cell.set(where(is_new, where(cell.get() == self.stages - 1, 0, cell.get() + 1), cell.get()))
+                found[number] = buffers.rings[number][cell.get()], is_new
+        return found
+
     # ---- The producer
 
     def _produce(self, flow: ScriptedLoop, steps: Steps, buffers: Buffers, position: RingPosition) -> Targets:
@@ -137,6 +158,8 @@ class Specialized(Loop):
             wait = functools.partial(buffers.empty[slot].wait, parity ^ 1)
             copies, refills = self.transfers(buffers.rings, steps, step, slot), steps.start + self.stages * steps.stride
             copies = [(copy, transfer._replace(refills=step >= refills)) for copy, transfer in copies]
+            for number, (stage, is_new) in self._kept_runs(steps, step, buffers).items():
+                copies[number] = copies[number][0], copies[number][1]._replace(stage=stage, is_new=is_new)
             pause = functools.partial(_overlap_if, step == steps.start) if self.starts_early else None
             self._fill(copies, wait, buffers.full[slot], pause)
             position.advance()
@@ -196,7 +219,9 @@ class Specialized(Loop):
             turn = Turn(steps, step, weaves=self.weaves)
             if self.weaves:
                 turn.tasks.append(functools.partial(self._release, buffers.empty[slot], turn))
-            with self.staging(turn, buffers.rings, slot) as targets:
+            views, kept = self.stage_views(buffers.rings, slot), self._kept_runs(steps, step, buffers)
+            views = [kept[number][0] if number in kept else view for number, view in enumerate(views)]
+            with turn.staging([route.slab for route in self.routes], views) as targets:
                 yield targets
             pause = products.pause_after(turn.mark) if self.takes_turns else None
             is_late = self._end_turn(turn, buffers.empty[slot], buffers.empty[before])

@@ -85,6 +85,12 @@ class Steps:
             step = variable()
             yield step, self.blocks(step), code
 
+    def slides(self, number: int, axis: int) -> bool:
+        """Whether this block's corner is the step itself along that axis, and all else about it stays the same."""
+        with self.sample() as (step, blocks, _):
+            moves = [_moves_with(each, step) for each in (*blocks[number]._corner, *values_in(blocks[number]._view))]
+        return moves == [at == axis for at in range(len(moves))]
+
     def first_near_an_edge(self) -> Index:
         """The blocks of each step before this one lie wholly inside their views. There must be some step."""
         first, end, tests = self.blocks(self.start), self.stop, []

@@ -22,7 +22,7 @@ from coopmat.targets.nvidia import MAX_CLUSTER, SCHEDULERS, WARPGROUP_SIZE, regi
 from coopmat.tiles import planes
 from coopmat.tiles.choices import Roles
 from coopmat.tiles.copies import ByThreads, Copy, Route, ThroughRegisters, Tma
-from coopmat.tiles.dot.decoding import DecodingFragments
+from coopmat.tiles.dot.decoding import Decoding, DecodingFragments
 from coopmat.tiles.dot.fragments import Fragments
 from coopmat.tiles.dot.selection import WGMMA_SPARE_REGISTERS
 from coopmat.tiles.dot.sliced import Sliced
@@ -53,6 +53,8 @@ _LOOPS: dict[str, tuple[type[Loop], int]] = {
 _SLICED_STAGES = 3
 # In a ring shorter than this, one more stage is worth more than a second buffer for the epilogue's stores.
 _ENOUGH_STAGES = 4
+# No format has more.
+ALL_PLANES = 5
 
 
 class Parts(NamedTuple):
@@ -198,7 +200,9 @@ def _specialized(
     by_bands = not unit.loads_itself
     bands = sizing.block[0] // sizing.share[0] if by_bands and sizes.rests(sizing.block) else 1
     piece = sizes.piece_of(request, sizing.block) if by_bands else 0
-    copies = Tma(bands=bands, piece=piece), Tma(multicast=schedule.cluster)
+    is_cut = isinstance(unit, Decoding) and schedule.cluster == 1
+    b = Tma(multicast=schedule.cluster, piece=sizes.vectors_piece(request, sizing.block) if is_cut else 0)
+    copies = Tma(bands=bands, piece=piece), b
     return replace(roles, loaders=loaders, producers=1, registers=registers), schedule, copies
 
 

@@ -41,12 +41,16 @@ class Traits(NamedTuple):
     box_depth: int = 0
     # Whether a step reads DRAM in short runs.
     shallow: bool = False
-    # How many of those A's last block has.
+    # How many rows of A's last block it fills so.
     empty_rows: int = 0
+    # Likewise of B's, if not all that lie past the edge.
+    empty_columns: int | None = None
     # Whether a result that lies by columns passes through shared memory; None if that makes no difference.
     stages_columns: bool | None = None
     # Whether a cluster can add up its splits.
     joins: bool = False
+    # The size of a stage, if joining must leave room for three.
+    stage_bytes: int = 0
 
 
 _PLAIN = Traits()
@@ -112,12 +116,13 @@ def _joined_splits(request: Request, block: Pair, blocks: int, most: int, traits
     roomy = math.prod(block) <= _JOINED_AREA and 2 * blocks <= target.processors
     if not (able and free and roomy and request.precision.sum.bits == 32):
         return []
+    room = min(_INBOX_BYTES, target.max_shared_bytes - 3 * traits.stage_bytes)
     return [
         splits
         for splits in counts
         if splits <= min(most, MAX_CLUSTER)
         and blocks <= resident_clusters(target.processors, splits)
-        and cdiv(block[0] // 16, splits) * (splits - 1) * 16 * block[1] * 4 <= _INBOX_BYTES
+        and cdiv(block[0] // 16, splits) * (splits - 1) * 16 * block[1] * 4 <= room
     ]
 
 
@@ -135,7 +140,8 @@ def _time(
     a_share, b_share = (1 / max(1, count) if full_waves else 1 for count in counts)
     a_empty, b_empty = -m % block[0], -n % block[1]
     moved = (block[0] - a_empty * a_share) * a_bytes + (block[1] - b_empty * b_share) * b_bytes
-    empty_rows = traits.empty_rows * a_share + b_empty * b_share
+    b_filled = b_empty if traits.empty_columns is None else traits.empty_columns
+    empty_rows = traits.empty_rows * a_share + b_filled * b_share
     filling = traits.box_depth and empty_rows * costs.empty_row / traits.box_depth
     # For each element of K: `own` is what a block would take alone, and `shared` what all ask of the L2 and DRAM.
     own = max(clocks, moved / costs.link_rate + filling)

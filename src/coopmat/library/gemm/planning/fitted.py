@@ -55,6 +55,8 @@ class Costs(NamedTuple):
     decoding_instruction: float = 0.00814
     # A lone warpgroup has no other's products to hide the start of a stage behind.
     lone_step: float = 126
+    # At each stage, for each of its rows of codes, which are shorter than suits TMA.
+    short_row: float = 0.1
     # Weights that are packed across K pass through shared memory, which makes the products so many times as slow.
     unpacked_wgmma: float = 1.2
 

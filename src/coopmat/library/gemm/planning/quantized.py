@@ -11,7 +11,7 @@ from coopmat.dtypes import float32
 from coopmat.lang import cdiv
 from coopmat.library.gemm.planning import dense
 from coopmat.library.gemm.planning import sizing as sizes
-from coopmat.library.gemm.planning.assembly import Candidate, Parts, cluster_for
+from coopmat.library.gemm.planning.assembly import ALL_PLANES, Candidate, Parts, cluster_for
 from coopmat.library.gemm.planning.costs import Sizing
 from coopmat.library.gemm.planning.request import Request, Source, require
 from coopmat.library.gemm.planning.staging import Operand, reader_of, source_for, swizzled
@@ -27,7 +27,6 @@ from coopmat.tiles.dot.scaled import ScaledFragments, ScaledWarpgroups, configs_
 from coopmat.tiles.dot.sliced import Sliced
 from coopmat.tiles.dot.unit import Unit
 from coopmat.tiles.joins import Join
-from coopmat.tiles.planes import ALL_PLANES, most_for_wgmma
 from coopmat.tiles.slabs import DEPTH, OUTER
 
 # A multiprocessor has the registers for so many subgroups of a sliced block, and for so many sums in each.
@@ -164,7 +163,7 @@ def _decoding(request: Request) -> Iterator[Candidate]:
         require(not request.strategy.register_tile or mma.n == sizing.share[1], "one instruction must span a share")
         plain = dense.warpgroup_parts(request, mma, sizing, block, promotes=False, decodes=True)
         unit = _as(DecodingWarpgroups, plain.unit, pairs_rows=True)
-        return plain._replace(unit=unit, a=_first_plane(request, block), writer=None, planes=most_for_wgmma(block.n))
+        return plain._replace(unit=unit, a=_first_plane(request, block), writer=None, planes=ALL_PLANES)
 
     def depths(sizing: Sizing) -> list[int]:
         return sizes.decoding_depths(request, sizing.block)

@@ -15,6 +15,8 @@ from coopmat.quant.decoding import count_terms
 from coopmat.quant.orders import ROW_LANES
 from coopmat.targets import MmaConfig
 from coopmat.targets.nvidia import TMA_MAX_BOX
+from coopmat.tiles import planes
+from coopmat.tiles.layouts import LINE_BYTES
 from coopmat.tiles.slabs import DEPTH, OUTER
 
 # With more vectors than this, a GPU does better to stage both operands, and a CPU to pack the matrix.
@@ -55,10 +57,14 @@ def piece_of(request: Request, block: Pair) -> int:
     return 0 if request.strategy.swapped or request.a.axis != DEPTH else 16 if rests(block) else 32
 
 
-def _empty_rows(request: Request, block: Pair) -> int:
-    """Of A's last block, that TMA fills with zeros at each step."""
-    band, piece, m = 64 if rests(block) else block[0], piece_of(request, block), request.sizes.m
-    return -m % piece if piece and 4 * (-m % band // piece * piece) >= band else -m % band
+def vectors_piece(request: Request, block: Pair) -> int:
+    """The same for B, where A is decoded. It is then B's side that takes any value."""
+    return 32 if request.b.axis == DEPTH and block[1] > 32 and block[1] % 32 == 0 else 0
+
+
+def _filled(size: int, band: int, piece: int) -> int:
+    """How many rows past the edge of an operand this long TMA fills with zeros, at each step."""
+    return -size % piece if piece and 4 * (-size % band // piece * piece) >= band else -size % band
 
 
 def _warpgroup_pairs(request: Request, widths: Iterable[int], most: int) -> Iterator[tuple[Pair, Pair]]:
@@ -95,7 +101,8 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Sizing]:
         reads += sum(block) / (4 * unit.k) * costs.shared_writes
         turnover = costs.step / (1 + is_thin(block)) / (4 * unit.k)
         clocks = max(products * (costs.odd_width if share[1] % 64 else 1), reads, turnover)
-        traits = Traits(4 * unit.k, not is_thin(block), _empty_rows(request, block), stages_columns(block), joins=True)
+        empty = _filled(request.sizes.m, 64 if rests(block) else block[0], piece_of(request, block))
+        traits = Traits(4 * unit.k, not is_thin(block), empty, stages_columns=stages_columns(block), joins=True)
         for shape in estimates(request, block, share, clocks, 256, traits):
             yield shape._replace(cost=shape.cost * costs.unusual ** _oddities(request, shape))
 
@@ -128,14 +135,23 @@ def instructions(request: Request, *, rounds: bool) -> float:
 def decoding_shapes(request: Request, unit: MmaConfig) -> Iterator[Sizing]:
     costs = request.costs
     each_row = costs.decoding_row + costs.decoding_instruction * instructions(request, rounds=True)
+    assert request.a.encoding is not None
+    beside = LINE_BYTES * len(planes.varying(request.a.encoding))
     for block, share in _warpgroup_pairs(request, (256, 224, 192, 160, 128, 96, 64, 32, 16), 128):
         products, decoding = (
             math.prod(block) / (128 * unit.k) * costs.decoded_wgmma,
             costs.decoding + block[0] * each_row,
         )
-        lone = costs.lone_step / decoding_depths(request, block)[0] if block == share else 0
-        clocks = (products**4 + decoding**4) ** (1 / 4) + lone
-        yield from estimates(request, block, share, clocks, 512, Traits(joins=True))
+        depths = decoding_depths(request, block)
+        step = (costs.lone_step if block == share else 0) + costs.short_row * block[0]
+        clocks = (products**4 + decoding**4) ** (1 / 4) + step / depths[0]
+        traits = Traits(
+            4 * unit.k,
+            empty_columns=_filled(request.sizes.n, block[1], vectors_piece(request, block)),
+            joins=True,
+            stage_bytes=round(depths[-1] * _staged_bytes(request, block)) + beside * block[0],
+        )
+        yield from estimates(request, block, share, clocks, 512, traits)
 
 
 def unpacking_shapes(request: Request, unit: MmaConfig) -> Iterator[Sizing]:
