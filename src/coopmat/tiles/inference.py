@@ -18,7 +18,7 @@ from coopmat.tiles.arrays import InArray
 from coopmat.tiles.choices import Choices, Roles
 from coopmat.tiles.copies import AsyncCopy, Route, ThroughRegisters
 from coopmat.tiles.dot import selection
-from coopmat.tiles.dot.decoding import DecodingFragments
+from coopmat.tiles.dot.decoding import DecodingFragments, DecodingWarpgroups
 from coopmat.tiles.dot.fragments import Fragments
 from coopmat.tiles.dot.registers import OuterProducts
 from coopmat.tiles.dot.scaled import ScaledWarpgroups
@@ -222,7 +222,10 @@ class Inferred(Choices):
             nests = any(each.depth > piped.depth for each in self._survey.pipelines.values())
             takes_turns = self._threads > WARPGROUP_SIZE and stages > 1 and not nests
             by_mma = all(isinstance(unit, Fragments) for unit in units)
-            return Specialized(_with_stages(found, stages), weaves and by_mma, takes_turns=takes_turns)
+            decodes = any(isinstance(unit, DecodingWarpgroups) for unit in units)
+            return Specialized(
+                _with_stages(found, stages), weaves and by_mma, takes_turns=takes_turns, keeps_runs=decodes
+            )
         if piped.is_left_early or self._in_memory or piped.stages == 1:
             return Simple(tuple(found))
         in_background = any(isinstance(copy, AsyncCopy) for _, copy in found)

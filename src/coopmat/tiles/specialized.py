@@ -72,6 +72,8 @@ class Specialized(Loop):
     # Whether the kernel leaves it to wait for the previous launch in the producer. That first asks TMA for one stage
     # of whatever never changes. With more, the rest of the first stage would queue behind them.
     starts_early: bool = False
+    # Whether a plane whose rows serve several steps is loaded once for them all. It costs the consumers a little.
+    keeps_runs: bool = False
 
     name: ClassVar[str] = "warp-specialized"
 
@@ -137,7 +139,7 @@ class Specialized(Loop):
         """
         found, blocks = {}, steps.blocks(step)
         for number, (slab, copy) in enumerate(self.routes):
-            if not slab.beside or not isinstance(copy, Tma):
+            if not (self.keeps_runs and slab.beside and isinstance(copy, Tma)):
                 continue
             block, axis = blocks[slab.beside[0]], slab.source_axis
             if (span := span_of(block, slab)[0]) > block.shape[axis]:

@@ -22,7 +22,7 @@ from coopmat.targets.nvidia import MAX_CLUSTER, SCHEDULERS, WARPGROUP_SIZE, regi
 from coopmat.tiles import planes
 from coopmat.tiles.choices import Roles
 from coopmat.tiles.copies import ByThreads, Copy, Route, ThroughRegisters, Tma
-from coopmat.tiles.dot.decoding import Decoding, DecodingFragments
+from coopmat.tiles.dot.decoding import Decoding, DecodingFragments, DecodingWarpgroups
 from coopmat.tiles.dot.fragments import Fragments
 from coopmat.tiles.dot.selection import WGMMA_SPARE_REGISTERS
 from coopmat.tiles.dot.sliced import Sliced
@@ -146,7 +146,8 @@ def _assemble(request: Request, sizing: Sizing, block: BlockShape, parts: Parts)
         lean = parts._replace(writer=parts.writer and replace(parts.writer, room=PIECE_BYTES))
         parts = lean if count(parts) < min(count(lean), strategy.stages or _ENOUGH_STAGES) else parts
         stages = count(parts)
-        loop = Specialized((), weaves=not by_wgmma, only_wgmma=not unit.loads_itself, starts_early=starts_early)
+        keeps_runs = isinstance(unit, DecodingWarpgroups)
+        loop = Specialized((), not by_wgmma, not unit.loads_itself, starts_early=starts_early, keeps_runs=keeps_runs)
     if strategy.loop == "multistage" and isinstance(unit, Fragments) and not loaders:
         loop = Multistage((), True, spreads=True)
         if isinstance(unit, DecodingFragments):

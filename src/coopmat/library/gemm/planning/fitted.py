@@ -49,22 +49,22 @@ class Costs(NamedTuple):
     step: float = 209
 
     # ---- Decoding for wgmma, for each element of K: in a block, in each row, and in each row for each instruction.
-    decoded_wgmma: float = 1.02
-    decoding: float = 0.484
-    decoding_row: float = 0.0242
-    decoding_instruction: float = 0.00814
+    decoded_wgmma: float = 0.897
+    decoding: float = 0.224
+    decoding_row: float = 0.0236
+    decoding_instruction: float = 0.0066
     # A lone warpgroup has no other's products to hide the start of a stage behind.
-    lone_step: float = 126
-    # At each stage, for each of its rows of codes, which are shorter than suits TMA.
-    short_row: float = 0.1
+    lone_step: float = 113
+    # At each stage, for each row of a plane of factors that there is no room to stage.
+    unstaged_plane: float = 0.456
     # Weights that are packed across K pass through shared memory, which makes the products so many times as slow.
     unpacked_wgmma: float = 1.2
 
     # ---- Likewise in a sliced block of 16 vectors; and how much slower each vector more is.
-    sliced: float = 0.302
-    sliced_row: float = 0.0169
-    sliced_instruction: float = 0.00951
-    sliced_vector: float = 0.025
+    sliced: float = 0.423
+    sliced_row: float = 0.0115
+    sliced_instruction: float = 0.00935
+    sliced_vector: float = 0.0336
 
     # ---- mma, as a multiple of its nominal time, and more for each side of a share.
     mma: float = 0.839

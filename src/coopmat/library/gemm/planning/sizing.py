@@ -136,22 +136,24 @@ def decoding_shapes(request: Request, unit: MmaConfig) -> Iterator[Sizing]:
     costs = request.costs
     each_row = costs.decoding_row + costs.decoding_instruction * instructions(request, rounds=True)
     assert request.a.encoding is not None
-    beside = LINE_BYTES * len(planes.varying(request.a.encoding))
+    count = len(planes.varying(request.a.encoding))
     for block, share in _warpgroup_pairs(request, (256, 224, 192, 160, 128, 96, 64, 32, 16), 128):
-        products, decoding = (
-            math.prod(block) / (128 * unit.k) * costs.decoded_wgmma,
-            costs.decoding + block[0] * each_row,
-        )
-        depths = decoding_depths(request, block)
-        step = (costs.lone_step if block == share else 0) + costs.short_row * block[0]
-        clocks = (products**4 + decoding**4) ** (1 / 4) + step / depths[0]
+        depths, plane_bytes = decoding_depths(request, block), LINE_BYTES * block[0]
+        stage_bytes = round(depths[-1] * _staged_bytes(request, block))
+        staged = min(count, max(0, request.target.max_shared_bytes // 3 - stage_bytes) // plane_bytes)
+        products = math.prod(block) / (128 * unit.k) * costs.decoded_wgmma
+        decoding = costs.decoding + block[0] * each_row
+        step = (costs.lone_step if block == share else 0) + costs.unstaged_plane * block[0] * (count - staged)
         traits = Traits(
             4 * unit.k,
             empty_columns=_filled(request.sizes.n, block[1], vectors_piece(request, block)),
+            stages_columns=False,
             joins=True,
-            stage_bytes=round(depths[-1] * _staged_bytes(request, block)) + beside * block[0],
+            stage_bytes=stage_bytes + count * plane_bytes,
         )
-        yield from estimates(request, block, share, clocks, 512, traits)
+        yield from estimates(
+            request, block, share, (products**4 + decoding**4) ** (1 / 4) + step / depths[0], 512, traits
+        )
 
 
 def unpacking_shapes(request: Request, unit: MmaConfig) -> Iterator[Sizing]:
