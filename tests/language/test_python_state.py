@@ -79,6 +79,48 @@ def other_containers(x):
     return space.total + table["a"]
 
 
+def dict_changed_while_a_loop_goes_over_it(x):
+    table, total = {"a": 1, "b": 2, "c": 3}, 0
+    for key, item in table.items():
+        if x > item:
+            table[key] = item + 10
+        total = total * 3 + table[key]
+    for key in table:
+        for i in range(x):
+            table[key] += i
+        total = total * 3 + table[key]
+    return total
+
+
+def other_containers_changed_while_a_loop_goes_over_them(x):
+    queue, table, total = collections.deque([1, 2, 3]), collections.OrderedDict(a=1, b=2), 0
+    for item in queue:
+        if x > item:
+            queue[2] = 7
+        total += item
+    for key in table:
+        if x > 2:
+            table[key] += total
+    return table["a"] * 100 + table["b"]
+
+
+class Doubling(dict):
+    def __setitem__(self, key, item):
+        super().__setitem__(key, 2 * item)
+
+
+class CountedFromOne(list):
+    def __setitem__(self, position, item):
+        super().__setitem__(position - 1, item)
+
+
+def containers_that_store_in_their_own_way(x):
+    table, items = Doubling(a=1), CountedFromOne([1, 2])
+    if x > 2:
+        table["a"], items[1] = x, x
+    return table["a"] * 100 + items[0] * 10 + items[1]
+
+
 def growth_on_both_paths(x):
     items = []
     if x > 2:
@@ -169,7 +211,8 @@ def compile_time_recursion(x):
 AGREEING = (
     frozen_objects, slots, inheritance, other_containers, growth_on_both_paths, list_returned_early, aliases,
     dead_list_of_two_lengths, set_changed_at_compile_time, closures_and_partials, walrus_and_match, widening,
-    compile_time_recursion,
+    compile_time_recursion, dict_changed_while_a_loop_goes_over_it,
+    other_containers_changed_while_a_loop_goes_over_them, containers_that_store_in_their_own_way,
 )  # fmt: skip
 
 

@@ -11,8 +11,9 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import itertools
 import operator
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from types import (
     BuiltinMethodType,
@@ -95,27 +96,49 @@ class Contents(NamedTuple):
         return now is not None and now.keys == self.keys and all(map(operator.is_, now.values, self.values))
 
     def restore(self) -> None:
-        container, pairs = self.container, zip(self.keys, self.values, strict=False)
+        """A loop may be going over the container, so items that stay are replaced where they are."""
         if self.is_current():
             return
+        container = self.container
         kind, now = kind_of(type(container)), contents_of(container, self.only)
         assert now is not None
         if kind == "sequence":
-            container.clear()
-            container.extend(self.values)
+            self._restore_sequence(now)
         elif kind == "mapping":
-            # A function's globals stay in use meanwhile, so only a dictionary that is read whole is put in order.
-            for key in now.keys if self.only is None else set(now.keys).difference(self.keys):
-                del container[key]
-            for key, value in pairs:
-                container[key] = value
+            self._restore_mapping(now)
         elif kind == "record":
             for name in set(now.keys).difference(self.keys):
                 object.__delattr__(container, name)
-            for name, value in pairs:
+            for name, value in zip(self.keys, self.values, strict=True):
                 object.__setattr__(container, name, value)
         else:
             raise cannot_change(container)
+
+    def _restore_sequence(self, now: Contents) -> None:
+        container, base = self.container, _native_base(self.container)
+        if now.keys != self.keys:
+            base.clear(container)
+            base.extend(container, self.values)
+            return
+        for position, value in enumerate(self.values):
+            base.__setitem__(container, position, value)
+
+    def _restore_mapping(self, now: Contents) -> None:
+        container, base = self.container, _native_base(self.container)
+        if self.only is None:
+            in_order = len(list(itertools.takewhile(bool, map(operator.eq, now.keys, self.keys))))
+            misplaced = now.keys[in_order:]
+        else:  # only a dictionary that is read whole shows its order
+            misplaced = tuple(set(now.keys).difference(self.keys))
+        for key in misplaced:
+            base.__delitem__(container, key)
+        for key, value in zip(self.keys, self.values, strict=True):
+            base.__setitem__(container, key, value)
+
+
+def _native_base(container: object) -> Any:
+    """A subclass's own methods may not store an item just as it is given."""
+    return next(base for base in (list, deque, OrderedDict, dict) if isinstance(container, base))
 
 
 def cannot_change(container: object) -> CompileError:
