@@ -192,6 +192,26 @@ def walrus_and_match(x):
     return -moved
 
 
+def walrus_in_a_comprehension_and_a_default(x):
+    last = bound = 0
+    if x > 2:
+        [each for each in (1, 2) if (last := each * 2) > 2]
+        (lambda limit=(bound := 5): limit)()
+    return last * 10 + bound
+
+
+def walrus_in_what_a_loop_goes_over(x):
+    last = 0
+    for each in (last := item for item in (1, 2, 4)):
+        if each > x:
+            break
+    return last
+
+
+def walrus_in_a_search_of_constants(x):
+    return x + last if any((last := each) > 1 for each in (1, 2, 4)) else x
+
+
 def widening(x):
     total = 0
     for i in range(x):
@@ -213,6 +233,7 @@ AGREEING = (
     dead_list_of_two_lengths, set_changed_at_compile_time, closures_and_partials, walrus_and_match, widening,
     compile_time_recursion, dict_changed_while_a_loop_goes_over_it,
     other_containers_changed_while_a_loop_goes_over_them, containers_that_store_in_their_own_way,
+    walrus_in_a_comprehension_and_a_default, walrus_in_what_a_loop_goes_over, walrus_in_a_search_of_constants,
 )  # fmt: skip
 
 
@@ -288,10 +309,20 @@ def changes_a_name_through_a_generator(x):
     return total
 
 
+def keeps_the_witness_of_any(x):
+    if any((witness := each) > x for each in (1, 2, 4)):  # here
+        return witness
+
+
+def keeps_the_witness_of_in(x):
+    if x in (witness := each for each in (1, 2, 4)):  # here
+        return witness
+
+
 REFUSED = (
     appends, adds_to_a_set, writes_to_numpy, advances_a_counter, advances_a_generator, sets_a_class_attribute,
     changes_a_chosen_list, changes_a_list_that_may_have_been_chosen, changes_a_list_in_an_expression,
-    changes_a_name_through_a_generator,
+    changes_a_name_through_a_generator, keeps_the_witness_of_any, keeps_the_witness_of_in,
 )  # fmt: skip
 
 

@@ -20,7 +20,7 @@ from coopmat.lang.context import current
 from coopmat.lang.functions import where
 from coopmat.lang.trace import control, limits
 from coopmat.lang.trace.control import Range, truth
-from coopmat.lang.trace.state import is_number
+from coopmat.lang.trace.state import is_number, same
 from coopmat.lang.values import NotConstantError, Value, as_node, simplify
 
 _SEQUENCES = (tuple, list, deque)
@@ -43,13 +43,34 @@ def _search(items: Iterable[object], wanted: bool, frame: FrameType | None) -> A
         return not ended and (truth(item) if wanted else negation(item))
 
     while not ended and found is not True:
-        if isinstance(found, Value):
-            limits.count_pass(count := count + 1)
-        if is_lazy or found is False:
+        if found is False:
+            found = simplify(step())
+            continue
+        limits.count_pass(count := count + 1)
+        if is_lazy:
+            before = _shared_names(frame)
             found = simplify(control.choose(found, lambda: True, step, frame))
+            _check_unassigned(before, _shared_names(frame))
         else:
             found = simplify(found | step())
     return found
+
+
+def _shared_names(frame: FrameType | None) -> dict[str, object]:
+    """Its names that a generator expression could assign with `:=`."""
+    if frame is None:
+        return {}
+    local, code = frame.f_locals, frame.f_code
+    return {name: local.get(name) for name in (*code.co_cellvars, *code.co_freevars)}
+
+
+def _check_unassigned(before: Mapping[str, object], after: Mapping[str, object]) -> None:
+    for name in before:
+        if not same(before[name], after[name]):
+            raise CompileError(
+                f"`{name}` changed under run-time control inside a generator expression, which cannot carry it out; "
+                "write a `for` statement with a `break`"
+            )
 
 
 def any_of(items: Iterable[object], frame: FrameType | None = None) -> Any:
@@ -178,8 +199,8 @@ def _ordering(relation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         # The first items that differ decide, and the lengths if none do.
         result = relation(*map(len, pair))
         for first, second in reversed(list(zip(*pair, strict=False))):
-            if (same := simplify(same_item(first, second))) is not True:
-                result = compare(first, second) if same is False else where(same, result, compare(first, second))
+            if (tied := simplify(same_item(first, second))) is not True:
+                result = compare(first, second) if tied is False else where(tied, result, compare(first, second))
         return result
 
     return compare

@@ -24,7 +24,6 @@ from coopmat.lang.trace.source import Definition
 ACTIVATION = "_coopmat"
 FACTORY = "_coopmat_activation"
 
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 # These run a generator to its end, so its pace tells what it will cost.
 _EXHAUSTIVE = ("sum", "min", "max", "list", "tuple")
 # Under these a running total soon outgrows a narrow type.
@@ -70,11 +69,22 @@ def _at(model: ast.stmt | ast.expr | ast.pattern, statement: ast.stmt) -> ast.st
     return statement
 
 
+def _children(node: ast.AST) -> Iterable[ast.AST]:
+    """Those whose names belong to the same function as its own."""
+    if isinstance(node, ast.comprehension):
+        return node.iter, *node.ifs
+    if isinstance(node, ast.Lambda):
+        return [node.args]
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return [each for each in ast.iter_child_nodes(node) if each not in node.body]
+    return ast.iter_child_nodes(node)
+
+
 def _within(nodes: Iterable[ast.AST], stop: tuple[type[ast.AST], ...] = ()) -> Iterator[ast.AST]:
     for node in nodes:
         yield node
-        if not isinstance(node, (*_SCOPES, *stop)):
-            yield from _within(ast.iter_child_nodes(node), stop)
+        if not isinstance(node, stop):
+            yield from _within(_children(node), stop)
 
 
 def _contains(nodes: Iterable[ast.AST], kind: type[ast.AST]) -> bool:
@@ -89,7 +99,7 @@ def _jumps(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
 
 def _assigned(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
     names: dict[str, None] = {}
-    for node in _within(nodes, (ast.comprehension,)):
+    for node in _within(nodes):
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             names[node.id] = None
         elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.MatchAs | ast.MatchStar) and node.name:
@@ -300,7 +310,9 @@ class _Rewriter(ast.NodeTransformer):
         ]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
-        names, targets = _assigned([node.target, *node.body]), _assigned([node.target])
+        # A generator expression runs between the passes, and its `:=` assigns this function's names.
+        lazy = [each for each in _within([node.iter]) if isinstance(each, ast.GeneratorExp)]
+        names, targets = _assigned([node.target, *node.body, *lazy]), _assigned([node.target])
         jumps = _constant(_jumps(node.body))
         begin = _call("begin_for", self.visit(node.iter), _constant(names), _constant(targets), jumps)
         return self.loop(node, begin, names, [_at(node, ast.Assign([node.target], _member("item"))), *node.body])
