@@ -60,6 +60,40 @@ def frozen_objects(x):
     return cursor.position * 100 + pair.first
 
 
+@dataclass(frozen=True)
+class Square:
+    side: int
+    area = 0
+
+    def __post_init__(self):
+        object.__setattr__(self, "area", self.side * self.side)
+
+
+def attributes_that_are_not_fields(x):
+    square = Square(2) if x > 2 else Square(3)
+    for _ in range(x % 3):
+        square = Square(square.area % 7)
+    return square.area
+
+
+class Scaled(tuple):
+    scale = 1
+
+
+def attributes_of_a_tuple(x):
+    first, second = Scaled([1]), Scaled([2])
+    first.scale = second.scale = 5
+    chosen = first if x > 2 else second
+    return chosen[0] * chosen.scale
+
+
+def keywords_of_a_partial(x):
+    give = functools.partial(lambda number: number, number=1)
+    if x > 2:
+        give.keywords["number"] = 4
+    return give()
+
+
 def slots(x):
     counter = Slotted()
     counter(x)
@@ -234,6 +268,7 @@ AGREEING = (
     compile_time_recursion, dict_changed_while_a_loop_goes_over_it,
     other_containers_changed_while_a_loop_goes_over_them, containers_that_store_in_their_own_way,
     walrus_in_a_comprehension_and_a_default, walrus_in_what_a_loop_goes_over, walrus_in_a_search_of_constants,
+    attributes_that_are_not_fields, attributes_of_a_tuple, keywords_of_a_partial,
 )  # fmt: skip
 
 
@@ -330,6 +365,26 @@ REFUSED = (
 def test_a_change_that_cannot_be_carried_is_refused(function):
     with refused("changed under run-time control|can be changed in place", function):
         run(function)
+
+
+@pytest.mark.parametrize("base", [tuple, list, dict, collections.defaultdict])
+def test_containers_that_differ_beside_their_items_cannot_be_chosen_between(base):
+    kind = type("Labelled", (base,), {})
+
+    def labelled(label):
+        if base is collections.defaultdict:
+            return base(label)
+        container = kind()
+        container.label = label
+        return container
+
+    def choose(x, second):
+        first, second = labelled(int), labelled(second)
+        return len(first if x > 2 else second)  # here
+
+    agrees_with_python(functools.partial(choose, second=int))
+    with refused("no one type", choose):
+        run(functools.partial(choose, second=float))
 
 
 def test_lambdas_that_share_a_line_are_told_apart():

@@ -172,11 +172,12 @@ def contents_of(item: Any, only: Only = None) -> Contents | None:
         keys = tuple(held) if only is None else tuple(key for key in only if key in held)
         return Contents(item, keys, tuple(held.values()) if only is None else tuple(held[key] for key in keys), only)
     if kind == "class" and not is_stable_type(item):
-        return Contents(item, tuple((name, _mark(value)) for name, value in _class_data(item, only).items()), (), only)
+        return Contents(item, tuple((name, mark(value)) for name, value in _class_data(item, only).items()), (), only)
     return Contents(item, _summary(item, only), (), only) if kind == "native" else None
 
 
-def _mark(item: object) -> object:
+def mark(item: object) -> object:
+    """Equal for equal numbers and strings, and otherwise only for one object."""
     return spell(item) if is_leaf(item) else identity(item)
 
 
@@ -195,7 +196,7 @@ def _summary(item: Any, only: Only) -> tuple[object, ...]:
     summary, referents = hidden_state(item)
     # Some iterators keep a tuple to reuse for their results.
     held = [each for each in (*referents, *attributes_of(item).values()) if type(each) is not tuple]
-    return summary, *map(_mark, held)
+    return summary, *map(mark, held)
 
 
 def reachable(
@@ -247,7 +248,7 @@ def members(item: Any, kind: Kind) -> Iterable[object]:
     if isinstance(item, tuple | frozenset):
         return [*found, *item]
     if isinstance(item, functools.partial):
-        return item.func, *item.args, *item.keywords.values()
+        return item.func, *item.args, item.keywords
     return [getattr(item, name, None) for name in ("__self__", "__func__", "fget", "fset")]
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,8 +16,8 @@ import numpy as np
 from coopmat.errors import CompileError
 from coopmat.ir import Type
 from coopmat.lang.context import current, locate
-from coopmat.lang.trace.containers import ATOMS, Contents, contents_of, is_frozen, kind_of, reachable
-from coopmat.lang.trace.objects import is_ours
+from coopmat.lang.trace.containers import ATOMS, Contents, contents_of, is_frozen, kind_of, mark, reachable
+from coopmat.lang.trace.objects import attributes_of, class_member, is_ours
 from coopmat.lang.values import Traced, Value, describe, result_type
 
 # A local name, or the id of a mutable object, whose item is then its `Contents`.
@@ -93,13 +95,40 @@ def _contents_in(state: State, item: object) -> Contents:
     return Contents(item, keys, tuple(map(held.get, keys)))
 
 
+def _extras(container: Any) -> tuple[object, ...]:
+    """What a subclass of tuple, list or dict holds beside its items. Paths must agree on it."""
+    if type(container) in (tuple, list, dict):
+        return ()
+    held = attributes_of(container)
+    if isinstance(container, defaultdict):
+        held["default_factory"] = container.default_factory
+    return tuple((name, mark(value)) for name, value in held.items())
+
+
+def _undeclared(record: object, fields: Container[str]) -> list[str]:
+    """The attributes of a frozen dataclass that are not fields, such as those that `__post_init__` sets."""
+    if is_ours(type(record).__module__):
+        return []
+    names = (name for name in attributes_of(record) if name not in fields)
+    return [name for name in names if not isinstance(class_member(type(record), name), cached_property)]
+
+
+def _tuple_like(model: Any, items: Sequence[object]) -> object:
+    if type(model) is tuple:
+        return tuple(items)
+    result = getattr(model, "_make", type(model))(items)
+    for name, value in attributes_of(model).items():
+        object.__setattr__(result, name, value)
+    return result
+
+
 def take_apart(item: Any, state: State) -> Parts | None:
     """A tuple, a frozen dataclass, `Contents`, or a list, dict or plain object as it was in `state`."""
     kind: Any = type(item)
     if kind is Contents:
         return Parts(item.keys, item.values, lambda items: item._replace(values=tuple(items)))
     if isinstance(item, tuple):
-        return Parts((kind, len(item)), item, getattr(kind, "_make", kind))
+        return Parts((kind, len(item), _extras(item)), item, partial(_tuple_like, item))
     if is_copied(item):
         _, keys, values, _ = _contents_in(state, item)
 
@@ -108,12 +137,12 @@ def take_apart(item: Any, state: State) -> Parts | None:
             result.restore()
             return _note_copy(result.container)
 
-        return Parts((kind, keys), values, duplicate)
+        return Parts((kind, keys, _extras(item) if isinstance(item, list | dict) else ()), values, duplicate)
     if isinstance(item, ATOMS) or not is_frozen(item):
         return None
     fields = {each.name: each.metadata.get("static") for each in dataclasses.fields(item)}
     fixed = {name: getattr(item, name) for name, static in fields.items() if static}
-    names = [name for name in fields if name not in fixed]
+    names = [name for name in (*fields, *_undeclared(item, fields)) if name not in fixed]
 
     def rebuild(items: Sequence[object]) -> object:
         result = object.__new__(kind)
@@ -121,7 +150,7 @@ def take_apart(item: Any, state: State) -> Parts | None:
             object.__setattr__(result, name, value)
         return result if isinstance(result, Traced) else _note_copy(result)
 
-    return Parts((kind, fixed), [getattr(item, name) for name in names], rebuild)
+    return Parts((kind, fixed, names), [getattr(item, name) for name in names], rebuild)
 
 
 class Watch:
