@@ -121,6 +121,20 @@ def test_every_reader_of_an_element_is_remembered():
     caught(kernel, numbers(), at=BOTH, says="race: lane 31 .* writes .* which lane 0 .* read")
 
 
+@pytest.mark.parametrize("lane", [0, 7, 31])
+@pytest.mark.parametrize("earlier", ["read", "atomic"])
+def test_lanes_that_store_to_one_place_all_race_with_an_earlier_access_by_one(lane, earlier):
+    @cm.kernel
+    def kernel(bug: Bug, x):
+        if cm.local_id() == lane:
+            x[1] = x[0] if earlier == "read" else cm.atomic_add(x, 0, 1)  # other
+        if not bug:
+            cm.barrier()
+        x[0] = 5  # bug
+
+    caught(kernel, numbers(2, np.int32), at=BOTH, says=f"race: .* writes .* which lane {lane} ")
+
+
 def test_a_long_log_of_reads_forgets_none(monkeypatch):
     monkeypatch.setattr(shadow, "_LOG_LIMIT", 100)
 

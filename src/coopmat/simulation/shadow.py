@@ -185,9 +185,10 @@ class Log:
             return
         flat, scratch = cells.ravel(), self._shadow.scratch()
         # Where lanes share a cell, the first and the last of them stand for all.
-        for direction in (1,) if replace else (1, -1):
-            scratch[flat[::direction]] = np.arange(1, flat.size + 1)[::direction]
-            marks = scratch[self._cells]
+        numbers = np.arange(1, flat.size + 1)
+        for direction in (1, -1):
+            scratch[flat[::direction]] = numbers[::direction]
+            marks, is_shared = scratch[self._cells], np.count_nonzero(scratch[flat] != numbers)
             scratch[flat] = 0
             hits = marks.nonzero()[0]
             positions, stamps = marks[hits] - 1, self._stamps[hits]
@@ -196,6 +197,8 @@ class Log:
                 late = access.unseen(_drained(access, stamps) if unfenced else stamps, lanes, writing=True)
                 if late is not None:
                     raise Conflict(int(positions[late.argmax()]), int(stamps[late.argmax()]), unfenced=unfenced)
+            if not is_shared:
+                break
         if replace:
             kept = marks == 0
             self._cells, self._stamps, self._touched[flat] = self._cells[kept], self._stamps[kept], False
