@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from coopmat.dtypes import DType, float64, tfloat32
+from coopmat.dtypes import DType, tfloat32
 from coopmat.ir import ops
 from coopmat.simulation.agents import Agent
+from coopmat.simulation.fusing import fused
 from coopmat.simulation.ordering import Array
 from coopmat.simulation.steps import Step, executes, prepares
 
@@ -114,9 +115,7 @@ def _select(agent: Agent, operation: ops.Select) -> None:
 @executes(ops.Fma)
 def _fma(agent: Agent, operation: ops.Fma) -> None:
     values, dtype = agent.values, operation.type.dtype
-    wide = np.longdouble if dtype is float64 else np.float64
-    product = np.multiply(values[operation.left], values[operation.right], dtype=wide)
-    values[operation] = (product + values[operation.addend]).astype(dtype.numpy)
+    values[operation] = fused(values[operation.left], values[operation.right], values[operation.addend], dtype)
 
 
 def rounded(value: Any, dtype: DType) -> Any:

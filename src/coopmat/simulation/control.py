@@ -18,7 +18,7 @@ Call = tuple[Step, ops.Operation]
 # A loop made only of these does the same again once its variables repeat, until an atomic changes memory.
 _REPEATABLE = (
     ops.Pure, ops.Read, ops.Assign, ops.Load, ops.Atomic, ops.Check, ops.If, ops.For, ops.Loop, ops.Break,
-    ops.Continue, ops.Assert, ops.Shuffle, ops.SubgroupReduce, ops.Ballot,
+    ops.Continue, ops.Shuffle, ops.SubgroupReduce, ops.Ballot,
 )  # fmt: skip
 _SPIN_CHECK_PERIOD = 16
 
