@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import interrupts
 import numpy as np
@@ -122,6 +123,25 @@ def test_a_repeated_call_waits_for_the_stream_that_last_used_an_array(driver, gp
     assert driver.log == [("record", 0), ("wait", 7)] * 3 + [driver.launches[0]._replace(stream=7)]
     del a
     assert driver.log[-1] == ("free", 7)
+
+
+@pytest.mark.parametrize("is_same_thread", [True, False])
+def test_one_threads_own_stream_is_not_taken_for_anothers(driver, gpu, is_same_thread):
+    """Each thread calls its own stream 2. The default stream waits for them all."""
+    held = [gpu._reserve(16, 2), gpu._reserve(16, 2)]
+
+    def use_one_and_drop_both():
+        gpu._claim(2, held[:1])
+        held.pop()
+        held.pop()
+
+    if is_same_thread:
+        use_one_and_drop_both()
+        assert driver.log == [("free", 2), ("free", 2)]
+    else:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(use_one_and_drop_both).result()
+        assert driver.log == [("record", 0), ("wait", 2), ("free", 0), ("free", 2)]
 
 
 @pytest.mark.parametrize("reuses", [False, True])

@@ -37,6 +37,15 @@ _BALLAST_BYTES, _BALLAST_SECONDS, _MOST_FILLS = 128 << 20, 25e-6, 400
 _PER_THREAD_STREAM = 2
 
 
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # The system gives an ended thread's number to a new one, so that would not do.
+        self.token = object()
+
+
+_thread = _Thread()
+
+
 class Allocation:
     """Memory of our own. It is freed in the order of the stream that last used it."""
 
@@ -44,11 +53,18 @@ class Allocation:
         # What the driver answered. It is put here by one call, so that no interrupt can lose the address.
         self.answers: list[tuple[Any, ...]] = []
         self.device = device
-        self.stream = stream
-        # Whatever keeps that stream from being destroyed.
-        self.keeper = keeper
+        self.use_on(stream, keeper)
         # If it was allocated within a graph, which then owns it, the number of that capture.
         self.capture = capture
+
+    def use_on(self, stream: int, keeper: object) -> None:
+        """`keeper` is whatever keeps that stream from being destroyed."""
+        self.thread = _thread.token if stream == _PER_THREAD_STREAM else None
+        self.stream, self.keeper = stream, keeper
+
+    def last_stream(self) -> int:
+        """No thread can name another's own stream, but the default stream waits for them all."""
+        return self.stream if self.thread is None or self.thread is _thread.token else 0
 
     def fill(self, allocate: Callable[..., tuple[Any, ...]], *arguments: Any) -> int:
         self.answers.extend(itertools.starmap(allocate, [arguments]))
@@ -58,7 +74,7 @@ class Allocation:
         """The default is bound early, since at exit this module's names may be gone."""
         for status, address in getattr(self, "answers", ()):
             if not status and not is_finalizing():
-                self.device._free(int(address), self.stream, self.keeper, self.capture)
+                self.device._free(int(address), self.last_stream(), self.keeper, self.capture)
 
 
 class _Timing(threading.local):
@@ -88,7 +104,7 @@ class CudaDevice(Device):
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # By stream. A call takes one out while it queues its launches.
         self._workspaces: dict[int, Memory] = {}
-        # Allocations that were dropped while their stream was being captured.
+        # Allocations that were dropped while their stream was being captured. Any thread may free them.
         self._unfreed: list[tuple[int, int, object]] = []
 
     def _measured_rates(self) -> Rates:
@@ -167,7 +183,7 @@ class CudaDevice(Device):
                 if capture == capture_of(stream):
                     api.cuMemFreeAsync(address, stream)
             elif any(api.cuStreamIsCapturing(stream)):  # or it is the default stream, and would wait for one that is
-                self._unfreed.append((address, stream, keeper))
+                self._unfreed.append((address, 0 if stream == _PER_THREAD_STREAM else stream, keeper))
             elif self._has_pools:
                 despite_captures(api.cuMemFreeAsync, address, stream)
             else:
@@ -194,9 +210,11 @@ class CudaDevice(Device):
             self._context.run(self._graphs.keep, stream, [code, *owners])
             return
         for memory in memories:
-            if isinstance(owner := memory.owner, Allocation) and owner.stream != stream and not owner.capture:
-                self._context.run(self._order, owner.stream, stream)
-                owner.stream, owner.keeper = stream, self._streams.get(stream)
+            owner = memory.owner
+            if isinstance(owner, Allocation) and (owner.stream != stream or owner.thread) and not owner.capture:
+                if (earlier := owner.last_stream()) != stream:
+                    self._context.run(self._order, earlier, stream)
+                owner.use_on(stream, self._streams.get(stream))
 
     @staticmethod
     def _order(earlier: int, later: int) -> None:
