@@ -1,9 +1,4 @@
-"""What CUDA, HIP and Metal have in common.
-
-A value is a list of C expressions, its *words*: one for each lane, except that narrow lanes are packed as raw
-bits into `unsigned` words, with any spare bits zero. That is how they sit in registers, so regrouping a
-vector or reinterpreting it costs nothing, and no dialect needs a half-precision header.
-"""
+"""What CUDA, HIP and Metal have in common."""
 
 from __future__ import annotations
 
@@ -15,29 +10,12 @@ from typing import ClassVar
 
 from coopmat import ir
 from coopmat.codegen.code import entry_point
-from coopmat.codegen.listing import Listing
+from coopmat.codegen.listing import INFIX, Listing, lanes_per_word, word_count, word_type
 from coopmat.dtypes import DType, Number, bool_, float32, float64, int32, int64, integer, uint32, uint64
 from coopmat.ir import Buffer, Type, ops
 from coopmat.ir.types import BUFFER_ALIGNMENT
 
-_INFIX = {
-    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%",
-    "and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>",
-    "equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=",
-}  # fmt: skip
 _MATH = {"absolute": "fabs", "round": "rint", "power": "pow"}
-
-
-def word_type(dtype: DType) -> DType:
-    return uint32 if dtype.is_narrow else dtype
-
-
-def lanes_per_word(dtype: DType) -> int:
-    return 32 // dtype.bits if dtype.is_narrow else 1
-
-
-def word_count(type: Type) -> int:
-    return -(-type.lanes // lanes_per_word(type.dtype))
 
 
 class Writer(Listing, ABC):
@@ -138,17 +116,9 @@ class Writer(Listing, ABC):
         bits = sum(dtype.encode(value.value) << lane * dtype.bits for lane in range(copies))
         return [self.literal(bits, uint32)] * word_count(value.type)
 
-    def word(self, value: ops.Value) -> str:
-        return self.words(value)[0]
-
-    def lanes(self, value: ops.Value) -> list[str]:
-        """An expression for each lane: its raw bits, if it is narrow."""
-        return self.fields(value, value.type.dtype.bits if value.type.dtype.is_narrow else 0)
-
     def fields(self, value: ops.Value, bits: int) -> list[str]:
-        """Its words cut into pieces of `bits`, or whole if that is 0."""
         words, used = self.words(value), min(32, 8 * value.type.nbytes)
-        if not 0 < bits < used:
+        if bits >= used:
             return words
         return [
             f"({word} >> {shift})" if shift + bits == used else f"({word} >> {shift} & {(1 << bits) - 1:#x}u)"
@@ -156,8 +126,7 @@ class Writer(Listing, ABC):
             for shift in range(0, used, bits)
         ]
 
-    @staticmethod
-    def pack(pieces: Sequence[str], bits: int) -> list[str]:
+    def pack(self, pieces: Sequence[str], bits: int) -> list[str]:
         count = max(1, 32 // bits)
         return [
             " | ".join(
@@ -238,12 +207,12 @@ class Writer(Listing, ABC):
         overflows = name == "shift_left" or (operation.wraps and name in ("add", "subtract", "multiply"))
         if dtype.is_signed and overflows:  # which C leaves undefined for signed types
             unsigned = self.type_name(integer(dtype.bits, signed=False))
-            return self.convert(f"({unsigned}){left} {_INFIX[name]} ({unsigned}){right}", dtype)
-        return f"{left} {_INFIX[name] * (2 if dtype is bool_ and name != 'xor' else 1)} {right}"
+            return self.convert(f"({unsigned}){left} {INFIX[name]} ({unsigned}){right}", dtype)
+        return f"{left} {INFIX[name] * (2 if dtype is bool_ and name != 'xor' else 1)} {right}"
 
     def write_compare(self, operation: ops.Compare) -> None:
         pairs = zip(self.words(operation.left), self.words(operation.right), strict=True)
-        self.define(operation, [f"{left} {_INFIX[operation.relation]} {right}" for left, right in pairs])
+        self.define(operation, [f"{left} {INFIX[operation.relation]} {right}" for left, right in pairs])
 
     def write_select(self, operation: ops.Select) -> None:
         conditions = self.words(operation.condition)
@@ -291,22 +260,6 @@ class Writer(Listing, ABC):
             [self.reinterpret(word, wanted, dtype) if dtype.is_float else self.convert(word, dtype) for word in words],
         )
 
-    def write_concatenate(self, operation: ops.Concatenate) -> None:
-        dtype = operation.type.dtype
-        if all(part.type.lanes % lanes_per_word(dtype) == 0 for part in operation.parts):
-            self.known[operation] = [word for part in operation.parts for word in self.words(part)]
-        else:
-            self.define(
-                operation, self.pack([lane for part in operation.parts for lane in self.lanes(part)], dtype.bits)
-            )
-
-    def write_extract(self, operation: ops.Extract) -> None:
-        lanes, packed = operation.type.lanes, lanes_per_word(operation.type.dtype)
-        if lanes % packed == 0:
-            self.known[operation] = self.words(operation.vector)[operation.start // packed :][: lanes // packed]
-        else:
-            self.define(operation, [self.fields(operation.vector, 8 * operation.type.nbytes)[operation.start // lanes]])
-
     def write_packed_dot(self, operation: ops.PackedDot) -> None:
         def bytes_of(value: ops.Value, signed: bool) -> list[str]:
             return [f"(signed char){piece}" if signed else f"(int){piece}" for piece in self.fields(value, 8)]
@@ -317,9 +270,6 @@ class Writer(Listing, ABC):
         self.define(operation, [self.convert(total, operation.type.dtype)])
 
     # ---- Variables and memory
-
-    def write_read(self, operation: ops.Read) -> None:
-        self.define(operation, self.known[operation.variable])
 
     def write_assign(self, operation: ops.Assign) -> None:
         for name, word in zip(self.known[operation.variable], self.words(operation.value), strict=True):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from coopmat import ir
 from coopmat.codegen import c_family
 from coopmat.codegen.code import Code
+from coopmat.codegen.listing import word_type
 from coopmat.dtypes import DType, bfloat16, float16, float32, int8, int32, int64, uint16, uint32, uint64
 from coopmat.errors import TargetLimitError
 from coopmat.ir import ops
@@ -156,7 +157,7 @@ class HipWriter(c_family.ClangWriter):
 
     def operand(self, value: ops.Value, dtype: DType) -> str:
         """The value's bits as a vector of `dtype`."""
-        words, own = self.words(value), c_family.word_type(value.type.dtype)
+        words, own = self.words(value), word_type(value.type.dtype)
         vector = f"{self.vector_name(own, len(words))}{{{', '.join(words)}}}" if len(words) > 1 else words[0]
         wanted = self.vector_name(dtype, value.type.nbytes // dtype.itemsize)
         return vector if own is dtype else f"__builtin_bit_cast({wanted}, ({vector}))"

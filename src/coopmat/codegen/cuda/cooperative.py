@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 
-from coopmat.codegen.c_family import lanes_per_word
 from coopmat.codegen.cuda.scalar import Operand, ptx_type
 from coopmat.codegen.cuda.tcgen05 import Tcgen05Writer
+from coopmat.codegen.listing import lanes_per_word
 from coopmat.dtypes import float32, int32, uint32
 from coopmat.ir import Buffer, Mbarriers, ops
 from coopmat.ir.types import INT32

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from coopmat import ir
 from coopmat.codegen import c_family
-from coopmat.codegen.c_family import string_literal, word_type
+from coopmat.codegen.c_family import string_literal
+from coopmat.codegen.listing import word_type
 from coopmat.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, int64, tfloat32, uint32, uint64
 from coopmat.ir import Buffer, Mbarriers, TensorMap, Type, ops
 from coopmat.ir.types import UINT32

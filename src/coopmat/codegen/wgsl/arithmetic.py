@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from coopmat.codegen.c_family import lanes_per_word, word_type
-from coopmat.codegen.wgsl.text import Text, mask, pack, reinterpret
+from coopmat.codegen.listing import INFIX, word_type
+from coopmat.codegen.wgsl.text import Text, mask, reinterpret
 from coopmat.dtypes import bool_, float16, int32, uint32
 from coopmat.ir import ops
 
-_INFIX = {
-    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "remainder": "%",
-    "and": "&", "or": "|", "xor": "^", "shift_left": "<<", "shift_right": ">>",
-    "equal": "==", "less": "<", "less_equal": "<=",
-}  # fmt: skip
 _BUILTINS = {
     "absolute": "abs", "popcount": "countOneBits", "leading_zeros": "countLeadingZeros", "rsqrt": "inverseSqrt",
     "minimum": "min", "maximum": "max",
@@ -65,10 +60,10 @@ class Arithmetic(Text):
             right = right.removesuffix("i") if right[0].isdecimal() else f"u32({right})"
         if name in ("divide", "remainder") and dtype is int32:
             if operation.type.lanes == 1 and min(operation.left.facts.low, operation.right.facts.low) >= 0:
-                return f"i32(u32({left}) {_INFIX[name]} u32({right}))"
+                return f"i32(u32({left}) {INFIX[name]} u32({right}))"
             if name == "remainder":  # naga's `%` is one that Vulkan leaves undefined for negative operands
                 return f"{left} - {left} / {right} * {right}"
-        return f"{left} {_INFIX[name]} {right}"
+        return f"{left} {INFIX[name]} {right}"
 
     def write_compare(self, operation: ops.Compare) -> None:
         relation, is_float = operation.relation, operation.left.type.dtype.is_float
@@ -78,7 +73,7 @@ class Arithmetic(Text):
                 return f"!{self._is_nan(left)}" if relation == "equal" else self._is_nan(left)
             if relation == "not_equal":  # naga's `!=` is false for NaN
                 return f"!({left} == {right})" if is_float else f"{left} != {right}"
-            return f"{left} {_INFIX[relation]} {right}"
+            return f"{left} {INFIX[relation]} {right}"
 
         self.define(operation, [apply(*pair) for pair in self.operand_words(operation)])
 
@@ -88,7 +83,7 @@ class Arithmetic(Text):
         split = self.lanes if by_lane else self.literals
         pairs = enumerate(zip(split(operation.if_false), split(operation.if_true), strict=True))
         chosen = [f"select({no}, {yes}, {conditions[at % len(conditions)]})" for at, (no, yes) in pairs]
-        self.define(operation, pack(chosen, dtype.bits) if by_lane else chosen)
+        self.define(operation, self.pack(chosen, dtype.bits) if by_lane else chosen)
 
     def write_fma(self, operation: ops.Fma) -> None:
         self.define(operation, [f"fma({', '.join(words)})" for words in self.operand_words(operation)])
@@ -104,7 +99,7 @@ class Arithmetic(Text):
             halves = zip(lanes[::2], lanes[1::2] or ["0"], strict=True)
             words = [f"pack2x16float(vec2f({low}, {high}))" for low, high in halves]
         elif dtype.is_narrow:
-            words = pack([f"(u32({lane}) & {mask(dtype.bits)})" for lane in lanes], dtype.bits)
+            words = self.pack([f"(u32({lane}) & {mask(dtype.bits)})" for lane in lanes], dtype.bits)
         elif source.is_narrow and source.is_signed:
             words = [f"{dtype}(extractBits(i32({lane}), 0, {source.bits}))" for lane in lanes]
         else:
@@ -115,20 +110,6 @@ class Arithmetic(Text):
         source, dtype = word_type(operation.operand.type.dtype), word_type(operation.type.dtype)
         words = self.words(operation.operand)
         self.known[operation] = words if source is dtype else [self.let(reinterpret(w, source, dtype)) for w in words]
-
-    def write_concatenate(self, operation: ops.Concatenate) -> None:
-        dtype = operation.type.dtype
-        if any(part.type.lanes % lanes_per_word(dtype) for part in operation.parts):
-            self.define(operation, pack([lane for part in operation.parts for lane in self.lanes(part)], dtype.bits))
-        else:
-            self.known[operation] = [word for part in operation.parts for word in self.words(part)]
-
-    def write_extract(self, operation: ops.Extract) -> None:
-        type, start, packed = operation.type, operation.start, lanes_per_word(operation.type.dtype)
-        if type.lanes % packed:
-            self.define(operation, [self.fields(operation.vector, 8 * type.nbytes)[start // type.lanes]])
-        else:
-            self.known[operation] = self.words(operation.vector)[start // packed : (start + type.lanes) // packed]
 
     def write_packed_dot(self, operation: ops.PackedDot) -> None:
         left, right, dtype = self.word(operation.left), self.word(operation.right), operation.type.dtype

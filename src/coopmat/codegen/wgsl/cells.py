@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from coopmat.codegen.c_family import word_type
+from coopmat.codegen.listing import word_type
 from coopmat.dtypes import DType, float16, int32, uint32
 from coopmat.errors import TargetLimitError
 from coopmat.ir import ops

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from coopmat import ir
-from coopmat.codegen.c_family import word_type
+from coopmat.codegen.listing import word_type
 from coopmat.codegen.wgsl.arithmetic import Arithmetic
 from coopmat.codegen.wgsl.cells import Cell, choose_cell
-from coopmat.codegen.wgsl.text import mask, pack, reinterpret
+from coopmat.codegen.wgsl.text import mask, reinterpret
 from coopmat.dtypes import float16, int32
 from coopmat.errors import TargetLimitError
 from coopmat.ir import Buffer, Type, ops
@@ -98,9 +98,6 @@ class Memory(Arithmetic):
                 f"bytes, and {target.name} allows {target.max_shared_bytes:,}",
                 user.location if user else None,
             )
-
-    def write_read(self, operation: ops.Read) -> None:
-        self.define(operation, self.known[operation.variable])
 
     def write_assign(self, operation: ops.Assign) -> None:
         self.assign(self.known[operation.variable], self.literals(operation.value))
@@ -205,7 +202,7 @@ class Memory(Arithmetic):
             halves = zip(scalars[::2], scalars[1::2] or ["0"], strict=True)
             return [self.let(self.join_halves(*pair)) for pair in halves]
         if not cell.packed and type.dtype.is_narrow and type.lanes > 1:
-            return [self.let(word) for word in pack(scalars, type.dtype.bits)]
+            return [self.let(word) for word in self.pack(scalars, type.dtype.bits)]
         if cell.packed and type.nbytes < 4:
             return [self.let(f"({scalars[0]} >> {self._shift(operation)}) & {mask(8 * type.nbytes)}")]
         return [reinterpret(scalar, cell.scalar, word_type(type.dtype)) for scalar in scalars]

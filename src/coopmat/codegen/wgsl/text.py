@@ -1,8 +1,4 @@
-"""Lines, names and values.
-
-As in the C family, a value is a list of *words*: a scalar for each lane, except that narrow lanes are packed
-as raw bits into u32, with any spare bits zero. WGSL has no name for most of them anyway.
-"""
+"""Lines, names and values."""
 
 from __future__ import annotations
 
@@ -10,21 +6,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from coopmat import ir
-from coopmat.codegen.c_family import lanes_per_word, word_count, word_type
-from coopmat.codegen.listing import Listing
+from coopmat.codegen.listing import Listing, lanes_per_word, word_count, word_type
 from coopmat.dtypes import DType, bool_, float32, int32, uint32
 from coopmat.ir import Type, ops
 
 
 def reinterpret(word: str, source: DType, result: DType) -> str:
     return word if source is result else f"bitcast<{result}>({word})"
-
-
-def pack(pieces: Sequence[str], bits: int) -> list[str]:
-    """Words made of fields of `bits`, lowest first."""
-    count = 32 // bits
-    shifted = [f"({piece} << {at % count * bits})" if at % count else piece for at, piece in enumerate(pieces)]
-    return [" | ".join(shifted[start : start + count]) for start in range(0, len(pieces), count)]
 
 
 def mask(bits: int) -> str:
@@ -93,9 +81,6 @@ class Text(Listing):
             return [self.let(self._literal(value))] * word_count(value.type)
         return self.known[value]
 
-    def word(self, value: ops.Value) -> str:
-        return self.words(value)[0]
-
     def literal(self, value: ops.Value) -> str:
         return self.literals(value)[0]
 
@@ -106,13 +91,12 @@ class Text(Listing):
         return zip(*map(spell, operands), strict=True)
 
     def fields(self, value: ops.Value, bits: int) -> list[str]:
-        """Its words cut into pieces of `bits`."""
         words, used = self.words(value), min(32, 8 * value.type.nbytes)
         if bits >= used:
             return words
         return [f"extractBits({word}, {shift}, {bits})" for word in words for shift in range(0, used, bits)]
 
-    def lanes(self, value: ops.Value) -> list[str]:
-        """An expression for each lane: its raw bits, if it is narrow."""
-        dtype = value.type.dtype
-        return self.fields(value, dtype.bits) if dtype.is_narrow else self.words(value)
+    def pack(self, pieces: Sequence[str], bits: int) -> list[str]:
+        count = 32 // bits
+        shifted = [f"({piece} << {at % count * bits})" if at % count else piece for at, piece in enumerate(pieces)]
+        return [" | ".join(shifted[start : start + count]) for start in range(0, len(pieces), count)]
