@@ -184,8 +184,8 @@ class Log:
         if not np.count_nonzero(self._touched[cells]):
             return
         flat, scratch = cells.ravel(), self._shadow.scratch()
-        # Where lanes share a cell, the first and the last of them stand for all.
         numbers = np.arange(1, flat.size + 1)
+        # Where lanes share a cell, the first and the last of them stand for all.
         for direction in (1, -1):
             scratch[flat[::direction]] = numbers[::direction]
             marks, is_shared = scratch[self._cells], np.count_nonzero(scratch[flat] != numbers)

@@ -31,6 +31,10 @@ def _flat(groups: Sequence[Sequence[Operand]]) -> list[Operand]:
     return [each for group in groups for each in group]
 
 
+def _option(name: str, is_wanted: bool) -> str:
+    return f".{name}" if is_wanted else ""
+
+
 def _sum_type(config: MmaConfig) -> str:
     """An unsigned sum wraps just as a signed one does."""
     return ptx_type(int32 if config.acc_dtype is uint32 else config.acc_dtype)
@@ -110,7 +114,7 @@ class CudaWriter(Tcgen05Writer):
         config = operation.config
         groups = [self.results(operation), *map(self.operands, ops.operands(operation))]
         numbers = _numbered(groups)
-        name = f"mma.sync.aligned.m{config.m}n{config.n}k{config.k}.row.col{'.satfinite' * config.saturating}"
+        name = f"mma.sync.aligned.m{config.m}n{config.n}k{config.k}.row.col{_option('satfinite', config.saturating)}"
         types = f"{_sum_type(config)}.{ptx_type(config.a_dtype)}.{ptx_type(config.b_dtype)}.{_sum_type(config)}"
         if config.scale_block:
             blocks = config.k // config.scale_block
@@ -122,12 +126,12 @@ class CudaWriter(Tcgen05Writer):
 
     def write_load_matrices(self, operation: ops.LoadMatrices) -> None:
         outputs, address = self.results(operation), [self.shared_address(operation.buffer, operation.index)]
-        name = f"ldmatrix.sync.aligned.m8n8.x{len(outputs)}{'.trans' * operation.transposed}.shared.b16"
+        name = f"ldmatrix.sync.aligned.m8n8.x{len(outputs)}{_option('trans', operation.transposed)}.shared.b16"
         self.asm("{} {{{}}}, [{}];".format(name, *_numbered([outputs, address])), address, outputs)
 
     def write_store_matrices(self, operation: ops.StoreMatrices) -> None:
         address, values = [self.shared_address(operation.buffer, operation.index)], self.operands(operation.value)
-        name = f"stmatrix.sync.aligned.m8n8.x{len(values)}{'.trans' * operation.transposed}.shared.b16"
+        name = f"stmatrix.sync.aligned.m8n8.x{len(values)}{_option('trans', operation.transposed)}.shared.b16"
         self.asm("{} [{}], {{{}}};".format(name, *_numbered([address, values])), address + values)
 
     # ---- Background copies
@@ -153,9 +157,8 @@ class CudaWriter(Tcgen05Writer):
         self.asm(_QUEUES[operation.queue].format("commit_group") + ";")
 
     def write_wait(self, operation: ops.Wait) -> None:
-        self.asm(
-            f"{_QUEUES[operation.queue].format('wait_group')}{'.read' * operation.reads_only} {operation.pending};"
-        )
+        name = _QUEUES[operation.queue].format("wait_group")
+        self.asm(f"{name}{_option('read', operation.reads_only)} {operation.pending};")
 
     def write_mbarrier_arrive(self, operation: ops.MbarrierArrive) -> None:
         inputs = [self.shared_address(operation.barriers, operation.index)]

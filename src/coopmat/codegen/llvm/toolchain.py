@@ -23,7 +23,7 @@ from coopmat.worker import llvm_worker
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
-# Level 3 takes a third longer and gave no faster kernels.
+# Level 3 takes a third longer and gives no faster kernels.
 _SPEED_LEVEL = 2
 _TUNING = ("loop_vectorization", "loop_interleaving", "loop_unrolling")
 _VECTOR_SHIFT = re.compile(r"= (?:shl|lshr|ashr) (?:\w+ )*<\d+ x i(\d+)> (?:<[^>]*>|[^,]+), (<[^>]*>|[^,\n]+)")

@@ -1,4 +1,4 @@
-"""Lets a small model's weights share huge pages. With small ones, a core waits at each for the page tables."""
+"""Lets a small model's weights share huge pages. Each small page would cost a core a miss in its TLB."""
 
 from __future__ import annotations
 

@@ -182,7 +182,8 @@ class CudaDevice(Device):
             if capture:  # A result that outlives its capture belongs to the graph, which may be replayed at any time.
                 if capture == capture_of(stream):
                     api.cuMemFreeAsync(address, stream)
-            elif any(api.cuStreamIsCapturing(stream)):  # or it is the default stream, and would wait for one that is
+            elif any(api.cuStreamIsCapturing(stream)):
+                # The default stream answers with an error while a stream that it would wait for is being captured.
                 self._unfreed.append((address, 0 if stream == _PER_THREAD_STREAM else stream, keeper))
             elif self._has_pools:
                 despite_captures(api.cuMemFreeAsync, address, stream)

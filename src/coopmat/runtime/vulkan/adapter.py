@@ -43,8 +43,8 @@ class Adapter:
         self.extensions = extension_names(commands.EnumerateDeviceExtensionProperties, handle)
         self.properties = self._query(commands.GetPhysicalDeviceProperties2, vk.PROPERTIES[:1])
         self.description = _text(self.properties["deviceName"])
-        families = enumerate_all(commands.GetPhysicalDeviceQueueFamilyProperties, vk.QueueFamilyProperties, handle)
-        computing = [(number, each) for number, each in enumerate(families) if each.queueFlags & vk.QUEUE_COMPUTE]
+        queues = enumerate_all(commands.GetPhysicalDeviceQueueFamilyProperties, vk.QueueFamilyProperties, handle)
+        computing = [(number, each) for number, each in enumerate(queues) if each.queueFlags & vk.QUEUE_COMPUTE]
         self.supported = bool(computing) and self.properties["apiVersion"] >= API_VERSION
         if not self.supported:
             return

@@ -16,7 +16,7 @@ from coopmat.targets import vulkan
 class Context:
     def __init__(self, adapter: Adapter) -> None:
         self.adapter, self.commands = adapter, adapter.instance.commands
-        # A driver that lists the second must have it enabled.
+        # Vulkan demands that the portability subset be enabled on any driver that lists it.
         extensions = [*vulkan.extensions_for(adapter.features), *adapter.extensions & {"VK_KHR_portability_subset"}]
         features = adapter.chain(vk.FEATURES, extensions)
         features.enable(adapter.features)

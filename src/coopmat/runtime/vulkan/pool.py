@@ -15,7 +15,7 @@ _ALIGNMENT = 256
 # Small blocks of one size share a slab.
 _SLAB_BYTES, _MAX_BLOCKS = 4 << 20, 1024
 _USAGE = vk.BUFFER_USAGE_TRANSFER_SRC | vk.BUFFER_USAGE_TRANSFER_DST | vk.BUFFER_USAGE_STORAGE_BUFFER
-# Protected, lazily allocated and debugging types have others.
+# A memory type with any other flag is protected, lazily allocated or for debugging, and is passed over.
 _ORDINARY = vk.MEMORY_DEVICE_LOCAL | vk.MEMORY_HOST_VISIBLE | vk.MEMORY_HOST_COHERENT | vk.MEMORY_HOST_CACHED
 
 

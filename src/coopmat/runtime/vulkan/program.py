@@ -167,7 +167,7 @@ class VulkanProgram(Program):
         return _Schedule((x, y, z), most * x * y * z / workgroups)
 
     def _starting_at(self, first: Grid, scalars: Sequence[Number]) -> bytes:
-        """A piece learns its place from a scalar. With `vkCmdDispatchBase`, NVIDIA's driver left workgroups out."""
+        """A piece learns its place from a scalar. With `vkCmdDispatchBase`, NVIDIA's driver leaves workgroups out."""
         starts = [first[each.axis] if each.source == "first_workgroup" else 0 for each in self.interface.scalars]
         return self._scalars.pack(
             *(each + start if start else each for each, start in zip(scalars, starts, strict=True))

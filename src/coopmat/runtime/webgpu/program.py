@@ -51,7 +51,7 @@ class WebGpuProgram(Program):
         device = self._device
         written = {bindings[self.interface.buffers.index(number)] for number in self.interface.written}
         types = ["storage" if each in written else "read-only-storage" for each in dict.fromkeys(bindings)]
-        types += ["uniform"] * bool(self._uniforms.size)
+        types += ["uniform"] if self._uniforms.size else []
         entries = [
             {"binding": at, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": type}}
             for at, type in enumerate(types)

@@ -184,7 +184,7 @@ class CodeProducts:
         return [upper >> place for place in places]
 
     def _activations(self, matrix: View, row: Index, k: Index) -> tuple[list[Value], Value]:
-        """The words that meet those of `weights`, and each lane's scale. They are zeros past the edge."""
+        """The words that meet those of `weight_words`, and each lane's scale. They are zeros past the edge."""
         if isinstance(matrix, QuantizedView):
             fetched = matrix.fetch((row, k), self.span - 1)
             stored = list(fetched.codes.planes[0].words)
