@@ -60,6 +60,40 @@ def frozen_objects(x):
     return cursor.position * 100 + pair.first
 
 
+@dataclass(frozen=True)
+class Square:
+    side: int
+    area = 0
+
+    def __post_init__(self):
+        object.__setattr__(self, "area", self.side * self.side)
+
+
+def attributes_that_are_not_fields(x):
+    square = Square(2) if x > 2 else Square(3)
+    for _ in range(x % 3):
+        square = Square(square.area % 7)
+    return square.area
+
+
+class Scaled(tuple):
+    scale = 1
+
+
+def attributes_of_a_tuple(x):
+    first, second = Scaled([1]), Scaled([2])
+    first.scale = second.scale = 5
+    chosen = first if x > 2 else second
+    return chosen[0] * chosen.scale
+
+
+def keywords_of_a_partial(x):
+    give = functools.partial(lambda number: number, number=1)
+    if x > 2:
+        give.keywords["number"] = 4
+    return give()
+
+
 def slots(x):
     counter = Slotted()
     counter(x)
@@ -77,6 +111,48 @@ def other_containers(x):
         space.total += queue[0] * i
         table["a"] *= 2
     return space.total + table["a"]
+
+
+def dict_changed_while_a_loop_goes_over_it(x):
+    table, total = {"a": 1, "b": 2, "c": 3}, 0
+    for key, item in table.items():
+        if x > item:
+            table[key] = item + 10
+        total = total * 3 + table[key]
+    for key in table:
+        for i in range(x):
+            table[key] += i
+        total = total * 3 + table[key]
+    return total
+
+
+def other_containers_changed_while_a_loop_goes_over_them(x):
+    queue, table, total = collections.deque([1, 2, 3]), collections.OrderedDict(a=1, b=2), 0
+    for item in queue:
+        if x > item:
+            queue[2] = 7
+        total += item
+    for key in table:
+        if x > 2:
+            table[key] += total
+    return table["a"] * 100 + table["b"]
+
+
+class Doubling(dict):
+    def __setitem__(self, key, item):
+        super().__setitem__(key, 2 * item)
+
+
+class CountedFromOne(list):
+    def __setitem__(self, position, item):
+        super().__setitem__(position - 1, item)
+
+
+def containers_that_store_in_their_own_way(x):
+    table, items = Doubling(a=1), CountedFromOne([1, 2])
+    if x > 2:
+        table["a"], items[1] = x, x
+    return table["a"] * 100 + items[0] * 10 + items[1]
 
 
 def growth_on_both_paths(x):
@@ -150,6 +226,26 @@ def walrus_and_match(x):
     return -moved
 
 
+def walrus_in_a_comprehension_and_a_default(x):
+    last = bound = 0
+    if x > 2:
+        [each for each in (1, 2) if (last := each * 2) > 2]
+        (lambda limit=(bound := 5): limit)()
+    return last * 10 + bound
+
+
+def walrus_in_what_a_loop_goes_over(x):
+    last = 0
+    for each in (last := item for item in (1, 2, 4)):
+        if each > x:
+            break
+    return last
+
+
+def walrus_in_a_search_of_constants(x):
+    return x + last if any((last := each) > 1 for each in (1, 2, 4)) else x
+
+
 def widening(x):
     total = 0
     for i in range(x):
@@ -169,7 +265,10 @@ def compile_time_recursion(x):
 AGREEING = (
     frozen_objects, slots, inheritance, other_containers, growth_on_both_paths, list_returned_early, aliases,
     dead_list_of_two_lengths, set_changed_at_compile_time, closures_and_partials, walrus_and_match, widening,
-    compile_time_recursion,
+    compile_time_recursion, dict_changed_while_a_loop_goes_over_it,
+    other_containers_changed_while_a_loop_goes_over_them, containers_that_store_in_their_own_way,
+    walrus_in_a_comprehension_and_a_default, walrus_in_what_a_loop_goes_over, walrus_in_a_search_of_constants,
+    attributes_that_are_not_fields, attributes_of_a_tuple, keywords_of_a_partial,
 )  # fmt: skip
 
 
@@ -245,10 +344,20 @@ def changes_a_name_through_a_generator(x):
     return total
 
 
+def keeps_the_witness_of_any(x):
+    if any((witness := each) > x for each in (1, 2, 4)):  # here
+        return witness
+
+
+def keeps_the_witness_of_in(x):
+    if x in (witness := each for each in (1, 2, 4)):  # here
+        return witness
+
+
 REFUSED = (
     appends, adds_to_a_set, writes_to_numpy, advances_a_counter, advances_a_generator, sets_a_class_attribute,
     changes_a_chosen_list, changes_a_list_that_may_have_been_chosen, changes_a_list_in_an_expression,
-    changes_a_name_through_a_generator,
+    changes_a_name_through_a_generator, keeps_the_witness_of_any, keeps_the_witness_of_in,
 )  # fmt: skip
 
 
@@ -256,6 +365,26 @@ REFUSED = (
 def test_a_change_that_cannot_be_carried_is_refused(function):
     with refused("changed under run-time control|can be changed in place", function):
         run(function)
+
+
+@pytest.mark.parametrize("base", [tuple, list, dict, collections.defaultdict])
+def test_containers_that_differ_beside_their_items_cannot_be_chosen_between(base):
+    kind = type("Labelled", (base,), {})
+
+    def labelled(label):
+        if base is collections.defaultdict:
+            return base(label)
+        container = kind()
+        container.label = label
+        return container
+
+    def choose(x, second):
+        first, second = labelled(int), labelled(second)
+        return len(first if x > 2 else second)  # here
+
+    agrees_with_python(functools.partial(choose, second=int))
+    with refused("no one type", choose):
+        run(functools.partial(choose, second=float))
 
 
 def test_lambdas_that_share_a_line_are_told_apart():
