@@ -152,6 +152,25 @@ def test_each_thread_keeps_to_its_own_stream(torch):
         assert all(pool.map(work, range(4)))
 
 
+def test_an_array_passes_between_two_threads_default_streams(torch, gpu):
+    """Both are stream 2, and yet neither waits for the other."""
+    ones, shared = torch.ones(64, 64, device="cuda"), cm.asarray(np.zeros((64, 64), "f4"), device=gpu)
+
+    def write(alpha, delay):
+        with torch.cuda.stream(torch.cuda.ExternalStream(2)):
+            torch.cuda._sleep(delay)
+            cm.matmul(ones, ones, alpha=alpha, out=shared)
+
+    def read():
+        with torch.cuda.stream(torch.cuda.ExternalStream(2)):
+            return torch.as_tensor(cm.matmul(ones, shared), device="cuda").cpu()
+
+    with ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as reader:
+        for alpha, delay in (2, 0), (3, 200_000_000):
+            writer.submit(write, alpha, delay).result()
+            assert (reader.submit(read).result() == alpha * 64**2).all()
+
+
 def test_jax_arrays_may_have_any_layout(gpu):
     jax = Kind("jax:cuda").module
     from jax.experimental.layout import Format, Layout

@@ -78,7 +78,7 @@ class Costs(NamedTuple):
     mma_instruction: float = 0.00881
 
     # ---- Not a time, and not fitted. Each new kernel keeps its first caller waiting for a second. So that all values
-    # of M share few, each oddity of a block must promise this gain.
+    # of M share a dozen or so, each oddity of a block must promise this gain.
     unusual: float = 1.05
 
 

@@ -104,16 +104,14 @@ def warpgroup_shapes(request: Request, unit: MmaConfig) -> Iterator[Sizing]:
         empty = _filled(request.sizes.m, 64 if rests(block) else block[0], piece_of(request, block))
         traits = Traits(4 * unit.k, not is_thin(block), empty, stages_columns=stages_columns(block), joins=True)
         for shape in estimates(request, block, share, clocks, 256, traits):
-            yield shape._replace(cost=shape.cost * costs.unusual ** _oddities(request, shape))
+            yield shape._replace(cost=shape.cost * costs.unusual ** _oddities(shape, bool(request.strategy.swapped)))
 
 
-def _oddities(request: Request, shape: Sizing) -> float:
+def _oddities(shape: Sizing, swapped: bool) -> int:
     """How far it is from the blocks that most products use. What has a near twin among those counts twice."""
     height, width = shape.block
-    is_lopsided, is_swapped = height > 128 or height < 128 < width, bool(request.strategy.swapped)
-    count = is_lopsided + 2 * (is_swapped and width > 64) + 2 * (width > 32 and width % 32 > 0)
-    # A side that is a little over one block long leaves the usual blocks emptiest.
-    return count / 5 if 128 < min(request.sizes.m, request.sizes.n) <= 224 else count
+    is_lopsided = height > 128 or height < 128 < width
+    return is_lopsided + 2 * (swapped and width > 64) + 2 * (width > 32 and width % 32 > 0)
 
 
 def instructions(request: Request, *, rounds: bool) -> float:
