@@ -43,3 +43,17 @@ def test_fma_keeps_infinities_and_the_sign_of_zero(dtype):
     largest = np.finfo(dtype).max
     a, b, c = np.array([[np.inf, 1, 1], [1, 1, -np.inf], [-0.0, 1, -0.0], [2, 3, -6], [largest, 1, 0]], dtype).T
     assert list(map(repr, fused(a, b, c))) == ["inf", "-inf", "-0.0", "0.0", repr(float(largest))]
+
+
+@cm.kernel
+def accumulate(a, b, c, mma):
+    cm.mul_add(mma.a.load(a, 0, 0), mma.b.load(b, 0, 0), mma.acc.load(c, 0, 0)).store(c, 0, 0)
+
+
+def test_a_sum_of_bf16_is_rounded_once():
+    """In f32, the first would become a tie, and the second is one."""
+    mma = cm.simulator("apple7").target.find_mma(cm.bfloat16, acc=cm.bfloat16)
+    a, b, c = np.zeros((3, 8, 8), cm.bfloat16.numpy)
+    a[0, :2], b[0, :2], b[1, 0], c[0, :2] = 1, 2.0**-8, 2.0**-40, 1
+    run(accumulate, a, b, c, mma, target="apple7", workgroup=32)
+    assert c[0, :2].astype(np.float64).tolist() == [1 + 2.0**-7, 1]

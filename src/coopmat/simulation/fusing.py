@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from coopmat.dtypes import DType, float64
+from coopmat.dtypes import DType, bfloat16, float64
 
 _SPLITTER = 2.0**27 + 1
 # Below this, what a product loses may be too small for an f64.
@@ -26,6 +26,14 @@ def fused(left: Any, right: Any, addend: Any, dtype: DType) -> Any:
     total = product + addend
     if np.count_nonzero(total.view(np.int64) & _BELOW_TIES) < total.size:
         total = _sum_to_odd(product, addend)
+    return narrowed(total, dtype)
+
+
+def narrowed(total: Any, dtype: DType) -> Any:
+    """An f64, rounded once. Before 0.7, ml_dtypes rounds it to f32 on the way to bf16."""
+    if dtype is bfloat16:
+        single = total.astype(np.float32)
+        total = _to_odd(single, total - single)
     return total.astype(dtype.numpy)
 
 
@@ -56,8 +64,11 @@ def _sum_and_error(first: Any, second: Any) -> tuple[Any, Any]:
 
 
 def _sum_to_odd(first: Any, second: Any) -> Any:
-    total, error = _sum_and_error(first, second)
+    return _to_odd(*_sum_and_error(first, second))
+
+
+def _to_odd(nearest: Any, error: Any) -> Any:
     if not np.count_nonzero(error):
-        return total
-    moves = (np.abs(error) > 0) & (total.view(np.int64) & 1 == 0)
-    return np.where(moves, np.nextafter(total, error * np.inf), total)[()]
+        return nearest
+    moves = (np.abs(error) > 0) & (nearest.view(f"i{nearest.itemsize}") & 1 == 0)
+    return np.where(moves, np.nextafter(nearest, (error * np.inf).astype(nearest.dtype)), nearest)[()]

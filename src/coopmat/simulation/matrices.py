@@ -17,6 +17,7 @@ from coopmat.dtypes import DType, tfloat32
 from coopmat.ir import ops
 from coopmat.simulation.agents import Agent
 from coopmat.simulation.arithmetic import regrouped, truncated
+from coopmat.simulation.fusing import narrowed
 from coopmat.simulation.ordering import Array, Kind
 from coopmat.simulation.shadow import Access
 from coopmat.simulation.steps import Step, executes, prepares, step_of
@@ -68,8 +69,8 @@ def accumulated(product: Array, addend: Array, config: MmaConfig) -> Array:
     """Their sum, rounded once."""
     total, dtype = product + addend.astype(np.float64), config.acc_dtype
     if dtype.is_integer:
-        total = (np.clip(total, *dtype.bounds) if config.saturating else total).astype(np.int64)
-    return total.astype(dtype.numpy)
+        return (np.clip(total, *dtype.bounds) if config.saturating else total).astype(np.int64).astype(dtype.numpy)
+    return narrowed(total, dtype)
 
 
 @cache
