@@ -30,7 +30,7 @@ def fused(left: Any, right: Any, addend: Any, dtype: DType) -> Any:
 
 
 def narrowed(total: Any, dtype: DType) -> Any:
-    """An f64, rounded once. Before 0.7, ml_dtypes rounds it to f32 on the way to bf16."""
+    """It rounds once. Before 0.7, ml_dtypes rounds an f64 to f32 on the way to bf16."""
     if dtype is bfloat16:
         single = total.astype(np.float32)
         total = _to_odd(single, total - single)

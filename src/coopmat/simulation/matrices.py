@@ -69,8 +69,9 @@ def accumulated(product: Array, addend: Array, config: MmaConfig) -> Array:
     """Their sum, rounded once."""
     total, dtype = product + addend.astype(np.float64), config.acc_dtype
     if dtype.is_integer:
-        return (np.clip(total, *dtype.bounds) if config.saturating else total).astype(np.int64).astype(dtype.numpy)
-    return narrowed(total, dtype)
+        total = (np.clip(total, *dtype.bounds) if config.saturating else total).astype(np.int64)
+    result: Array = narrowed(total, dtype)
+    return result
 
 
 @cache
