@@ -19,7 +19,9 @@ def _isolated(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COOPMAT_CACHE_DIR", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
-        patch.delenv("COOPMAT_DEVICE", raising=False)
+        # With OpenBLAS's settings, a benchmark refuses to race NumPy.
+        for name in ("COOPMAT_DEVICE", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+            patch.delenv(name, raising=False)
         yield
 
 

@@ -189,3 +189,10 @@ def test_a_benchmark_refuses_to_time_a_wrong_result(run, quick_benchmarks, monke
 
     monkeypatch.setattr(products, "matmul", drops_a_term)
     assert "is wrong under" in run("bench cpu")[0]
+
+
+def test_a_benchmark_refuses_a_peer_that_may_have_been_slowed(run, quick_benchmarks, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_CORETYPE", "Haswell")
+    status, printed = run("bench cpu")
+    assert "could run none" in status
+    assert "unset OPENBLAS_CORETYPE," in printed
