@@ -18,6 +18,7 @@ from coopmat.targets.cpu import runnable
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 BY_ROWS = "q8s,block=1xall"
+STAGED_LOOPS = [each for each in cm.strategies() if each.endswith(("/mma", "/wgmma")) and "matvec" not in each]
 
 
 def check(device, activations, scheme, m, n, k, *, prepared=False, order="C", strategy="auto", epsilon=0.0):
@@ -250,6 +251,21 @@ def test_fp8_with_square_blocks_of_scales_uses_a_matrix_unit(name):
     a, b = x.numpy().astype(np.float64), w.numpy().astype(np.float64).T
     # Hopper's fp8 sums keep 14 bits.
     assert np.all(abs(plan(x, w.mT).numpy() - a @ b) <= 2**-11 * (abs(a) @ abs(b)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [each if "prefetching" in each else slow(each) for each in STAGED_LOOPS],
+)
+@pytest.mark.parametrize("where", ["sim:sm_90a", "cuda"])
+def test_every_loop_gives_each_step_its_own_scales(where, name):
+    """The block is whole and K is not, so a loop may take the last steps apart from the others."""
+    device = open_device(where)
+    if name.endswith("wgmma") and not device.target.has(cm.Feature.WGMMA):
+        pytest.skip("needs a real GPU with wgmma")
+    (x, a), (w, b) = (random_quantized((64, 420), f"q8s,block={each}", device) for each in (64, 128))
+    result = cm.matmul(x, w.mT, strategy=cm.Strategy(name, block=(64, 64, 64)), out_dtype="f32")
+    assert_product(result, a, b.T, factor_epsilon=cm.float32.epsilon)
 
 
 @pytest.mark.parametrize("format", ["e4m3", "e5m2"])

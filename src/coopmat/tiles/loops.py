@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from coopmat.ir.facts import Facts
-from coopmat.lang.functions import cdiv, maximum, where
+from coopmat.lang.functions import maximum, where
 from coopmat.lang.pipelines import MbarrierArray, copy_commit, copy_wait, mbarriers
 from coopmat.lang.tma import proxy_fence
-from coopmat.lang.trace.control import Range
 from coopmat.lang.trace.scripts import ScriptedLoop
 from coopmat.lang.values import Index, Value
 from coopmat.lang.views import View
 from coopmat.lang.workgroup import barrier, current_target, subgroup_size, thread_index
 from coopmat.tiles.copies import AsyncCopy, ByThreads, Copy, Lines, Route, ThroughRegisters, Tma, Transfer, issue_all
-from coopmat.tiles.flow import Cell, Cells, as_value, branch, negated
+from coopmat.tiles.flow import Cell, Cells, branch, negated
 from coopmat.tiles.patterns import Crew
 from coopmat.tiles.stages import Task, Turn
 from coopmat.tiles.steps import Steps
@@ -251,11 +250,10 @@ class Prefetching(Lockstep):
         waiting = Cells.given("lines", steps.may_begin, begin)
         # Steps far from an edge get a loop with no checks. On a software driver that would only add compile time.
         if not current_target().software:
-            edge = Cells.given("edge", steps.may_begin, lambda: as_value(steps.first_near_an_edge() - start)).get()
-            middle = start + maximum(cdiv(edge, stride) // self.ahead - 1, 0) * (self.ahead * stride)
-            for step in flow.repeat(Range(start, middle, self.ahead * stride)):
+            middle = start + maximum(steps.count_inside() // self.ahead - 1, 0) * (self.ahead * stride)
+            for step in flow.repeat(steps.part(start, middle, self.ahead)):
                 yield from self._round(flow, steps, filler, step, waiting, checked=False)
-        for step in flow.repeat(Range(middle, steps.stop, self.ahead * stride)):
+        for step in flow.repeat(steps.part(middle, steps.stop, self.ahead)):
             yield from self._round(flow, steps, filler, step, waiting, checked=True)
 
     def _round(

@@ -225,10 +225,11 @@ class CodedStage(Stage):
     def ahead(self, fetch: Callable[[Block], T]) -> tuple[T, Task]:
         """What `fetch` loaded for this block a turn ago, and a task that has it load for the next one."""
         steps, step = self._turn.steps, self._turn.step
+        assert steps.round == steps.stride, "a loop that is unrolled has a body for each step, and so cells for each"
 
         def load(at: Index) -> T:
             return fetch(self._oriented(steps.blocks(at)[self._number]))
 
         with steps.anchor.resumed():
-            cells = Cells.given("ahead", steps.may_begin, lambda: load(steps.start))
+            cells = Cells.given("ahead", steps.may_begin, lambda: load(steps.first))
         return cells.get(), lambda: cells.set(load(steps.clamped(step + steps.stride)))

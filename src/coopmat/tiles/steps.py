@@ -17,7 +17,7 @@ from coopmat.lang.trace.control import Range
 from coopmat.lang.trace.jumps import Exit
 from coopmat.lang.values import Index, Value, describe, simplify
 from coopmat.lang.views import all_of
-from coopmat.tiles.flow import as_value, values_in
+from coopmat.tiles.flow import Cells, as_value, values_in
 
 
 def as_matrix(block: Block) -> Block:
@@ -49,12 +49,17 @@ class Steps:
         with self.sample() as (_, _, code):
             # If naming the blocks is mere arithmetic, nobody can tell that it was done for a step too many.
             self._is_total = all(isinstance(each, ops.Pure | Exit) for each in code)
-        # Just before the loop.
-        self.anchor = Anchor()
+        # Of the loop that is being built: the place just before it, its first step, and how far each round takes it.
+        self.anchor, self.first, self.round = Anchor(), self.start, self.stride
 
     @property
     def range(self) -> Range:
         return Range(self.start, self.stop, self.stride)
+
+    def part(self, first: Index, stop: Index, each: int = 1) -> Range:
+        """For a loop that comes next, and takes only these steps, so many in each round."""
+        self.anchor, self.first, self.round = Anchor(), self.clamped(first), each * self.stride
+        return Range(first, stop, self.round)
 
     def has(self, step: Index) -> Any:
         return simplify(step < self.stop)
@@ -91,8 +96,13 @@ class Steps:
             moves = [_moves_with(each, step) for each in (*blocks[number]._corner, *values_in(blocks[number]._view))]
         return moves == [at == axis for at in range(len(moves))]
 
-    def first_near_an_edge(self) -> Index:
-        """The blocks of each step before this one lie wholly inside their views. There must be some step."""
+    def count_inside(self) -> Value:
+        """How many of the first steps have all their blocks wholly inside their views."""
+        reach = Cells.given("edge", self.may_begin, lambda: as_value(self._first_near_an_edge() - self.start)).get()
+        count: Value = cdiv(reach, self.stride)
+        return count
+
+    def _first_near_an_edge(self) -> Index:
         first, end, tests = self.blocks(self.start), self.stop, []
         with self.sample() as (step, sampled, _):
             moves = [[_moves_with(each, step) for each in block._corner] for block in sampled]
