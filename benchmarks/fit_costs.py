@@ -2,8 +2,9 @@
 
     python benchmarks/fit_costs.py measure dense.json --weights dense
     python benchmarks/fit_costs.py measure quantized.json --weights quantized
+    python benchmarks/fit_costs.py measure backward.json --weights quantized --backward
     python benchmarks/fit_costs.py measure older.json --weights both --as sm_80
-    python benchmarks/fit_costs.py fit dense.json quantized.json older.json
+    python benchmarks/fit_costs.py fit dense.json quantized.json backward.json older.json
 
 `measure` needs PyTorch, and `fit` SciPy but no card. The shapes are drawn at random, and are never a suite's.
 """
@@ -55,15 +56,26 @@ class Case(NamedTuple):
     n: int
     k: int
     m: int
+    # Whether it multiplies by the weights' transpose, as a layer's backward pass does.
+    backward: bool = False
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The widths of the other operand and of the result."""
+        return (self.n, self.k) if self.backward else (self.k, self.n)
+
+    def oriented(self, weights: Any) -> Any:
+        return weights if self.backward else weights.mT
 
     def plan(self, target: cm.Target, strategy: str | cm.Strategy = "auto") -> LaunchSequence:
         weights = cm.Spec((self.n, self.k), self.scheme)
         if self.scheme != "bf16":
             weights._tensor = weights._tensor._replace(encoding=orders.prepared(weights._tensor.encoding, target))
-        return cm.plan(cm.Spec((self.m, self.k), "bf16"), weights.mT, target=target, strategy=strategy)._sequence
+        x = cm.Spec((self.m, self.sides[0]), "bf16")
+        return cm.plan(x, self.oriented(weights), target=target, strategy=strategy)._sequence
 
 
-def draw(schemes: list[str], layers: int, seed: int) -> Iterator[Case]:
+def draw(schemes: list[str], layers: int, seed: int, backward: bool) -> Iterator[Case]:
     """M is log-uniform, with a value in each fifth of its range."""
     generator = random.Random(seed)
     for scheme in itertools.islice(itertools.cycle(schemes), layers):
@@ -71,7 +83,7 @@ def draw(schemes: list[str], layers: int, seed: int) -> Iterator[Case]:
         while (n, k) in LAYERS + OTHER_LAYERS:
             n, k = (round(8 * 16 ** generator.random()) * 128, round(4 * 16 ** generator.random()) * 256)
         for part in range(_HEIGHTS):
-            yield Case(scheme, n, k, round(9 * 400 ** ((part + generator.random()) / _HEIGHTS)))
+            yield Case(scheme, n, k, round(9 * 400 ** ((part + generator.random()) / _HEIGHTS)), backward)
 
 
 def contenders(target: cm.Target, count: int, case: Case) -> list[cm.Strategy]:
@@ -118,14 +130,12 @@ def _weights(torch: Any, case: Case) -> list[Any]:
 def _time(torch: Any, case: Case, strategies: list[cm.Strategy], weights: list[Any]) -> list[float]:
     """In seconds: cuBLAS's if the weights are dense, and then each strategy's."""
     device, stream = cm.device("cuda"), torch.cuda.current_stream().cuda_stream
-    x, out = (torch.randn(case.m, each, device="cuda", dtype=torch.bfloat16) for each in (case.k, case.n))
+    x, out = (torch.randn(case.m, each, device="cuda", dtype=torch.bfloat16) for each in case.sides)
     count = 3 if case.m * case.n * case.k > 2e10 else len(weights) * max(1, 12 // len(weights))
-    weights = list(itertools.islice(itertools.cycle(weights), count))
-    sets = [
-        Call(Arguments(x, each.mT, None, 1, 1, None, (), out, None, None, "full", None)).operands for each in weights
-    ]
+    weights = [case.oriented(each) for each in itertools.islice(itertools.cycle(weights), count)]
+    sets = [Call(Arguments(x, each, None, 1, 1, None, (), out, None, None, "full", None)).operands for each in weights]
     turns = (
-        [[functools.partial(torch.mm, x, torch.from_dlpack(each).mT, out=out) for each in weights]]
+        [[functools.partial(torch.mm, x, torch.from_dlpack(each), out=out) for each in weights]]
         if case.scheme == "bf16"
         else []
     )
@@ -158,6 +168,7 @@ def measure(
     file: Path,
     weights: Annotated[str, typer.Option(help="dense, quantized or both.")] = "both",
     like: Annotated[str | None, typer.Option("--as", help="An architecture whose plans to time.")] = None,
+    backward: Annotated[bool, typer.Option(help="Multiply by the weights' transpose.")] = False,
     layers: int = 16,
     count: Annotated[int, typer.Option(help="Designs to time for each shape.")] = 12,
     seed: int = 0,
@@ -172,7 +183,7 @@ def measure(
         schemes = {"dense": ["bf16"], "quantized": [*SCHEMES], "both": ["bf16", *SCHEMES[:2], "bf16", *SCHEMES[2:]]}[
             weights
         ]
-        cases, target = list(draw(schemes, layers, seed)), device.target
+        cases, target = list(draw(schemes, layers, seed, backward)), device.target
         found = dict(zip(cases, pool.map(functools.partial(contenders, target, count), cases), strict=True))
         jobs = {(case.scheme, each): (case, each) for case, own in found.items() for each in own}
         pool.map(functools.partial(compile_one, target), jobs.values(), 1)
@@ -221,7 +232,9 @@ def _regret(samples: list[Sample], costs: Costs) -> str:
 
 
 @app.command()
-def fit(files: list[Path]) -> None:
+def fit(
+    files: list[Path], only: Annotated[str, typer.Option(help="Move only the costs whose names start so.")] = ""
+) -> None:
     """Prints the costs that best tell each product's designs apart. One product in six is held out, to check them."""
     from scipy.optimize import least_squares
 
@@ -231,7 +244,7 @@ def fit(files: list[Path]) -> None:
     models = [model for each in used for model in each.models][::7]
     doubled = {name: FITTED._replace(**{name: 2 * value}) for name, value in FITTED._asdict().items()}
     names = [name for name, costs in doubled.items() if any(model(costs) != model(FITTED) for model in models)]
-    names = [name for name in names if name != "unusual"]
+    names = [name for name in names if name != "unusual" and name.startswith(only)]
 
     def moved(steps: Any) -> Costs:
         return FITTED._replace(

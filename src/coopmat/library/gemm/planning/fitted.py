@@ -57,8 +57,12 @@ class Costs(NamedTuple):
     lone_step: float = 113
     # At each stage, for each row of a plane of factors that there is no room to stage.
     unstaged_plane: float = 0.456
-    # Weights that are packed across K pass through shared memory, which makes the products so many times as slow.
-    unpacked_wgmma: float = 1.2
+
+    # ---- Likewise for weights that are packed across K, which pass through shared memory: in a block, and for each
+    # instruction.
+    unpacked_wgmma: float = 1.05
+    unpacking: float = 11.2
+    unpacking_instruction: float = 0.65
 
     # ---- Likewise in a sliced block of 16 vectors; and how much slower each vector more is.
     sliced: float = 0.423

@@ -156,9 +156,7 @@ def decoding_shapes(request: Request, unit: MmaConfig) -> Iterator[Sizing]:
 
 def unpacking_shapes(request: Request, unit: MmaConfig) -> Iterator[Sizing]:
     costs, widths = request.costs, (256, 192, 128, 64, 32)
-    decoding = costs.decoding + 128 * (
-        costs.decoding_row + costs.decoding_instruction * instructions(request, rounds=True)
-    )
+    decoding = costs.unpacking + costs.unpacking_instruction * instructions(request, rounds=True)
     for block, share in _warpgroup_pairs(request, widths, 0):
         if block[0] == 2 * share[0] or request.strategy.block:
             products = math.prod(block) / (128 * unit.k) * costs.unpacked_wgmma
