@@ -134,3 +134,40 @@ def test_a_dense_copy_has_each_weight_rounded_once(where, scheme):
     weights, values = random_quantized((2, 19, 600), scheme, device)
     for source, expected in (weights, values), (cm.prepare(weights).mT, values.mT):
         np.testing.assert_array_equal(np.asarray(cm.dequantize(source, "f16")), expected.astype("f2"))
+
+
+def open_without_bf16_casts(where):
+    if where == "simulated":
+        return cm.simulator(cm.target("sm_80").replace(conversions=frozenset([cm.float16]), _narrow_fma=frozenset()))
+    device = open_device(where)
+    if not any(each.a_dtype is cm.bfloat16 for each in device.target.hardware_mma):
+        pytest.skip("needs a matrix unit that takes bf16")
+    return device
+
+
+def staged_in_bf16(device, weights):
+    """Its product with the identity. The block is whole and K is not, so both of the loops take part."""
+    strategy = cm.Strategy("prefetching/strided/cmma", block=(32, 32, 32))
+    identity = np.eye(weights.shape[1], dtype=cm.bfloat16.numpy)
+    return np.asarray(cm.matmul(identity, weights.mT, strategy=strategy, out_dtype="f32", device=device)).T
+
+
+@pytest.mark.parametrize("scheme", STAGED)
+@pytest.mark.parametrize("where", ["simulated", "vulkan"])
+def test_weights_are_rounded_once_where_no_instruction_casts_to_bf16(where, scheme):
+    device = open_without_bf16_casts(where)
+    weights, values = random_quantized((32, 170), scheme, device)
+    np.testing.assert_array_equal(staged_in_bf16(device, weights), values.astype(cm.bfloat16.numpy).astype("f4"))
+
+
+@pytest.mark.parametrize("where", ["simulated", "vulkan"])
+def test_huge_weights_and_a_scale_of_nan_survive_that_rounding(where):
+    device, dense = open_without_bf16_casts(where), random((32, 170), "f32")
+    dense[1] *= 2.0**124
+    expected = cm.quantize(dense, "q4s,block=32").numpy().astype(cm.bfloat16.numpy).astype("f4")
+    dense[2, 40] = expected[2] = np.nan
+    resident = cm.asarray(dense, device=device)
+    with cm.record(device) as recording:  # under which a block that has a NaN gets it as its scale
+        weights = cm.quantize(resident, "q4s,block=32")
+    recording.replay()
+    np.testing.assert_array_equal(staged_in_bf16(device, weights), expected)

@@ -90,6 +90,13 @@ def _shorten(value: ops.Value) -> ops.Value:
     return result
 
 
+def _rounded(bits: ops.Value, dropped: int) -> ops.Value:
+    """To the nearest multiple of 2^`dropped`, with ties to even, once the bits below that are ignored."""
+    binary = builder().binary
+    odd = binary("and", binary("shift_right", bits, dropped), 1)
+    return binary("add", binary("add", bits, odd), (1 << dropped - 1) - 1)
+
+
 def _encode(value: ops.Value, dtype: DType) -> ops.Value:
     """f32 to a narrow float."""
     build = builder()
@@ -102,9 +109,11 @@ def _encode(value: ops.Value, dtype: DType) -> ops.Value:
     if dtype is tfloat32:
         rounded = binary("and", binary("add", bits, 1 << dropped - 1), -1 << dropped)
         return _reinterpret(build.select(is_number, rounded, 0x7FC00000), dtype)
-    odd = binary("and", binary("shift_right", magnitude, dropped), 1)
-    code = binary("shift_right", binary("add", binary("add", magnitude, odd), (1 << dropped - 1) - 1), dropped)
-    if dtype is not bfloat16:
+    if dtype is bfloat16:  # which is an f32's upper half, sign and all
+        code = build.select(is_number, _rounded(bits, dropped), dtype.encode(math.nan) << dropped)
+        code = binary("shift_right", code, dropped)
+    else:
+        code = binary("shift_right", _rounded(magnitude, dropped), dropped)
         code = binary("subtract", code, float32.bias - dtype.bias << dtype.mantissa_bits)
         # Adding this leaves a subnormal's rounded code in the low bits.
         magic = math.ldexp(1, 1 - dtype.bias + dropped)
@@ -112,8 +121,8 @@ def _encode(value: ops.Value, dtype: DType) -> ops.Value:
         subnormal = build.compare("less", magnitude, float32.encode(math.ldexp(1, 1 - dtype.bias)))
         code = build.select(subnormal, binary("subtract", shifted, float32.encode(magic)), code)
         code = binary("minimum", code, dtype.encode(math.inf))
-    sign = binary("and", binary("shift_right", bits, 32 - dtype.bits), 1 << dtype.bits - 1)
-    code = build.select(is_number, binary("or", code, sign), dtype.encode(math.nan))
+        sign = binary("and", binary("shift_right", bits, 32 - dtype.bits), 1 << dtype.bits - 1)
+        code = build.select(is_number, binary("or", code, sign), dtype.encode(math.nan))
     return _reinterpret(build.cast(code, dtypes.integer(dtype.bits, signed=False)), dtype)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType, bfloat16, float8_e4m3, float16, float32, int8, int32, uint8, uint32
+from coopmat.dtypes import DType, bfloat16, float8_e4m3, float16, float32, int8, int32, uint8, uint16, uint32
 from coopmat.lang import Value
 from coopmat.lang.context import builder
 from coopmat.quant.formats import Factor, Format, Values
@@ -181,6 +181,19 @@ def factor(factor: Factor, stored: Value) -> Value:
         bits = cm.maximum(stored.astype(uint32) << float32.mantissa_bits, 1 << float32.mantissa_bits - 1)
         return cm.bitcast(bits, float32)
     return (cm.bitcast(stored, float8_e4m3) if factor.format is ue4m3 else stored).astype(float32)
+
+
+def is_finite(number: Value) -> Value:
+    """By its bits, since some compilers take every float to be."""
+    ones = float32.encode(math.inf)
+    finite: Value = cm.bitcast(number, uint32) & ones != ones
+    return finite
+
+
+def in_bfloat16(weight: Value, may_round: Value) -> Value:
+    """Half the work of a cast in software, which tests each number for NaN. Rounding a NaN's bits could clear them."""
+    bits, one = cm.bitcast(weight, uint32), may_round.astype(uint32)
+    return cm.bitcast((bits + one * 0x7FFF + (bits >> _HALF & one) >> _HALF).astype(uint16), bfloat16)
 
 
 def count_terms(format: Format, dtype: DType) -> int:

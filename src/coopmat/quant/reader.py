@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
 from coopmat import lang as cm
-from coopmat.dtypes import DType, float16, float32, int8, int32, uint8, uint16, uint32
+from coopmat.dtypes import DType, bfloat16, float16, float32, int8, int32, uint8, uint16, uint32
 from coopmat.ir.types import BUFFER_ALIGNMENT
 from coopmat.lang import Value, View
 from coopmat.lang.trace.state import STATIC
@@ -90,7 +90,8 @@ def fetch_words(pattern: Pattern, plane: View, bits: int, start: Sequence[Index]
         return Words(tuple(cm.bitcast(load, uint16).astype(uint32) for load in loads))
     at[axis], within = divmod(place_in(pattern.encoding.order, start[axis], pattern.mask), _WORD_BITS // bits)
     loads = _gather(plane, at, axis, pattern.words(bits), _WORD_BITS // 8, guard)
-    return Words(tuple(word for load in loads for word in cm.bitcast(load, uint32)), within * bits)
+    # Even a constant shift is a `Value`, so that a loop's variables can hold the words of any step.
+    return Words(tuple(word for load in loads for word in cm.bitcast(load, uint32)), cm.cast(within * bits, int32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,6 +171,12 @@ class Factors:
             )
         entries = [self._entry(each, offset) for each in factors]
         return functools.reduce(operator.mul, entries) if entries else None
+
+    def are_finite(self, offset: int) -> Value:
+        """If so, this weight can be NaN only by its own code."""
+        products = [self.product(role, offset) for role in ("scale", "zero_point", "offset")]
+        tests = [decoding.is_finite(each) for each in products if each is not None]
+        return cast(Value, functools.reduce(operator.and_, tests, cm.cast(True, bool)))
 
     def scaled(self, value: Value, offset: int, addend: Value | None) -> Value:
         """`value` times its block's scale, plus `addend`."""
@@ -293,6 +300,13 @@ class Weights:
         # LLVM puts integers back into vectors, but would convert each fp8 alone.
         values = cm.bitcast(cm.vector(self.codes.planes[0].words), dtype).astype(float32)
         return cm.vector([self.factors.scaled(values[at], at, self.factors.product("offset", at)) for at in offsets])
+
+    def rounded_run(self, count: int, dtype: DType) -> Value:
+        """`run` in another type."""
+        codes, weights = self.codes.pattern.encoding.quantized.values.float, self.run(count)
+        if dtype is not bfloat16 or dtype in cm.current_target().conversions or (codes and codes.bits == 8):
+            return weights.astype(dtype)
+        return cm.vector([decoding.in_bfloat16(each, self.factors.are_finite(at)) for at, each in enumerate(weights)])
 
     def dot(self, offset: int, others: Sequence[Value], total: Value) -> Value:
         """Adds the products of neighbours in one block with as many f32. The sum is scaled, not each weight."""

@@ -18,7 +18,8 @@ from coopmat.lang.trace.control import choose
 from coopmat.lang.values import Index, Value, simplify
 from coopmat.lang.views import TakenView, View, all_of, divisor_of
 from coopmat.lang.workgroup import cluster_rank
-from coopmat.quant.views import planes_of_matrix
+from coopmat.quant.reader import Weights
+from coopmat.quant.views import QuantizedView, planes_of_matrix
 from coopmat.targets import Feature
 from coopmat.targets.nvidia import TMA_MAX_BOX
 from coopmat.tiles import patterns
@@ -30,7 +31,8 @@ from coopmat.tiles.stages import Task, span_of
 from coopmat.tiles.steps import as_matrix
 
 # What one thread holds of a slab.
-Lines = tuple[Value, ...]
+Line = Value | Weights
+Lines = tuple[Line, ...]
 # In a copy that loops, each thread has this many accesses in flight.
 _BATCH = 4
 
@@ -117,7 +119,7 @@ class ThroughRegisters(ByThreads):
         """One access or none for each line, so that there is no branch to wait at."""
         source, slab = _whole_lines(transfer) if checked else transfer.source, transfer.slab
         starts = [transfer.origin_of(place) for place, _ in self._moves(transfer, crew)]
-        return tuple(source.load(start, slab.line, axis=slab.source_axis, checked=checked) for start in starts)
+        return tuple(_fetched(source, start, slab, checked) for start in starts)
 
     def put(self, transfer: Transfer, crew: Crew, lines: Lines) -> list[Task]:
         moves = zip(self._moves(transfer, crew), lines, strict=True)
@@ -135,9 +137,18 @@ def _whole_lines(transfer: Transfer) -> View:
     return replace(transfer.source, shape=tuple(shape))
 
 
-def _put(transfer: Transfer, move: Move, line: Value) -> None:
+def _fetched(source: View, start: Place, slab: Slab, checked: bool) -> Line:
+    """Weights wait as their codes. To decode them at once would be to wait for the loads."""
+    lanes, axis = slab.line, slab.source_axis
+    if type(source) is QuantizedView and axis == source.contiguous_axis:
+        return source.fetch(start, lanes - 1, source._inside(start, lanes, axis, checked))
+    return source.load(start, lanes, axis=axis, checked=checked)
+
+
+def _put(transfer: Transfer, move: Move, line: Line) -> None:
     place, real = move
     with branch(real):
+        line = line.rounded_run(transfer.slab.line, transfer.slab.dtype) if isinstance(line, Weights) else line
         transfer.stage.store(place, line, axis=transfer.slab.source_axis, checked=False)
 
 
@@ -176,14 +187,16 @@ class AsyncCopy(ByThreads):
     # With a pattern, and a source that is not gathered, it also works in two parts: a task for each whole line, which
     # can go between products since it has no branch, and then the lines that an edge cuts.
 
-    def whole_lines(self, transfer: Transfer, crew: Crew, wanted: Any) -> list[Task]:
-        """A task for each line. Those that an edge cuts become zeros, as all do unless they are `wanted`."""
+    def lines(self, transfer: Transfer, crew: Crew, *, checked: bool) -> list[Task]:
         assert self.pattern is not None
+        moves = self.pattern(transfer.slab, crew)
+        return [functools.partial(self._start, transfer, [move], checked=checked) for move in moves]
+
+    def whole_lines(self, transfer: Transfer, crew: Crew, wanted: Any) -> list[Task]:
+        """Those that an edge cuts become zeros, as all do unless they are `wanted`."""
         shape, axis = list(_whole_lines(transfer).shape), transfer.slab.source_axis
         shape[axis] = where(wanted, shape[axis], 0)
-        whole = transfer._replace(source=replace(transfer.source, shape=tuple(shape)))
-        moves = self.pattern(transfer.slab, crew)
-        return [functools.partial(self._start, whole, [move], checked=True) for move in moves]
+        return self.lines(transfer._replace(source=replace(transfer.source, shape=tuple(shape))), crew, checked=True)
 
     def cut_lines(self, transfer: Transfer, crew: Crew, wanted: Any) -> None:
         assert self.pattern is not None

@@ -165,17 +165,16 @@ class Filler:
         self.send(step, slot, self._steps.has(step) if wanted is None else wanted)
         return self.put(step, slot, self.fetch(step) if early is None else early) + self.mend(step, slot)
 
-    def spread(self, step: Index, slot: Index) -> tuple[list[Task], Task]:
+    def spread(self, step: Index, slot: Index, *, checked: bool) -> tuple[list[Task], Task]:
         """`start` for background copies, as tasks with no branch in them, and the one that must follow those."""
-        wanted, crew = self._steps.has(step), self._crew
-        copies = self._copies(self._steps.clamped(step), slot, waiting=False)
-
-        def end() -> None:
-            for copy, transfer in copies:
-                copy.cut_lines(transfer, crew, wanted)
-            copy_commit()
-
-        return [task for copy, each in copies for task in copy.whole_lines(each, crew, wanted)], end
+        wanted, crew, tasks, ends = self._steps.has(step) if checked else True, self._crew, [], []
+        for copy, transfer in self._copies(self._steps.clamped(step) if checked else step, slot, waiting=False):
+            if checked or transfer.slab.beside:  # a plane's slab may cover more than the block does
+                tasks += copy.whole_lines(transfer, crew, wanted)
+                ends.append(functools.partial(copy.cut_lines, transfer, crew, wanted))
+            else:
+                tasks += copy.lines(transfer, crew, checked=False)
+        return tasks, functools.partial(run, [*ends, copy_commit])
 
     def finish(self, position: RingPosition | None, later: int = 0) -> None:
         """Waits for this thread's part of a stage, after which `later` more have been started."""
@@ -298,30 +297,51 @@ class Multistage(Lockstep):
             for early in range(ahead):
                 run(filler.start(steps.start + early * steps.stride, early))
         position, free = RingPosition(self.stages), Cell.of("free", ahead, Facts(0, ahead))
-        for step in flow.repeat(steps.range):
-            filler.finish(position, later=ahead - 1)
-            lines = filler.fetch_early(step + ahead * steps.stride)
-            barrier()
-            slot, copies = position.slot.get(), list[Task]()
-            position.advance()
-            with branch(negated(own.is_member) if own.roles.loaders else True):
-                if self.spreads:
-                    (copies, end), tasks = filler.spread(step + ahead * steps.stride, free.get()), []
-                else:
-                    tasks = filler.start(step + ahead * steps.stride, free.get(), early=lines)
-                if own.roles.loaders:
-                    run(tasks)
-                    tasks = []
-            free.set(slot)
-            if any(route.slab.stages == 1 for route in self.routes):
-                tasks.insert(0, functools.partial(barrier, "subgroup"))
-            for _ in flow.provided(own.is_member):
-                turn = Turn(steps, step, tasks, weaves=self.weaves)
-                # With two stages the next turn needs them, so all go in the first quarter of this one.
-                turn.copies = copies + [lambda: None] * (3 * len(copies) if ahead == 1 else 0)
-                with self.staging(turn, filler.rings, slot) as targets:
-                    yield targets
-                if self.spreads:
-                    end()
+        turn, rest = functools.partial(self._turn, flow, steps, filler, position, free), steps.range
+        if self.spreads:
+            # Each instruction between the products delays them, so steps far from an edge get a loop with no checks.
+            middle = steps.start + maximum(steps.count_inside() - ahead, 0) * steps.stride
+            for step in flow.repeat(steps.part(steps.start, middle)):
+                yield from turn(step, checked=False)
+            rest = steps.part(middle, steps.stop)
+        for step in flow.repeat(rest):
+            yield from turn(step, checked=True)
         if self.spreads:
             copy_wait()  # for the zeros of the steps past the last
+
+    def _turn(
+        self,
+        flow: ScriptedLoop,
+        steps: Steps,
+        filler: Filler,
+        position: RingPosition,
+        free: Cell,
+        step: Value,
+        *,
+        checked: bool,
+    ) -> Targets:
+        ahead, own = self.stages - 1, team()
+        filler.finish(position, later=ahead - 1)
+        lines = filler.fetch_early(step + ahead * steps.stride)
+        barrier()
+        slot, copies = position.slot.get(), list[Task]()
+        position.advance()
+        with branch(negated(own.is_member) if own.roles.loaders else True):
+            if self.spreads:
+                (copies, end), tasks = filler.spread(step + ahead * steps.stride, free.get(), checked=checked), []
+            else:
+                tasks = filler.start(step + ahead * steps.stride, free.get(), early=lines)
+            if own.roles.loaders:
+                run(tasks)
+                tasks = []
+        free.set(slot)
+        if any(route.slab.stages == 1 for route in self.routes):
+            tasks.insert(0, functools.partial(barrier, "subgroup"))
+        for _ in flow.provided(own.is_member):
+            turn = Turn(steps, step, tasks, weaves=self.weaves)
+            # With two stages the next turn needs them, so all go in the first quarter of this one.
+            turn.copies = copies + [lambda: None] * (3 * len(copies) if ahead == 1 else 0)
+            with self.staging(turn, filler.rings, slot) as targets:
+                yield targets
+            if self.spreads:
+                end()
