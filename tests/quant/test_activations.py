@@ -13,6 +13,7 @@ from support import DEVICES, open_device
 
 import coopmat as cm
 from coopmat.api import products
+from coopmat.bench import tile_kernels
 from coopmat.runtime.cpu import CpuDevice
 from coopmat.targets.cpu import runnable
 
@@ -266,6 +267,21 @@ def test_every_loop_gives_each_step_its_own_scales(where, name):
     (x, a), (w, b) = (random_quantized((64, 420), f"q8s,block={each}", device) for each in (64, 128))
     result = cm.matmul(x, w.mT, strategy=cm.Strategy(name, block=(64, 64, 64)), out_dtype="f32")
     assert_product(result, a, b.T, factor_epsilon=cm.float32.epsilon)
+
+
+@pytest.mark.parametrize("strategy", ["double_buffering/cyclic/mma", "prefetching/strided/mma", None])
+@pytest.mark.parametrize("left", ["e4m3,block=128", "e4m3"])
+def test_fp8_may_reach_its_stage_widened_where_no_unit_takes_it(left, strategy):
+    """With no strategy, it is a user's kernel."""
+    device, out = open_device("sim:sm_80"), poison((40, 70), "f32")
+    x, a = random_quantized((40, 300), left, device) if "block" in left else (random((40, 300), left),) * 2
+    w, b = random_quantized((70, 300), "e4m3,block=128x128", device)
+    if strategy:
+        cm.matmul(x, w.mT, out=out, strategy=strategy)
+    else:
+        tile_kernels.linear.launch(x, w, np.zeros(70, "f4"), out, (64, 64, 128), grid=1, device=device)
+    finish = (lambda sums: sums) if strategy else functools.partial(np.maximum, 0)
+    assert_product(out, a, b.T, factor_epsilon=cm.float32.epsilon, finish=finish)
 
 
 @pytest.mark.parametrize("format", ["e4m3", "e5m2"])

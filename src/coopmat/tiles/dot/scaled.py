@@ -15,7 +15,7 @@ from coopmat.lang.context import builder
 from coopmat.lang.fragments import Fragment, FragmentType
 from coopmat.lang.functions import bitcast, fma
 from coopmat.lang.products import mul_add
-from coopmat.lang.values import Index, Value
+from coopmat.lang.values import Index, Value, vector
 from coopmat.lang.views import View, divisor_of
 from coopmat.lang.workgroup import lane_id, subgroup_id
 from coopmat.quant.formats import Format
@@ -133,9 +133,12 @@ def add_scaled(total: Fragment, part: Fragment, scales: Sequence[Scale]) -> Frag
     return result
 
 
-def _halves(word: Value, dtype: DType) -> Value:
-    """The fp8 codes in its second and fourth bytes, as two f16."""
-    if dtype is float8_e5m2:
+def _halves(codes: Value, first: int) -> Value:
+    """Every other one of four fp8 codes, as two f16."""
+    if codes.dtype is float16:  # the reader has widened them already
+        return vector([codes[first], codes[first + 2]])
+    word = bitcast(codes, uint32) << 8 * (1 - first)
+    if codes.dtype is float8_e5m2:
         return bitcast(word & 0xFF00FF00, float16)
     size = (word & 0x7F007F00) >> 1
     # Only a NaN's bits are all ones, and so carry into the exponent's highest.
@@ -185,8 +188,8 @@ class ScaledFragments(Scaling, Fragments):
         (row, quad), fragments = divmod(lane_id(), 4), []
         for top in self._corners(subgroup_id())[side]:
             places = [(top + row + down, depth + 4 * quad) for down in range(0, self.mma.shape[side], 8)]
-            words = [bitcast(codes.load(place, 4, checked=False), uint32) for place in places]
-            pairs = [_halves(word << shift, codes.dtype) for shift in (0, 8) for word in words]
+            runs = [codes.load(place, 4, checked=False) for place in places]
+            pairs = [_halves(run, first) for first in (1, 0) for run in runs]
             fragments.append((self.mma.b if side else self.mma.a).from_elements(pairs))
         return fragments
 
