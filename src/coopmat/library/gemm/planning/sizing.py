@@ -124,6 +124,8 @@ def instructions(request: Request, *, rounds: bool) -> float:
     factors = (ROW_LANES * 2 * len(format.factors) + (0 if rounds else 16 * parts)) / grain
     if not rounds:
         return code + factors
+    # A zero point is also converted, biased and converted again, before any weight of its block can be decoded.
+    factors += ROW_LANES * 6 * len(format.having("zero_point")) / grain
     terms = count_terms(format, request.b.dtype)
     return (
         code * (1 if format.holds_values(request.b.dtype) else 2) + factors + (terms / 2 if terms or not parts else 2.3)
