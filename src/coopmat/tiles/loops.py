@@ -339,8 +339,8 @@ class Multistage(Lockstep):
             tasks.insert(0, functools.partial(barrier, "subgroup"))
         for _ in flow.provided(own.is_member):
             turn = Turn(steps, step, tasks, weaves=self.weaves)
-            # With two stages the next turn needs them, so all go in the first quarter of this one.
-            turn.copies = copies + [lambda: None] * (3 * len(copies) if ahead == 1 else 0)
+            # They go in the first half of this turn; or in its first quarter, if the next one needs them.
+            turn.copies = copies + [lambda: None] * len(copies) * (3 if ahead == 1 else 1)
             with self.staging(turn, filler.rings, slot) as targets:
                 yield targets
             if self.spreads:

@@ -125,7 +125,7 @@ class CudaWriter(Tcgen05Writer):
         self.asm(f"{name}.{types} {listed};", _flat(groups[1:]), groups[0], memory=False)
 
     def write_load_matrices(self, operation: ops.LoadMatrices) -> None:
-        outputs, address = self.results(operation), [self.shared_address(operation.buffer, operation.index)]
+        outputs, address = self.results(operation), [self.stage_address(operation.buffer, operation.index)]
         name = f"ldmatrix.sync.aligned.m8n8.x{len(outputs)}{_option('trans', operation.transposed)}.shared.b16"
         self.asm("{} {{{}}}, [{}];".format(name, *_numbered([outputs, address])), address, outputs)
 
@@ -141,7 +141,7 @@ class CudaWriter(Tcgen05Writer):
         nbytes = operation.count * size
         text = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [%0], [%1], {nbytes}"
         inputs = [
-            self.shared_address(operation.destination, operation.destination_index),
+            self.stage_address(operation.destination, operation.destination_index),
             ("l", self.pointer(operation.source, operation.source_index)),
         ]
         # A copy of all or nothing can take a predicate. With a length, ptxas adds a dozen instructions. tcgen05's

@@ -56,6 +56,13 @@ def _masked_by_constants(operation: ops.Binary) -> ops.Binary | None:
     return None
 
 
+def _operands_of(operator: str, value: ops.Value, depth: int = 5) -> list[ops.Value]:
+    """The terms of a sum, or the factors of a product, looking only so deep."""
+    if not (depth and isinstance(value, ops.Binary) and value.operator == operator):
+        return [value]
+    return [part for each in (value.left, value.right) for part in _operands_of(operator, each, depth - 1)]
+
+
 class ScalarWriter(c_family.Writer):
     def __init__(self, kernel: ir.Kernel) -> None:
         super().__init__(kernel)
@@ -121,6 +128,22 @@ class ScalarWriter(c_family.Writer):
     def shared_address(self, item: Buffer | Mbarriers, index: ops.Value) -> Operand:
         size = item.dtype.itemsize if isinstance(item, Buffer) else 8
         return "r", f"shared_address + {self.kernel.shared_offsets[item]} + (unsigned){self.word(index)} * {size}"
+
+    def stage_address(self, buffer: Buffer, index: ops.Value) -> Operand:
+        """The same, for an access that comes between `mma`s, where each instruction counts.
+
+        It comes in two parts, of which a loop moves one. If NVVM could see into them, it would scale their sum afresh.
+        """
+        terms, size = _operands_of("add", index), buffer.dtype.itemsize
+        moving = [each for each in terms if any(isinstance(part, ops.Read) for part in _operands_of("multiply", each))]
+        fixed = [each for each in terms if each not in moving and not isinstance(each, ops.Constant)]
+        if not moving or not fixed:
+            return self.shared_address(buffer, index)
+        self.prelude['__device__ unsigned unseen(unsigned x) { asm("" : "+r"(x)); return x; }'] = None
+        first, second = (" + ".join(f"(unsigned){self.word(each)}" for each in part) for part in (fixed, moving))
+        offset = self.kernel.shared_offsets[buffer]
+        offset += size * sum(int(each.value) for each in terms if isinstance(each, ops.Constant))
+        return "r", f"unseen(shared_address + ({first}) * {size}) + unseen(({second}) * {size}) + {offset}"
 
     def in_chunks(self, index: ops.Value, dtype: DType) -> str:
         """An element's offset in the 16-byte units of a matrix descriptor."""
