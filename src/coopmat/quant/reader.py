@@ -303,8 +303,8 @@ class Weights:
 
     def rounded_run(self, count: int, dtype: DType) -> Value:
         """`run` in another type."""
-        codes, weights = self.codes.pattern.encoding.quantized.values.float, self.run(count)
-        if dtype is not bfloat16 or dtype in cm.current_target().conversions or (codes and codes.bits == 8):
+        values, weights = self.codes.pattern.encoding.quantized.values, self.run(count)
+        if dtype is not bfloat16 or dtype in cm.current_target().conversions or (values.float and values.bits == 8):
             return weights.astype(dtype)
         return cm.vector([decoding.in_bfloat16(each, self.factors.are_finite(at)) for at, each in enumerate(weights)])
 

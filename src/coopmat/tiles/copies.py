@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
+from coopmat.ir.types import VECTOR_LANES
 from coopmat.lang.blocks import Block
 from coopmat.lang.functions import cdiv, maximum, minimum, where
 from coopmat.lang.pipelines import Mbarrier, copy_async, copy_commit, copy_wait
@@ -135,6 +136,13 @@ def _whole_lines(transfer: Transfer) -> View:
     shape, axis, line = list(transfer.source.shape), transfer.slab.source_axis, transfer.slab.line
     shape[axis] = shape[axis] // line * line
     return replace(transfer.source, shape=tuple(shape))
+
+
+def with_long_lines(slab: Slab, threads: int) -> Slab:
+    """For weights that wait as codes. A longer line shares its loads, and the registers that they wait in."""
+    longer = replace(slab, line=2 * slab.line)
+    fits = longer.line <= max(VECTOR_LANES) and slab.shape[slab.source_axis] % longer.line == 0
+    return longer if fits and slab.axis == slab.source_axis and patterns.lines_in(longer) % threads == 0 else slab
 
 
 def _fetched(source: View, start: Place, slab: Slab, checked: bool) -> Line:

@@ -20,7 +20,7 @@ from coopmat.quant.views import EncodedView, QuantizedView, planes_of_matrix
 from coopmat.targets import Feature, Target
 from coopmat.targets.nvidia import TMA_MAX_BOX, TMA_MAX_RANK
 from coopmat.tiles import patterns
-from coopmat.tiles.copies import AsyncCopy, Copy, Route, ThroughRegisters, Tma, TmaByRuns, unsliced
+from coopmat.tiles.copies import AsyncCopy, Copy, Route, ThroughRegisters, Tma, TmaByRuns, unsliced, with_long_lines
 from coopmat.tiles.dot.unit import Factor, Wants
 from coopmat.tiles.flow import rehearsal
 from coopmat.tiles.layouts import LINE_BYTES, Shape, power_of_two_in
@@ -220,6 +220,8 @@ def route_for(source: Source, wants: Wants, target: Target, *, threads: int, by_
     slab = Slab(
         source.shape, dtype, 1, along, line, axis, "swizzled" if swizzle else "strided", patch, False, swizzle, coded
     )
+    if source.is_quantized and source.line > line:
+        slab = with_long_lines(slab, threads)
     is_short = patterns.lines_in(slab) <= _MOST_UNROLLED * threads
     copy: Copy
     if by_tma and swizzle:

@@ -79,7 +79,8 @@ class Slab:
     def has_half_rows(self) -> bool:
         """Whether padded rows span half the memory banks. Two such rows share no bank only if they are four apart."""
         as_loaded = self.arrangement == "strided" and self.axis == self.source_axis
-        return as_loaded and self.line * self.dtype.itemsize == CHUNK_BYTES and self.shape[self.axis] == 4 * self.line
+        size = self.dtype.itemsize
+        return as_loaded and self.line * size >= CHUNK_BYTES and self.shape[self.axis] * size == 4 * CHUNK_BYTES
 
     @property
     def _stored_shape(self) -> tuple[int, ...]:

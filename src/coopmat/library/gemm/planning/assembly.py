@@ -21,7 +21,7 @@ from coopmat.targets import Feature
 from coopmat.targets.nvidia import MAX_CLUSTER, SCHEDULERS, WARPGROUP_SIZE, registers_each
 from coopmat.tiles import planes
 from coopmat.tiles.choices import Roles
-from coopmat.tiles.copies import ByThreads, Copy, Route, ThroughRegisters, Tma
+from coopmat.tiles.copies import ByThreads, Copy, Route, ThroughRegisters, Tma, with_long_lines
 from coopmat.tiles.dot.decoding import Decoding, DecodingFragments, DecodingWarpgroups
 from coopmat.tiles.dot.fragments import Fragments
 from coopmat.tiles.dot.selection import WGMMA_SPARE_REGISTERS
@@ -157,6 +157,7 @@ def _assemble(request: Request, sizing: Sizing, block: BlockShape, parts: Parts)
         copies = ThroughRegisters(strided_apart), ThroughRegisters(strided_apart)
         is_tight = parts.a.slab.coded or parts.b.slab.coded or not pressure.fits(unit, parts.a, parts.b, target, 2)
         loop = Prefetching((), True, 1 if is_tight else unit.lookahead(target, waiting), is_even=True)
+        parts = parts._replace(a=_prefetched(parts.a, unit), b=_prefetched(parts.b, unit))
     is_forced = strategy.block or strategy.subgroup_tile or (strategy.register_tile and not strategy.tile)
     if not pressure.fits(unit, parts.a, parts.b, target) and not is_forced:
         raise UnavailableError(f"a block of {block} would spill {target.name}'s registers")
@@ -175,6 +176,11 @@ def _assemble(request: Request, sizing: Sizing, block: BlockShape, parts: Parts)
         "persistent": bool(schedule.resident), "joined": sizing.joined, **parts.options,
     }  # fmt: skip
     return Design(algorithm, strategy._with(inferred), parts.a.source, parts.b.source, sizing.cost)
+
+
+def _prefetched(operand: Operand, unit: Unit) -> Operand:
+    decodes = operand.source.quantized and not operand.slab.coded
+    return operand._replace(slab=with_long_lines(operand.slab, unit.threads)) if decodes else operand
 
 
 def _specialized(
