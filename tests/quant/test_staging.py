@@ -22,7 +22,6 @@ STAGED = ["q4s,block=128,scale=bf16", "q4f,block=64,scale=f16,zero_point", "q4_k
 @pytest.mark.parametrize("scheme", STAGED)
 @pytest.mark.parametrize("where", AMPERE)
 def test_mma_decodes_behind_background_copies(where, scheme):
-    """One block is whole, and so takes its first steps in a loop with no checks."""
     device, number = open_device(where), STAGED.index(scheme)
     (weights, values), x = random_quantized((70, 600), scheme, device), random((50, 600), ("bf16", "f16")[number % 2])
     strategy = cm.Strategy(RING, block=(64, 48, 128), subgroup_tile=(32, 48), stages=2 + number // 2 % 2)

@@ -167,14 +167,17 @@ class Filler:
 
     def spread(self, step: Index, slot: Index, *, checked: bool) -> tuple[list[Task], Task]:
         """`start` for background copies, as tasks with no branch in them, and the one that must follow those."""
-        wanted, crew, tasks, ends = self._steps.has(step) if checked else True, self._crew, [], []
-        for copy, transfer in self._copies(self._steps.clamped(step) if checked else step, slot, waiting=False):
-            if checked or transfer.slab.beside:  # a plane's slab may cover more than the block does
-                tasks += copy.whole_lines(transfer, crew, wanted)
-                ends.append(functools.partial(copy.cut_lines, transfer, crew, wanted))
-            else:
-                tasks += copy.lines(transfer, crew, checked=False)
-        return tasks, functools.partial(run, [*ends, copy_commit])
+        wanted, crew = self._steps.has(step), self._crew
+        copies = self._copies(self._steps.clamped(step) if checked else step, slot, waiting=False)
+        if not checked:
+            return [task for copy, each in copies for task in copy.lines(each, crew, checked=False)], copy_commit
+
+        def end() -> None:
+            for copy, transfer in copies:
+                copy.cut_lines(transfer, crew, wanted)
+            copy_commit()
+
+        return [task for copy, each in copies for task in copy.whole_lines(each, crew, wanted)], end
 
     def finish(self, position: RingPosition | None, later: int = 0) -> None:
         """Waits for this thread's part of a stage, after which `later` more have been started."""
@@ -298,8 +301,9 @@ class Multistage(Lockstep):
                 run(filler.start(steps.start + early * steps.stride, early))
         position, free = RingPosition(self.stages), Cell.of("free", ahead, Facts(0, ahead))
         turn, rest = functools.partial(self._turn, flow, steps, filler, position, free), steps.range
-        if self.spreads:
-            # Each instruction between the products delays them, so steps far from an edge get a loop with no checks.
+        # Each instruction between the products delays them, so steps far from an edge get a loop with no checks.
+        # Beside decoding that gains little, and with two such loops ptxas spills.
+        if self.spreads and not any(route.slab.coded for route in self.routes):
             middle = steps.start + maximum(steps.count_inside() - ahead, 0) * steps.stride
             for step in flow.repeat(steps.part(steps.start, middle)):
                 yield from turn(step, checked=False)
@@ -339,8 +343,8 @@ class Multistage(Lockstep):
             tasks.insert(0, functools.partial(barrier, "subgroup"))
         for _ in flow.provided(own.is_member):
             turn = Turn(steps, step, tasks, weaves=self.weaves)
-            # They go in the first half of this turn; or in its first quarter, if the next one needs them.
-            turn.copies = copies + [lambda: None] * len(copies) * (3 if ahead == 1 else 1)
+            # They go in the first quarter of this turn if the next needs them; or with no checks, in its first half.
+            turn.copies = copies + [lambda: None] * len(copies) * (3 if ahead == 1 else not checked)
             with self.staging(turn, filler.rings, slot) as targets:
                 yield targets
             if self.spreads:

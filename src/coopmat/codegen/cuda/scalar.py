@@ -137,7 +137,7 @@ class ScalarWriter(c_family.Writer):
         terms, size = _operands_of("add", index), buffer.dtype.itemsize
         moving = [each for each in terms if any(isinstance(part, ops.Read) for part in _operands_of("multiply", each))]
         fixed = [each for each in terms if each not in moving and not isinstance(each, ops.Constant)]
-        if not moving or not fixed:
+        if not moving or not fixed or self.kernel.tensor_maps:  # NVVM would unroll TMA's loops, and some would spill
             return self.shared_address(buffer, index)
         self.prelude['__device__ unsigned unseen(unsigned x) { asm("" : "+r"(x)); return x; }'] = None
         first, second = (" + ".join(f"(unsigned){self.word(each)}" for each in part) for part in (fixed, moving))
