@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import gc
 import itertools
 import struct
 import types
@@ -19,6 +20,7 @@ class Driver:
     """Its memory is never reused unless `reuses` is set. A stream is captured while it is in `capturing`."""
 
     def __init__(self, monkeypatch):
+        gc.collect()  # or a real GPU's arrays, left by an earlier test, could be freed through this driver
         self.log, self.live, self.capturing, self.signals = [], {}, {}, {}
         self.reuses, self.room, self.context, self.needs_context = False, 1 << 40, 0, False
         self.version, self.capabilities, self.has_pools = api.CUDA_VERSION, [(9, 0)], True
