@@ -13,7 +13,7 @@ ROWS = {
 GPUS, FILES = ("CUDA", "Vulkan", "WebGPU"), ("Q4_0", "Q8_0", "Q4_K_M")
 # A title, the rows to draw, and the column of each kind of bar.
 PANELS = (
-    ("Llama-8B in 4 bits, H200\ndecoding", GPUS, {"coopmat": 0}),
+    ("Llama-8B in 4 bits, H100\ndecoding", GPUS, {"coopmat": 0}),
     ("SmolLM2-135M, CPU\ndecoding", FILES, {"coopmat": 0, "llama.cpp": 1}),
     ("SmolLM2-135M, CPU\nprefill", FILES, {"coopmat": 3, "llama.cpp": 4}),
 )
