@@ -141,7 +141,7 @@ def open_without_bf16_casts(where):
         return cm.simulator(cm.target("sm_80").replace(conversions=frozenset([cm.float16]), _narrow_fma=frozenset()))
     device = open_device(where)
     if not any(each.a_dtype is cm.bfloat16 for each in device.target.hardware_mma):
-        pytest.skip("needs a matrix unit that takes bf16")
+        pytest.skip("needs a real GPU whose matrix unit takes bf16")
     return device
 
 
